@@ -1,0 +1,72 @@
+"""Opening a source file, with one wording for each way in which it can be broken."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from megatron_ext import limits
+from megatron_ext.containers.records import Storage
+from megatron_ext.containers.torch_objects import MalformedError
+from megatron_ext.dtypes import UINT8
+from megatron_ext.errors import DamagedError
+
+RESTORE = "Copy or download it again."
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+    """The open file and its size."""
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise DamagedError(f"{path} is not a regular file. {RESTORE}")
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size == 0:
+                raise DamagedError(f"{path} is empty: it was truncated. {RESTORE}")
+            if size < 1024 and file.read(32).startswith(b"version https://git-lfs"):
+                raise DamagedError(f"{path} is a Git LFS pointer, not the data. Run 'git lfs pull' in the clone.")
+            file.seek(0)
+            yield file, size
+    except FileNotFoundError as error:
+        raise DamagedError(f"{path} is missing. {RESTORE}") from error
+    except OSError as error:
+        raise DamagedError(f"Cannot read {path}: {error.strerror}. Check the file and its permissions.") from error
+    except MalformedError as error:
+        raise DamagedError(f"{path} is damaged: {error}. {RESTORE}") from error
+
+
+def parse_json(raw: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(raw)
+    except (ValueError, RecursionError) as error:
+        raise MalformedError(f"it is not valid JSON ({error})") from error
+    if not isinstance(value, dict):
+        raise MalformedError("it is not a JSON object")
+    return value
+
+
+def read_small(path: Path) -> bytes:
+    with opened(path) as (file, size):
+        if size > limits.HEADER_BYTES:
+            raise MalformedError(f"it is over the limit of {limits.HEADER_BYTES >> 20} MiB")
+        return file.read()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    raw = read_small(path)
+    with opened(path):
+        return parse_json(raw)
+
+
+def whole_file(path: Path) -> Storage:
+    """Any file as bytes to copy."""
+    try:
+        return Storage(UINT8, path.stat().st_size, str(path))
+    except OSError as error:
+        raise DamagedError(f"Cannot read {path}: {error.strerror}. {RESTORE}") from error

@@ -1,0 +1,77 @@
+"""Lays out a torch.save zip archive, so that storages can be streamed into it in any order.
+
+The archive has no `.format_version` record: with one, torch may compute the storages' offsets instead of
+reading them.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from isal.isal_zlib import crc32
+
+from megatron_ext.containers import pickler
+from megatron_ext.containers.output import Output, Patches
+
+_ALIGNMENT = 64  # torch.load(mmap=True) maps storages in place
+_ZIP64 = 0xFFFFFFFF
+_EPOCH = 0x21  # 1980-01-01: the same input gives the same bytes
+
+
+def _common(name: bytes, nbytes: int, crc: int, extra: bytes) -> bytes:
+    size = min(nbytes, _ZIP64)
+    return struct.pack("<5H3I2H", 45, 0x800, 0, 0, _EPOCH, crc, size, size, len(name), len(extra))
+
+
+def _zip64_field(*values: int) -> bytes:
+    large = [value for value in values if value >= _ZIP64]
+    return struct.pack(f"<2H{len(large)}Q", 1, 8 * len(large), *large) if large else b""
+
+
+def _local_header(name: bytes, nbytes: int, crc: int, byte_offset: int) -> bytes:
+    extra = _zip64_field(nbytes, nbytes)
+    padding = -(byte_offset + 30 + len(name) + len(extra) + 4) % _ALIGNMENT
+    extra += b"FB" + struct.pack("<H", padding) + b"Z" * padding
+    return b"PK\x03\x04" + _common(name, nbytes, crc, extra) + name + extra
+
+
+def _directory_entry(name: bytes, nbytes: int, crc: int, byte_offset: int) -> bytes:
+    extra = _zip64_field(nbytes, nbytes, byte_offset)
+    tail = struct.pack("<3H2I", 0, 0, 0, 0, min(byte_offset, _ZIP64))
+    return b"PK\x01\x02" + struct.pack("<H", 45) + _common(name, nbytes, crc, extra) + tail + name + extra
+
+
+def _end(count: int, nbytes: int, byte_offset: int) -> bytes:
+    short = min(count, 0xFFFF)
+    return b"".join(
+        [
+            struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, nbytes, byte_offset),
+            struct.pack("<4sIQI", b"PK\x06\x07", 0, byte_offset + nbytes, 1),
+            struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, short, short, nbytes, min(byte_offset, _ZIP64), 0),
+        ]
+    )
+
+
+def archive(root: Any) -> Output:
+    pickled, storages = pickler.dump(root)
+    small = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}
+    sizes = [*map(len, small.values()), *(storage.nbytes for storage in storages)]
+
+    def lay_out(crcs: Sequence[int]) -> tuple[Patches, list[int]]:
+        names = [*small, *(f"data/{index}" for index in range(len(storages)))]
+        patches, starts, directory, position = [], [], [], 0
+        for name, nbytes, crc in zip(names, sizes, [*map(crc32, small.values()), *crcs]):
+            record = (f"archive/{name}".encode(), nbytes, crc, position)
+            header = _local_header(*record)
+            patches.append((position, header + small.get(name, b"")))
+            directory.append(_directory_entry(*record))
+            starts.append(position + len(header))
+            position += len(header) + nbytes
+        joined = b"".join(directory)
+        patches.append((position, joined + _end(len(names), len(joined), position)))
+        return patches, starts[len(small) :]
+
+    patches, starts = lay_out([0] * len(storages))
+    return Output(patches[-1][0] + len(patches[-1][1]), list(zip(starts, storages)), lambda crcs: lay_out(crcs)[0])

@@ -1,0 +1,77 @@
+"""Reads tensors in bounded pieces to compare them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron_ext.containers.reader import Reader
+from megatron_ext.containers.records import View
+from megatron_ext.dtypes import Array, bits, is_float
+from megatron_ext.geometry import Box, Shape, bands, flat_boxes
+from megatron_ext.placement import WHOLE
+from megatron_ext.tensors import Stored, Tensor
+
+WINDOW = 1 << 18  # elements
+
+
+def windows(box: Box) -> Iterator[Box]:
+    return (band[WHOLE] for band in bands({WHOLE: box}, WINDOW))
+
+
+def sample(shape: Shape, numel: int, starts: Iterable[int] = ()) -> Iterator[Box]:
+    """The first and last `numel` elements, and as many at each flat index in `starts`. Small tensors whole."""
+    total = Box.whole(shape).numel
+    position = 0
+    for start in sorted({0, *starts, max(0, total - numel)}):
+        start, position = max(start, position), min(total, start + numel)
+        for box in flat_boxes(shape, start, position):
+            yield from windows(box)
+
+
+@dataclass
+class Gap:
+    """How far apart two tensors are."""
+
+    count: int = 0  # elements whose bits differ; NaNs count as equal
+    largest: float = 0.0
+
+    def add(self, a: Array, b: Array) -> None:
+        differ = bits(a) != bits(b)
+        if not differ.any():
+            return
+        wide = np.complex128 if a.dtype.kind == "c" else np.float64
+        with np.errstate(all="ignore"):
+            x, y = a[differ].astype(wide), b[differ].astype(wide)
+            real = ~(np.isnan(x) & np.isnan(y)) if is_float(a.dtype) else np.ones(x.shape, bool)
+            distance = np.nan_to_num(np.abs(x - y)[real], nan=np.inf, posinf=np.inf)
+        self.count += len(distance)
+        self.largest = max(self.largest, float(distance.max(initial=0)))
+
+
+def gap(tensors: Sequence[Tensor], boxes: Iterable[Box], reader: Reader) -> Gap:
+    """Between the first tensor and the others, which have its dtype."""
+    found = Gap()
+    for box in boxes:
+        reader.recycle()
+        first, other = tensors[0].read(reader, box), reader.scratch(box.shape, tensors[0].dtype)
+        for tensor in tensors[1:]:
+            found.add(first, tensor.read(reader, box, other))
+    return found
+
+
+def same_views(a: View, b: View) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    with Reader() as reader:
+        return not gap([Stored(a), Stored(b)], windows(Box.whole(a.shape)), reader).count
+
+
+def read_checked(view: View) -> Array:
+    """A small tensor of the run state, which no plan will stream, so its CRC is checked here."""
+    with Reader() as reader:
+        array = Stored(view).read(reader)
+        reader.check_touched()
+    return array

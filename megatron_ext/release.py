@@ -1,0 +1,58 @@
+"""DeepSpeed releases, and the first release with each feature of the format."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_ext.errors import CheckpointError
+
+Version = tuple[int, ...]
+
+RIGID_STATE = (0, 5, 10)  # before, stages 1 and 2 saved no hyper-parameters
+OLDEST_WRITTEN = (0, 6, 0)
+BF16_OPTIMIZER = (0, 6, 2)  # also the bf16_ file prefix and clip_grad
+STEP_IN_STATE = (0, 6, 5)  # FusedAdam counts steps per state entry, no longer in the group
+GROUP_PADDINGS = (0, 7, 0)  # also ZeroStageEnum, and slice mappings in BF16_Optimizer
+FRAGMENT_MODULE = (0, 7, 3)
+SLICE_MAPPINGS = (0, 7, 4)
+BF16_AT_STAGE_1 = (0, 8, 1)
+FROZEN_FRAGMENTS = (0, 9, 1)
+EVEN_UNIFORM_PARTITION = (0, 10, 1)
+ELASTIC_STEP = (0, 11, 0)
+EXACT_BALANCED_PARTITION = (0, 12, 5)
+NO_START_UP_STEP = (0, 13, 2)
+EXACT_TRIMMING = (0, 16, 4)
+BF16_FLAT_STAGE_0 = (0, 17, 6)
+NO_BF16_FILES_AT_STAGE_0 = (0, 18, 5)
+NO_EMPTY_EXPERT_FILES = (0, 19, 5)
+ALIGNMENT_PADDINGS = (0, 20, 0)
+CURRENT = "0.20.3"
+
+
+@dataclass(frozen=True)
+class Release:
+    text: str | None  # None before 0.4.0, which did not record it
+    version: Version
+
+    @staticmethod
+    def recorded(text: Any) -> Release:
+        found = re.match(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})", text) if isinstance(text, str) else None
+        return Release(text, tuple(map(int, found.groups()))) if found else Release(None, (0, 3, 0))
+
+    @staticmethod
+    def requested(text: str) -> Release:
+        text = CURRENT if text in ("current", "latest") else text.removeprefix("v")
+        release = Release.recorded(f"{text}.0" if re.fullmatch(r"\d+\.\d+", text) else text)
+        if release.version < OLDEST_WRITTEN:
+            raise CheckpointError(
+                f"Cannot write for DeepSpeed '{text}'. Give a release from 0.6.0 to {CURRENT}, or 'current'."
+            )
+        return release
+
+    def since(self, version: Version) -> bool:
+        return self.version >= version
+
+    def __str__(self) -> str:
+        return self.text or "0.3 or older"

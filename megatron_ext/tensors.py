@@ -1,0 +1,296 @@
+"""Tensors that exist only as a recipe: where their elements lie, and what to do to them.
+
+The operations are a closed set: copy, cast, fill, scale, reduce and check equal. Any box of any tensor can be
+gathered on its own, which is what bounds memory.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from math import prod
+from typing import Protocol
+
+import numpy as np
+
+from megatron_ext.containers.reader import Reader
+from megatron_ext.containers.records import View
+from megatron_ext.dtypes import FLOAT32, Array, DType, bits
+from megatron_ext.errors import CheckpointError
+from megatron_ext.geometry import Box, Shape, flat_boxes, offset_of, span_of, strides_of
+from megatron_ext.placement import WHOLE, Block, Placement
+
+
+class Tensor(ABC):
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, shape: Shape, dtype: DType) -> None:
+        self.shape, self.dtype = tuple(shape), dtype
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @abstractmethod
+    def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        """Fills `out` with the non-empty `box`. It is valid once the reader is flushed."""
+
+    def read(self, reader: Reader, box: Box | None = None, out: Array | None = None) -> Array:
+        box = Box.whole(self.shape) if box is None else box
+        out = reader.scratch(box.shape, self.dtype) if out is None else out
+        if box.numel:
+            self.gather(box, out, reader)
+            reader.flush()
+        return out
+
+
+Value = Mapping[str, Tensor]  # the parts of a parameter in one state
+
+
+class Stored(Tensor):
+    """A tensor as it was saved, with any strides."""
+
+    __slots__ = ("view",)
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view.shape, view.dtype)
+        self.view = view
+
+    def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        view = self.view
+        offset = view.offset + offset_of(box.start, view.strides)
+        reader.request(View(view.storage, view.dtype, offset, box.shape, view.strides), out)
+
+
+class Line(Protocol):
+    """A flat buffer that is spread over several saved tensors."""
+
+    def runs(self, start: int, stop: int) -> Iterator[tuple[int, int, View, int]]:
+        """(start, stop, view, offset in the view) for each contiguous run of the range."""
+
+
+class Chain:
+    """Contiguous tensors end to end: the partitions of a ZeRO stage 1 or 2 group."""
+
+    def __init__(self, views: Sequence[View]) -> None:
+        self.views = views
+        self.starts = [0, *accumulate(view.numel for view in views)]
+
+    def runs(self, start: int, stop: int) -> Iterator[tuple[int, int, View, int]]:
+        while start < stop:
+            index = bisect_right(self.starts, start) - 1
+            end = min(stop, self.starts[index + 1])
+            yield start, end, self.views[index], start - self.starts[index]
+            start = end
+
+
+class Stripes:
+    """`width` elements at `offset` of each view in turn: one ZeRO stage 3 parameter."""
+
+    __slots__ = ("offset", "views", "width")
+
+    def __init__(self, views: Sequence[View], offset: int, width: int) -> None:
+        self.views, self.offset, self.width = views, offset, width
+
+    def runs(self, start: int, stop: int) -> Iterator[tuple[int, int, View, int]]:
+        while start < stop:
+            index, inside = divmod(start, self.width)
+            end = min(stop, start + self.width - inside)
+            yield start, end, self.views[index], self.offset + inside
+            start = end
+
+
+class Flat(Tensor):
+    """A row-major tensor that starts at `offset` of a line. Describes sources and targets alike."""
+
+    __slots__ = ("line", "offset")
+
+    def __init__(self, shape: Shape, dtype: DType, line: Line, offset: int = 0) -> None:
+        super().__init__(shape, dtype)
+        self.line, self.offset = line, offset
+
+    def pieces(self, box: Box) -> Iterator[tuple[Box, View]]:
+        """The non-empty box, cut where it passes from one storage to the next."""
+        strides = strides_of(self.shape)
+        first = self.offset + offset_of(box.start, strides)
+        runs = list(self.line.runs(first, first + span_of(box.shape, strides)))
+        for start, stop, view, inside in runs:
+            base = view.offset + inside - (start - self.offset)
+            held = flat_boxes(self.shape, start - self.offset, stop - self.offset)
+            for piece in [box] if len(runs) == 1 else filter(None, map(box.intersect, held)):
+                offset = base + offset_of(piece.start, strides)
+                yield piece, View(view.storage, self.dtype, offset, piece.shape, strides)
+
+    def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        for piece, view in self.pieces(box):
+            reader.request(view, out if piece is box else out[piece.within(box)])
+
+
+Move = tuple[Box, Shape]  # fills the box from the source, starting at this index of it
+
+
+class Mosaic(Tensor):
+    """Boxes of other tensors, side by side. Each gather proves that they fill its box."""
+
+    __slots__ = ("sources",)
+
+    def __init__(self, shape: Shape, dtype: DType, sources: Sequence[tuple[Tensor, Sequence[Move]]]) -> None:
+        super().__init__(shape, dtype)
+        self.sources = sources
+
+    def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        covered = 0
+        for source, moves in self.sources:
+            for tile, origin in moves:
+                if box.start and not (tile.start[0] < box.stop[0] and box.start[0] < tile.stop[0]):
+                    continue
+                if piece := tile.intersect(box):
+                    source.gather(piece.moved(tile.start, origin), out[piece.within(box)], reader)
+                    covered += piece.numel
+        if covered != box.numel:
+            raise CheckpointError(f"The shards of a tensor of shape {list(self.shape)} do not cover it once.")
+
+
+class Zeros(Tensor):
+    __slots__ = ()
+
+    def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        bits(out).fill(0)
+
+
+class InMemory(Tensor):
+    __slots__ = ("array",)
+
+    def __init__(self, array: Array) -> None:
+        super().__init__(array.shape, array.dtype)
+        self.array = array
+
+    def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        out[...] = self.array[box.within(Box.whole(self.shape))]
+
+
+class Transposed(Tensor):
+    __slots__ = ("source",)
+
+    def __init__(self, source: Tensor) -> None:
+        super().__init__(source.shape[::-1], source.dtype)
+        self.source = source
+
+    def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        self.source.gather(Box(box.start[::-1], box.stop[::-1]), out.T, reader)
+
+
+class Cast(Tensor):
+    """Rounds to nearest even, as torch does. With a label, a finite value may not become infinite."""
+
+    __slots__ = ("label", "source")
+
+    def __init__(self, source: Tensor, dtype: DType, label: str = "") -> None:
+        super().__init__(source.shape, dtype)
+        self.source, self.label = source, label
+
+    def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        values = self.source.read(reader, box)
+        if values.itemsize == out.itemsize:  # float16 and bfloat16 have no direct cast
+            values = values.astype(FLOAT32)
+        with np.errstate(all="ignore"):
+            np.copyto(out, values, casting="unsafe")
+            narrow = self.label and self.dtype == np.float16
+            if narrow and ((bits(out) & 0x7FFF) == 0x7C00).any() and np.isfinite(values[np.isinf(out)]).any():
+                raise CheckpointError(f"{self.label} has values too large for float16. Use bfloat16 or float32.")
+
+
+class Reduced(Tensor):
+    """The copies added up in order, then divided. A mean leaves elements on which all agree untouched."""
+
+    __slots__ = ("copies", "divisor")
+
+    def __init__(self, copies: Sequence[Tensor], divisor: int = 1) -> None:
+        super().__init__(copies[0].shape, copies[0].dtype)
+        self.copies, self.divisor = copies, divisor
+
+    def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        first = self.copies[0].read(reader, box, out)
+        total = first.astype(np.float64 if self.dtype.itemsize > 4 else FLOAT32)
+        changed = np.full(box.shape, self.divisor != len(self.copies))
+        other = reader.scratch(box.shape, self.dtype)
+        with np.errstate(all="ignore"):
+            for copy in self.copies[1:]:
+                total += copy.read(reader, box, other).astype(total.dtype)
+                changed |= bits(other) != bits(first)
+            np.copyto(out, total / total.dtype.type(self.divisor), casting="unsafe", where=changed)
+
+
+class Same(Tensor):
+    """Copies that must be equal bit for bit. `complaint` is raised if they are not."""
+
+    __slots__ = ("complaint", "copies")
+
+    def __init__(self, copies: Sequence[Tensor], complaint: str) -> None:
+        super().__init__(copies[0].shape, copies[0].dtype)
+        self.copies, self.complaint = copies, complaint
+
+    def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        self.copies[0].read(reader, box, out)
+        other = reader.scratch(box.shape, self.dtype)
+        for copy in self.copies[1:]:
+            if not np.array_equal(bits(copy.read(reader, box, other)), bits(out)):
+                reader.check_touched()  # damage is the better explanation, if there is any
+                raise CheckpointError(self.complaint)
+
+
+def cast(tensor: Tensor, dtype: DType, label: str = "") -> Tensor:
+    return tensor if tensor.dtype == dtype else Cast(tensor, dtype, label)
+
+
+def with_rows(tensor: Tensor, rows: int) -> Tensor:
+    """Cut to, or padded with zeros to, this many rows."""
+    if tensor.shape[0] == rows:
+        return tensor
+    shape = (rows, *tensor.shape[1:])
+    whole, kept = Box.whole(shape), min(rows, tensor.shape[0])
+    sources = [
+        (tensor, [(whole.along(0, 0, kept), whole.start)]),
+        (Zeros(shape, tensor.dtype), [(whole.along(0, kept, rows), whole.start)]),
+    ]
+    return Mosaic(shape, tensor.dtype, sources)
+
+
+@lru_cache(maxsize=4096)
+def _moves_into(part: str, placement: Placement, rank: int, tp: int) -> tuple[Move, ...]:
+    return tuple((block.box, block.origin) for block in placement.blocks(rank, tp) if block.part == part)
+
+
+class Merged(dict[str, Tensor]):
+    """Parts that come straight from these shards."""
+
+    __slots__ = ("placement", "shards")
+    placement: Placement
+    shards: Sequence[Tensor]
+
+
+def merge(placement: Placement, shards: Sequence[Tensor]) -> Value:
+    """The logical parts, from one shard per rank. Of a replicated tensor, pass one copy."""
+    tp, value = len(shards), Merged()
+    value.placement, value.shards = placement, shards
+    if tp == 1 and placement.parts == {WHOLE: shards[0].shape}:
+        value[WHOLE] = shards[0]
+        return value
+    for part, shape in placement.parts.items():
+        sources = [(shard, _moves_into(part, placement, rank, tp)) for rank, shard in enumerate(shards)]
+        value[part] = Mosaic(shape, shards[0].dtype, sources)
+    return value
+
+
+def assemble(value: Value, blocks: Sequence[Block], shape: Shape) -> Tensor:
+    """The shard that these blocks of the logical parts make up."""
+    sources = [(value[block.part], [(block.shard_box, block.box.start)]) for block in blocks]
+    return Mosaic(shape, sources[0][0].dtype, sources)
+
+
+def shard(value: Value, placement: Placement, rank: int = 0, tp: int = 1) -> Tensor:
+    """One rank's tensor. By default, the parameter of an unsharded model."""
+    return assemble(value, placement.blocks(rank, tp), placement.shard_shape(rank, tp))
