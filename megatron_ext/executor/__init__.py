@@ -1,0 +1,1 @@
+"""Runs a plan: buffers, threads, ranks, journal and checksums. Knows nothing of models."""

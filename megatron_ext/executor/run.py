@@ -1,0 +1,251 @@
+"""One run of a plan, from the lock to the rename: alone or shared, fresh or continued."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import hashlib
+import os
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from megatron_ext.containers.checksums import Span, Spans
+from megatron_ext.containers.reader import Reader, Stamp
+from megatron_ext.errors import CheckpointError, DamagedError
+from megatron_ext.executor import journal, resources, team
+from megatron_ext.executor.staging import VERSION, Staging
+from megatron_ext.executor.stream import Receipt, Sink, stream
+from megatron_ext.planner import windows
+from megatron_ext.planner.plan import Plan
+
+Progress = Callable[[int, int], None]  # bytes done, and bytes in all
+Item = TypeVar("Item")
+_CONTINUE = "Nothing is lost: the same command continues where this one stopped."
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to run. None of it changes a byte of the output."""
+
+    overwrite: bool = False
+    restart: bool = False
+    fsync: bool = True
+    lock: bool = True
+    workers: int | None = None
+    memory: int | None = None
+    launch: team.Launch = field(default_factory=team.Launch)
+    progress: Progress | None = None
+
+
+def in_threads(function: Callable[[Item], Any], items: Iterable[Item], workers: int) -> list[Any]:
+    pool = ThreadPoolExecutor(workers)
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _digest(items: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for item in items:
+        digest.update(item if isinstance(item, bytes) else ascii(item).encode())
+    return digest.hexdigest()
+
+
+def snapshot(sources: Sequence[Path]) -> str:
+    """Changes when a source file does."""
+
+    def describe(path: Path) -> tuple[str, int, int]:
+        status = path.stat()
+        return str(path.resolve()), status.st_size, status.st_mtime_ns
+
+    try:
+        return _digest(map(describe, sorted(set(sources))))
+    except OSError as error:
+        raise DamagedError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def _fingerprint(plan: Plan, request: str, todo: list[windows.Batch]) -> str:
+    def facts() -> Iterable[Any]:
+        yield request
+        for name, file in plan.files.items():
+            yield name
+            yield from (content for _, content in file.frame([0] * len(file.extents)))
+        yield from (batch.nbytes for batch in todo)
+
+    return _digest(facts())
+
+
+class _Run:
+    def __init__(self, plan: Plan, target: Path, sources: Sequence[Path], request: str, settings: Settings):
+        self.plan, self.sources, self.settings = plan, sources, settings
+        self.staging = Staging(target, plan, settings.fsync)
+        self.resources = resources.choose(settings.workers, settings.memory, settings.launch.neighbours)
+        self.batches = windows.batches(plan, windows.BATCH_BYTES)
+        self.identity = {"source": snapshot(sources), "request": _fingerprint(plan, request, self.batches)}
+        self.owned = False  # whether the staging folder holds only what this run may throw away
+
+    def prepare(self) -> list[int] | None:
+        """The finished batches, or None if only publishing is left."""
+        staging = self.staging
+        if not staging.root.exists():
+            staging.check_target(self.settings.overwrite)
+        staging.root.mkdir(parents=True, exist_ok=True)
+        if self.settings.lock:
+            staging.lock("leader", fcntl.LOCK_EX)
+            staging.lock("writers", fcntl.LOCK_EX)
+        state = None if self.settings.restart else staging.state()
+        self.owned = state is None
+        if state is not None:
+            expected = {"version": VERSION, **self.identity}
+            words = {"version": "megatron-ext's version", "source": "the source", "request": "the options"}
+            if changed := [words[key] for key, value in expected.items() if state.get(key) != value]:
+                raise CheckpointError(
+                    f"{staging.root} holds a stopped run, and {changed[0]} changed since then. "
+                    "Repeat that command to continue it, or pass --restart to throw it away."
+                )
+            if state.get("sealed"):
+                return None
+        staging.check_target(self.settings.overwrite)
+        fresh = state is None or not staging.is_intact()
+        if fresh:
+            staging.clear()
+        if problem := staging.space_problem():
+            raise CheckpointError(f"{problem} Free some space, or choose another DST.")
+        self.owned = True
+        if fresh:
+            staging.create()
+            staging.set_state(self.identity, sealed=False)
+        found = list(journal.receipts(staging.journals))
+        good = in_threads(lambda entry: entry[1] or self._reads_back(entry[0]), found, self.resources.workers)
+        return sorted({receipt.batch for (receipt, _), ok in zip(found, good) if ok})
+
+    def _reads_back(self, receipt: Receipt) -> bool:
+        with Reader(open_files=1) as reader:
+            return all(
+                reader.checksum(str(self.staging.data / path), byte_offset, span.start, span.stop) == span
+                for (path, byte_offset), spans in receipt.written
+                for span in spans
+            )
+
+    def write(self, finished: set[int]) -> None:
+        launch, staging = self.settings.launch, self.staging
+        if self.settings.lock:
+            staging.lock("writers", fcntl.LOCK_SH)
+        todo = [batch for batch in self.batches if batch.index not in finished]
+        mine = windows.divide(todo, launch.size)[launch.rank]
+        total, left, share = (sum(batch.nbytes for batch in some) for some in (self.batches, todo, mine))
+        sinks = {storage: (name, at) for name, file in self.plan.files.items() for at, storage in file.extents}
+        log = journal.Journal(staging.journals / uuid.uuid4().hex, staging.data, self.settings.fsync)
+        done = 0
+
+        def report() -> None:
+            if self.settings.progress:  # the other ranks are taken to be as far as this one
+                self.settings.progress(total - left + (left * done // share if share else left), total)
+
+        def record(batch: windows.Batch, receipt: Receipt) -> None:
+            nonlocal done
+            log.record(receipt)
+            with log.lock:
+                done += batch.nbytes
+                report()
+
+        try:
+            report()
+            stream(mine, str(staging.data), sinks, self.resources, record)
+        finally:
+            log.close()
+
+    def seal(self) -> None:
+        """Proves that the source was sound and that every byte was written once, then closes the files."""
+        written: Spans[Sink] = Spans()
+        read: Spans[Stamp] = Spans()
+        seen = set()
+        for receipt, _ in journal.receipts(self.staging.journals):
+            if receipt.batch not in seen:
+                seen.add(receipt.batch)
+                for sink, spans in receipt.written:
+                    written.extend(sink, spans)
+                for key, spans in receipt.read:
+                    read.extend(key, spans)
+        covered = dict(written.drain())
+
+        def check_source(entry: tuple[Stamp, list[Span]]) -> None:
+            with Reader(open_files=1) as reader:
+                reader.check(*entry)
+
+        def close_file(name: str) -> None:
+            file, crcs = self.plan.files[name], []
+            for byte_offset, storage in file.extents:
+                spans = covered.get((name, byte_offset), [Span(0, 0, 0)])
+                if [span[:2] for span in spans] != [(0, storage.nbytes)]:
+                    raise CheckpointError(f"{name} was not written exactly once at {byte_offset}. Run it again.")
+                crcs.append(spans[0].crc)
+            with open(self.staging.data / name, "r+b") as handle:
+                for byte_offset, content in file.frame(crcs):
+                    handle.seek(byte_offset)
+                    handle.write(content)
+                handle.flush()
+                if self.settings.fsync:
+                    os.fsync(handle.fileno())
+
+        workers = self.resources.workers
+        in_threads(check_source, read.drain(), workers)
+        if snapshot(self.sources) != self.identity["source"]:
+            raise CheckpointError("The source changed while it was read. Wait for its writer, and run it again.")
+        in_threads(close_file, [name for name in self.plan.files if name not in self.plan.markers], workers)
+        in_threads(close_file, self.plan.markers, 1)
+        if self.settings.fsync:
+            in_threads(journal.sync, self.staging.folders(), workers)
+        self.staging.check_target(self.settings.overwrite)
+        self.staging.set_state(self.identity, sealed=True)
+
+    def publish(self) -> None:
+        self.owned = False
+        self.staging.publish()
+        self.staging.remove()
+
+
+def _attempt(step: Callable[[], Any], target: Path) -> dict[str, Any]:
+    """A step's result or failure, as data for the other ranks. After `final` failures nothing is kept."""
+    try:
+        return {"value": step()}
+    except CheckpointError as error:
+        passing = isinstance(error.__cause__, OSError)
+        return {"error": str(error), "damaged": isinstance(error, DamagedError), "final": not passing}
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space or raise the limit" if full else "Check the folder and its permissions"
+        return {"error": f"Cannot write {target}: {error.strerror}. {remedy}. {_CONTINUE}", "final": False}
+
+
+def execute(plan: Plan, target: Path, sources: Sequence[Path], request: str, settings: Settings) -> None:
+    """`request` describes all that decides the output besides `sources`, the files that are read."""
+    run = _Run(plan, target, sources, request, settings)
+    leader = settings.launch.rank == 0
+    failures: list[dict[str, Any]] = []
+    with run.staging.locks, team.join(settings.launch, target) as exchange:
+
+        def together(step: Callable[[], Any], everyone: bool = False) -> Any:
+            if failures:
+                return None
+            results = exchange(_attempt(step, target) if everyone or leader else {})
+            failures.extend(result for result in results if "error" in result)
+            return results[0].get("value")
+
+        if any(identity != run.identity for identity in exchange(run.identity)):
+            problem = "The ranks were given different commands or sources. Give all the same, or pass --alone."
+            failures.append({"error": problem, "final": False})
+        finished = together(run.prepare)
+        if finished is not None:
+            together(lambda: run.write(set(finished)), everyone=True)
+            together(run.seal)
+        together(run.publish)
+        if run.owned and any(failure["final"] for failure in failures):
+            run.staging.remove()
+    if failures:
+        raise (DamagedError if failures[0].get("damaged") else CheckpointError)(failures[0]["error"])

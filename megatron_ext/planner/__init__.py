@@ -1,0 +1,1 @@
+"""From target files to windows of logical tensors. Does no I/O."""

@@ -1,0 +1,120 @@
+"""The target as a list of files, and of the logical tensors that fill them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_ext.containers import output, torch_write
+from megatron_ext.containers.files import whole_file
+from megatron_ext.containers.output import Output
+from megatron_ext.containers.records import Storage, View
+from megatron_ext.dtypes import DType
+from megatron_ext.errors import CheckpointError
+from megatron_ext.geometry import Shape
+from megatron_ext.placement import WHOLE, Block, Placement, whole_block
+from megatron_ext.tensors import Chain, Flat, InMemory, Line, Stored, Tensor, Value, Zeros
+
+
+@dataclass
+class Job:
+    """A value, and every place in the target that wants some of it. It is read once for all of them."""
+
+    value: Value
+    destinations: list[tuple[Sequence[Block], Flat]] = field(default_factory=list)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(target.numel * target.dtype.itemsize for _, target in self.destinations)
+
+
+def blank(shape: Shape, dtype: DType, requires_grad: bool = False) -> View:
+    """A target tensor with a storage of its own, still to be filled."""
+    return View.of(Storage(dtype, prod(shape)), shape, requires_grad=requires_grad)
+
+
+def dtype_of(value: Value) -> DType:
+    return next(iter(value.values())).dtype
+
+
+def check_name(name: str) -> None:
+    """Names come from checkpoints, and must not lead outside the target folder."""
+    if name in ("", ".", "..") or "/" in name or not name.isprintable() or len(name.encode()) > 255:
+        raise CheckpointError(f"{name!r} cannot be a file name. Rename it with 'megatron-ckpt edit --rename'.")
+
+
+@dataclass
+class Plan:
+    files: dict[str, Output] = field(default_factory=dict)  # by path inside the target folder
+    markers: list[str] = field(default_factory=list)  # what tells a loader that the rest is there
+    beside: dict[str, bytes] = field(default_factory=dict)  # markers next to the target folder
+    replaces: str = "(?!)"  # a pattern for entries of an older output that may not stay when overwriting
+    jobs: dict[int, Job] = field(default_factory=dict)
+    _copies: dict[Storage, Value] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(file.nbytes for file in self.files.values())
+
+    def place(self, value: Value, blocks: Sequence[Block], shape: Shape, line: Line, offset: int = 0) -> None:
+        """Puts the shard that `blocks` make up at `offset` of a line of target tensors."""
+        target = Flat(shape, dtype_of(value), line, offset)
+        if target.numel:
+            self.jobs.setdefault(id(value), Job(value)).destinations.append((blocks, target))
+
+    def pad(self, dtype: DType, line: Line, start: int, stop: int) -> None:
+        shape = (stop - start,)
+        if start < stop:
+            self.place({WHOLE: Zeros(shape, dtype)}, whole_block(shape), shape, line, start)
+
+    def shard(self, value: Value, placement: Placement, rank: int = 0, tp: int = 1) -> View:
+        view = blank(placement.shard_shape(rank, tp), dtype_of(value))
+        self.place(value, placement.blocks(rank, tp), view.shape, Chain([view]))
+        return view
+
+    def tensor(self, tensor: Tensor) -> View:
+        view = blank(tensor.shape, tensor.dtype)
+        self.place({WHOLE: tensor}, whole_block(view.shape), view.shape, Chain([view]))
+        return view
+
+    def add(self, path: str, file: Output) -> None:
+        """Storages that still lie in the source are copied."""
+        for name in path.split("/"):
+            check_name(name)
+        if path in self.files:
+            raise CheckpointError(f"Two files of the target would be named {path}. Move the source's away.")
+        self.files[path] = replace(file, extents=[(at, self._filled(storage)) for at, storage in file.extents])
+
+    def _filled(self, storage: Storage) -> Storage:
+        shape = (storage.numel,)
+        if storage.content is not None:
+            return self.tensor(InMemory(np.frombuffer(storage.content, storage.dtype))).storage
+        if not storage.path:
+            return storage
+        value = self._copies.setdefault(storage, {WHOLE: Stored(View.of(storage, shape))})
+        view = blank(shape, storage.dtype)
+        self.place(value, whole_block(shape), shape, Chain([view]))
+        return view.storage
+
+    def save(self, path: str, root: Any) -> None:
+        self.add(path, torch_write.archive(root))
+
+    def write(self, path: str, text: str) -> None:
+        self.add(path, output.literal(text.encode()))
+
+    def copy_file(self, path: str, source: Path) -> None:
+        self.add(path, output.raw(whole_file(source)))
+
+    def check(self) -> None:
+        """A first proof of coverage, by count. The executor proves it again byte by byte."""
+        uses = Counter(storage for file in self.files.values() for _, storage in file.extents)
+        placed = sum(job.nbytes for job in self.jobs.values())
+        wanted = sum(storage.nbytes for storage in uses)
+        if placed != wanted or any(count > 1 for count in uses.values()):
+            raise CheckpointError(f"The plan places {placed} bytes where {wanted} are wanted. Report this bug.")

@@ -1,0 +1,91 @@
+"""Cuts a plan into batches, the unit of sharing and resuming, and batches into windows that fit a buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from megatron_ext.containers.records import View
+from megatron_ext.geometry import Box, bands
+from megatron_ext.planner.plan import Job, Plan, dtype_of
+
+BATCH_BYTES = 64 << 20
+
+
+class Window(NamedTuple):
+    """One box of each part of a job's value."""
+
+    job: Job
+    boxes: dict[str, Box]
+
+    @property
+    def numel(self) -> int:
+        return sum(box.numel for box in self.boxes.values())
+
+    @property
+    def nbytes(self) -> int:
+        """In memory. Narrow types count as four bytes, since they may be cast from float32."""
+        return self.numel * _width(self.job)
+
+    def writes(self) -> Iterator[tuple[str, Box, View]]:
+        """(part, box of it, where it goes) for every piece of the window that the target wants."""
+        for blocks, target in self.job.destinations:
+            for block in blocks:
+                box = self.boxes.get(block.part)
+                if box is not None and (piece := block.box.intersect(box)):
+                    for held, view in target.pieces(piece.moved(block.box.start, block.origin)):
+                        yield block.part, held.moved(block.origin, block.box.start), view
+
+
+def _width(job: Job) -> int:
+    return max(4, dtype_of(job.value).itemsize)
+
+
+@dataclass
+class Batch:
+    index: int
+    regions: list[Window] = field(default_factory=list)
+    nbytes: int = 0  # written
+
+    def windows(self, window_bytes: int) -> Iterator[list[Window]]:
+        """Lists of windows of at most window_bytes in all. Small tensors travel together."""
+        load: list[Window] = []
+        nbytes = 0
+        for job, region in self.regions:
+            for boxes in bands(region, max(1, window_bytes // _width(job))):
+                window = Window(job, boxes)
+                if load and nbytes + window.nbytes > window_bytes:
+                    yield load
+                    load, nbytes = [], 0
+                load.append(window)
+                nbytes += window.nbytes
+        if load:
+            yield load
+
+
+def batches(plan: Plan, batch_bytes: int) -> list[Batch]:
+    """Depends on the plan alone, so any number of ranks and threads can continue a run."""
+    result = [Batch(0)]
+    for job in plan.jobs.values():
+        whole = Window(job, {part: Box.whole(tensor.shape) for part, tensor in job.value.items()})
+        numel, nbytes = whole.numel, job.nbytes
+        for boxes in bands(whole.boxes, max(1, batch_bytes * numel // nbytes)):
+            region = Window(job, boxes)
+            share = region.numel * nbytes // numel
+            if result[-1].regions and result[-1].nbytes + share > batch_bytes:
+                result.append(Batch(len(result)))
+            result[-1].regions.append(region)
+            result[-1].nbytes += share
+    return result
+
+
+def divide(todo: list[Batch], count: int) -> list[list[Batch]]:
+    """`count` runs of consecutive batches with about the same bytes. Neighbours share files, so runs do not."""
+    total = sum(batch.nbytes for batch in todo) or 1
+    shares: list[list[Batch]] = [[] for _ in range(count)]
+    before = 0
+    for batch in todo:
+        shares[min(count - 1, (2 * before + batch.nbytes) * count // (2 * total))].append(batch)
+        before += batch.nbytes
+    return shares
