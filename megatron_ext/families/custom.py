@@ -1,0 +1,106 @@
+"""The rules file, in which users describe a model that no family table knows. See docs/rules.md."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from megatron_ext import patterns
+from megatron_ext.errors import CheckpointError, choices
+from megatron_ext.families import rules
+from megatron_ext.families.rules import Rule
+
+VERSION = 1
+_SPLITS = {
+    "replicated": rules.REPLICATED,
+    "summed": rules.SUMMED,
+    "column": rules.COLUMN,
+    "row": rules.ROW,
+    "vocabulary": rules.VOCABULARY,
+}
+_RULE_KEYS = ("match", "split", "dim", "parts", "groups", "units")
+
+
+@dataclass(frozen=True)
+class Custom:
+    rules: tuple[tuple[str, Rule], ...] = ()
+    args: dict[str, Any] = field(default_factory=dict)
+    groups: tuple[tuple[str, ...], ...] = ()
+
+    def rule(self, name: str) -> Rule | None:
+        return next((rule for pattern, rule in self.rules if patterns.matches(pattern, name)), None)
+
+    def unused(self, names: Collection[str]) -> list[str]:
+        return [pattern for pattern, _ in self.rules if not any(patterns.matches(pattern, name) for name in names)]
+
+
+def _only(table: Any, keys: tuple[str, ...], where: str) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise ValueError(f"{where} must be a table")
+    if unknown := [key for key in table if key not in keys]:
+        raise ValueError(f"{where} has the unknown key '{unknown[0]}'; use {choices(keys)}")
+    return table
+
+
+def _count(value: Any, where: str, least: int = 1) -> int:
+    if type(value) is not int or not least <= value <= 1 << 20:
+        raise ValueError(f"{where} must be a whole number from {least} to {1 << 20}, not {value!r}")
+    return value
+
+
+def _rule(table: Any, where: str) -> tuple[str, Rule]:
+    table = _only(table, _RULE_KEYS, where)
+    pattern, split = table.get("match"), table.get("split")
+    if not isinstance(pattern, str):
+        raise ValueError(f"{where} needs match = 'a regular expression'")
+    if not isinstance(split, str) or split not in _SPLITS:
+        raise ValueError(f"{where} needs split = {choices(map(repr, _SPLITS))}")
+    patterns.compiled(pattern)
+    rule = _SPLITS[split]
+    if split not in ("column", "row") and len(table) > 2:
+        raise ValueError(f"{where}: a {split} split takes no key but match")
+    if "dim" in table:
+        rule = replace(rule, dim=_count(table["dim"], f"{where}: dim", 0))
+    if "parts" in table:
+        shares = table["parts"]
+        shares = shares if isinstance(shares, list) and shares else [1] * _count(shares, f"{where}: parts")
+        rule = replace(rule, parts=tuple((str(i), _count(n, f"{where}: parts")) for i, n in enumerate(shares)))
+    if "groups" in table:
+        rule = replace(rule, groups=_count(table["groups"], f"{where}: groups"))
+    if "units" in table:
+        rule = replace(rule, units=_count(table["units"], f"{where}: units"), unit_name=f"units in '{pattern}'")
+    return pattern, rule
+
+
+def _decode(raw: bytes) -> str:
+    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
+def parse(raw: bytes, origin: str) -> Custom:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        top = _only(tomllib.loads(_decode(raw)), ("version", "rule", "args", "groups"), "the file")
+        if top.get("version", VERSION) != VERSION:
+            raise ValueError(f"its version is {top['version']!r}, and this release reads version {VERSION}")
+        tables, args, groups = top.get("rule", []), top.get("args", {}), top.get("groups", [])
+        if not isinstance(tables, list):
+            raise ValueError("write each rule under [[rule]], with two brackets")
+        if not isinstance(args, dict):
+            raise ValueError("args must be a table")
+        if not isinstance(groups, list) or not all(
+            isinstance(group, list) and all(isinstance(name, str) for name in group) for group in groups
+        ):
+            raise ValueError("groups must be a list of lists of parameter names")
+        found = tuple(_rule(table, f"rule {number}") for number, table in enumerate(tables, 1))
+    except UnicodeError as error:
+        raise CheckpointError(f"The rules file {origin} is not UTF-8 text. Save it as UTF-8.") from error
+    except (ValueError, RecursionError) as error:
+        hint = " Write patterns in 'single quotes'." if "Unescaped" in str(error) else ""
+        raise CheckpointError(f"Cannot use the rules file {origin}: {error}.{hint}") from error
+    return Custom(found, args, tuple(map(tuple, groups)))

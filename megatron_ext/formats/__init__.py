@@ -1,0 +1,1 @@
+"""Checkpoint formats: where a trainer puts each piece, and its run state."""

@@ -1,0 +1,67 @@
+"""From each rank's shards to logical parameters, by the user's rules, the family's, or the checkpoint's own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megatron_ext.dtypes import DType, is_float
+from megatron_ext.errors import CheckpointError
+from megatron_ext.families.custom import Custom
+from megatron_ext.families.megatron import Model
+from megatron_ext.families.rules import MisfitError
+from megatron_ext.formats import universal_info
+from megatron_ext.formats.checkpoint import Kind
+from megatron_ext.formats.ranks import Ranks
+from megatron_ext.formats.run_state import UNIVERSAL_INFO, section
+from megatron_ext.geometry import Shape
+from megatron_ext.placement import Opaque, Placement, Replicated
+from megatron_ext.tensors import Tensor, Value, merge
+
+NO_RULE = "it has no rule"
+
+
+@dataclass
+class Placer:
+    ranks: Ranks
+    model: Model | None
+    custom: Custom
+    shapes: dict[str, list[Shape]]  # by TP rank
+
+    def __post_init__(self) -> None:
+        self.info = section(self.ranks.first, UNIVERSAL_INFO)
+        self.autotp = universal_info.is_autotp(self.info, self.ranks.config)
+        self.first_shapes = {name: shapes[0] for name, shapes in self.shapes.items()}
+        self.buffers = {name for files in self.ranks.states.values() for name in files[0].get("buffer_names") or ()}
+
+    def place(self, name: str) -> Placement:
+        shapes = self.shapes[name]
+        if rule := self.custom.rule(name):
+            try:
+                return rule.place(shapes)
+            except MisfitError as error:
+                raise CheckpointError(f"The rule that matches {name} does not fit: {error}. Mend it.") from error
+        try:
+            if self.model and (rule := self.model.rule(name, self.first_shapes, len(shapes))):
+                return rule.place(shapes)
+            if self.autotp and name in self.buffers and len(set(shapes)) == 1:
+                return Replicated(shapes[0])
+            found = universal_info.placement(self.info, name, shapes, self.autotp)
+            return found or Opaque(tuple(shapes), NO_RULE)
+        except MisfitError as error:
+            return Opaque(tuple(shapes), f"{NO_RULE}: {error}")
+
+    def is_averaged(self, name: str) -> bool:
+        return universal_info.listed(self.info, universal_info.AVERAGE, name)
+
+    def untrained_kind(self, name: str, dtype: DType) -> Kind:
+        if name in self.buffers or not is_float(dtype):
+            return Kind.BUFFER
+        return Kind.FROZEN if "buffer_names" in self.ranks.first else Kind.UNTRAINED
+
+
+def replicas(placement: Placement, shards: Sequence[Tensor]) -> list[Value]:
+    """Each complete copy that one pipeline stage holds."""
+    if isinstance(placement, Replicated):
+        return [merge(placement, [shard]) for shard in shards]
+    return [merge(placement, shards)]

@@ -1,0 +1,219 @@
+"""Reads what engine.save_checkpoint writes."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+
+from megatron_ext import release
+from megatron_ext.containers.reader import Reader
+from megatron_ext.dtypes import FLOAT16, is_float
+from megatron_ext.errors import CheckpointError, DamagedError, some
+from megatron_ext.formats import assemble, folder, stages, weights
+from megatron_ext.formats import ranks as rank_files
+from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Form, Hints, Kind, Optimizer, Parameter
+from megatron_ext.formats.experts import Experts
+from megatron_ext.formats.folder import Listing, Location
+from megatron_ext.formats.ranks import Ranks, load_dict
+from megatron_ext.formats.weights import TIED_MODULES, Shapes, Weights
+from megatron_ext.formats.zero import config, groups
+from megatron_ext.formats.zero import read as zero_read
+from megatron_ext.formats.zero.attach import Attached, Clues, attach
+from megatron_ext.formats.zero.read import Saved
+from megatron_ext.release import Release
+
+Rank = tuple[int, int]  # pipeline stage and TP rank
+
+
+def _optimizers(listing: Listing, ranks: Ranks, hints: Hints) -> dict[Rank, list[Saved]]:
+    tp, dp = ranks.topology.tp, ranks.topology.dp
+    mp_ranks = {rank: rank[0] * tp + rank[1] for rank in ranks.states}
+    found: dict[Rank, list[Saved]] = {}
+    if listing.optimizers:
+        wanted = [(d, m) for m in mp_ranks.values() for d in range(dp)]
+        absent = [(d, m) for d, m in wanted if (d, m) not in listing.optimizers]
+        listing.refuse_missing([folder.optimizer_file(m, d, listing.bf16_prefix) for d, m in absent])
+        data_first = ranks.config.get("use_data_before_expert_parallelism") is True
+        for rank, m in mp_ranks.items():
+            paths = [listing.optimizers[d, m] for d in range(dp)]
+            files = [load_dict(path, hints) for path in paths]
+            found[rank] = [zero_read.from_files(files, list(map(str, paths)), data_first)]
+        return found
+    if ranks.stage3:
+        listing.refuse_missing([folder.optimizer_file(0, d, False) for d in range(dp)])
+    ep = max((e + 1 for e, _ in listing.expert_optimizers), default=0)
+    wanted = [(e, m) for m in mp_ranks.values() for e in range(ep)]
+    listing.refuse_missing([folder.expert_optimizer_file(*k) for k in wanted if k not in listing.expert_optimizers])
+    for rank, m in mp_ranks.items():
+        paths = [listing.expert_optimizers[e, m] for e in range(ep)]
+        holders = {str(p): load_dict(p, hints) for p in paths} or {folder.model_file(m): ranks.states[rank][0]}
+        if saves := [zero_read.from_model_file(s["optimizer"], n) for n, s in holders.items() if s.get("optimizer")]:
+            found[rank] = saves
+    if found and (bare := [folder.model_file(m) for rank, m in mp_ranks.items() if rank not in found]):
+        raise DamagedError(f"{some(bare)} has no optimizer state, unlike the other ranks. Restore one whole save.")
+    return found
+
+
+def _guessed_stages(found: Weights, ranks: Ranks) -> list[list[list[str]]]:
+    """Each way in which the trainer may have shared out the layers, the likeliest first."""
+    model, pp = found.model, ranks.topology.pp
+    if pp == 1:
+        return [[found.order]]
+    guesses = []
+    if model and model.naming.skeleton:
+        dtype = next((shards[0].dtype for shards in found.shards.values() if is_float(shards[0].dtype)), FLOAT16)
+        with suppress(CheckpointError):
+            for writer in (ranks.release, Release.recorded("0.6.0"), Release.recorded(release.CURRENT)):
+                parts = stages.boundaries(model, dtype, pp, writer)
+                for again in (stages.tied_again(found.modules), stages.tied_names(found.modules)):
+                    guess = stages.members(found.modules, parts, stages.head_index(model), again)
+                    guesses += [] if guess in guesses else [guess]
+    return guesses
+
+
+def _attach_all(
+    saves: dict[Rank, list[Saved]],
+    recorded: dict[Rank, list[Shapes]],
+    found: Weights,
+    ranks: Ranks,
+    hints: Hints,
+) -> tuple[dict[Rank, Attached], int]:
+    attached: dict[Rank, Attached] = {}
+    guesses, experts, ep = _guessed_stages(found, ranks), Experts(found.order), 1
+    for (stage, tp_rank), saved in saves.items():
+        buffers = set(ranks.states[stage, tp_rank][0].get("buffer_names") or ())
+        earlier = {name for (s, _), done in attached.items() if s < stage for name in done.states}
+        own = {name: shape for shapes in recorded[stage, tp_rank] for name, shape in shapes.items()}
+        shards = {name: tensors[tp_rank] for name, tensors in found.shards.items()}
+        if odd := [name for name, shape in own.items() if name in shards and shards[name].shape != shape]:
+            raise DamagedError(f"The shape of {some(odd)} differs between weights and optimizer. Restore one save.")
+        rest = [name for name in found.order if name not in earlier or name.startswith(TIED_MODULES)]
+        pools = [list(own)] if own and not experts.counts else [*(guess[stage] for guess in guesses), rest]
+        clues = Clues(
+            label=f"mp_rank_{stage * ranks.topology.tp + tp_rank:02d} of the checkpoint",
+            recorded=recorded[stage, tp_rank],
+            recorded_in_order=ranks.release.since((0, 4, 3) if ranks.stage3 else (0, 4, 4)),
+            stated=hints.custom.groups,
+            shapes={name: shard.shape for name, shard in shards.items()} | own,
+            weights={name: shard for name, shard in shards.items() if name not in earlier},
+            pools=[[n for n in pool if n not in buffers and (n in shards or n in own)] for pool in pools],
+            experts=experts,
+        )
+        with Reader() as reader:
+            attached[stage, tp_rank], ep = attach(saved, clues, reader)
+            if attached[stage, tp_rank].mismatched and not any(a.mismatched for a in list(attached.values())[:-1]):
+                reader.check_touched()  # a wrong CRC says more
+        first, last = attached[stage, 0], attached[stage, tp_rank]
+        if not saved[0].obstacle and (first.group_of, first.scalars) != (last.group_of, last.scalars):
+            raise DamagedError(f"{clues.label} is from another step or model than TP rank 0. Restore one save.")
+    return attached, ep
+
+
+def _parameters(found: Weights, attached: dict[Rank, Attached], ranks: Ranks, hints: Hints) -> dict[str, Parameter]:
+    tp, pp = ranks.topology.tp, ranks.topology.pp
+    holders: dict[str, list[int]] = {}
+    for stage in range(pp if attached else 0):
+        for name in attached[stage, 0].states:
+            if name not in holders or not stages.is_dead_copy(found.model, name):
+                holders.setdefault(name, []).append(stage)
+    names = [name for name in dict.fromkeys([*found.order, *holders]) if name in found.shards or name in holders]
+    shards = {name: {WEIGHT: [found.shards[name]]} if name in found.shards else {} for name in names}
+    for name, held in holders.items():
+        for state in attached[held[0], 0].states[name]:
+            if all(state in attached[stage, t].states[name] for stage in held for t in range(tp)):
+                shards[name][state] = [[attached[stage, t].states[name][state] for t in range(tp)] for stage in held]
+    shapes = {name: [shard.shape for shard in next(iter(shards[name].values()))[0]] for name in names}
+    placer = assemble.Placer(ranks, found.model, hints.custom, shapes)
+    usual = next((tensors[0].dtype for tensors in found.shards.values() if is_float(tensors[0].dtype)), FLOAT16)
+    listed = {
+        name for files in ranks.states.values() for s in weights.shape_lists(files[0].get("param_shapes")) for name in s
+    }
+    parameters = {}
+    for name in names:
+        placement = placer.place(name)
+        copies = {state: [assemble.replicas(placement, s) for s in held] for state, held in shards[name].items()}
+        trained = name in holders or name in listed
+        kind = Kind.TRAINABLE if trained else placer.untrained_kind(name, found.shards[name][0].dtype)
+        scalars = attached[holders[name][0], 0].scalars[name] if name in holders else {}
+        parameter = Parameter(kind, placement, copies, scalars, placer.is_averaged(name))
+        if WEIGHT not in copies:
+            parameter = parameter.derived(WEIGHT, MASTER, found.placeholders.get(name, usual))
+        parameters[name] = parameter
+    return parameters
+
+
+def stage_lists(found: Weights, ranks: Ranks, trained: list[list[str]]) -> list[list[str]]:
+    """Every stage's tensors, given those that it is known to train."""
+    guesses = _guessed_stages(found, ranks)
+    if not any(trained) or ranks.topology.pp == 1:
+        return guesses[0] if guesses else []
+    result = []
+    for held in map(set, trained):
+        own = [layer for layer in found.modules.layers.values() if not layer.prefix.startswith(TIED_MODULES)]
+        held |= {name for layer in own if held.intersection(layer.names) for name in layer.names}
+        result.append([name for name in found.order if name in held])
+    everything = {name for names in trained for name in names}
+    same = [g for g in guesses if [everything.intersection(names) for names in g] == list(map(set, trained))]
+    return same[0] if same else result
+
+
+def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
+    if (listing.folder / "offloaded_tensors").exists():
+        raise CheckpointError(
+            f"{listing.folder} was offloaded to NVMe, which is not supported: its optimizer state lies in swap "
+            "files. Load it in DeepSpeed, and save it again without NVMe offload."
+        )
+    if listing.models and listing.stage3_models:
+        raise CheckpointError(f"{listing.folder} mixes a stage 3 save with another. Move one's files away.")
+    ranks = rank_files.read(listing, hints)
+    if ranks.first.get("ds_autoep_layers") or ranks.first.get("autoep_layers"):
+        raise CheckpointError("AutoEP checkpoints are not supported. Use DeepSpeed's ds_to_universal for this one.")
+    if listing.experts and (ranks.stage3 or ranks.topology.pp > 1):
+        raise CheckpointError("MoE checkpoints are supported without pipeline parallelism, in stages 0 to 2.")
+    saves = _optimizers(listing, ranks, hints)
+    recorded = {
+        rank: weights.shape_lists(files[0].get("param_shapes") or (saves[rank][0].param_shapes if saves else None))
+        for rank, files in ranks.states.items()
+    }
+    names = {name for lists in recorded.values() for shapes in lists for name in shapes}
+    first = saves[0, 0][0] if saves else None
+    zero_stage = config.stage(ranks, first.form if first else None, first.stage if first else None)
+    found = weights.read(listing, ranks, names, zero_stage, hints)
+    attached, ep = _attach_all(saves, recorded, found, ranks, hints)
+    parameters = _parameters(found, attached, ranks, hints)
+
+    optimizer = None
+    position = {name: index for index, name in enumerate(dict.fromkeys([*found.order, *parameters]))}
+    if first:
+        obstacle = next(
+            (saved.obstacle for some_saves in saves.values() for saved in some_saves if saved.obstacle), None
+        )
+        optimizer = Optimizer(first.form, first.scale, first.extras, obstacle=obstacle)
+        by_stage = [(saves[stage, 0][0], attached[stage, 0]) for stage in range(ranks.topology.pp)]
+        stage_groups, optimizer = groups.from_buffers(by_stage, optimizer, ranks, position)
+    else:
+        stage_groups = groups.from_shapes([recorded[rank] for rank in recorded if rank[1] == 0], ranks, position)
+        ep = max([ranks.args.get("moe_expert_parallel_size") or 1, *(e + 1 for e, _ in listing.expert_optimizers)])
+    notes = [*ranks.notes, *(note for done in attached.values() for note in done.notes)]
+    if first and first.form == Form.ZERO3 and first.buffers and len(first.buffers[0].views[MASTER]) < ranks.topology.dp:
+        notes.append("This is a MiCS save. It is written as ordinary stage 3: turn mics_shard_size off.")
+    return Checkpoint(
+        location=location,
+        format="native",
+        release=ranks.release,
+        topology=replace(ranks.topology, ep=ep if found.modules.experts else 1),
+        parameters=parameters,
+        modules=found.modules,
+        args=ranks.args,
+        model=found.model,
+        aliases=found.aliases,
+        stages=stage_lists(found, ranks, [[n for group in stage for n in group.names] for stage in stage_groups]),
+        groups=stage_groups,
+        zero_stage=zero_stage,
+        optimizer=optimizer,
+        ranks=ranks.without_layout(),
+        placeholders={n: d for n, d in found.placeholders.items() if n not in parameters},
+        excluded=found.excluded,
+        mismatched=tuple(dict.fromkeys(name for done in attached.values() for name in done.mismatched)),
+        files=tuple(listing.paths),
+    ).noting(*notes)

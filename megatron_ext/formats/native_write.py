@@ -1,0 +1,141 @@
+"""Lays out a checkpoint as engine.save_checkpoint would have written it."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from math import prod
+from typing import Any
+
+from megatron_ext import release
+from megatron_ext.containers.records import Size, View
+from megatron_ext.formats import folder
+from megatron_ext.formats.checkpoint import WEIGHT, Checkpoint, Form, Kind
+from megatron_ext.formats.folder import ABSENT
+from megatron_ext.formats.modules import StateDict
+from megatron_ext.formats.zero import order
+from megatron_ext.formats.zero.write import RankWriter, trained
+from megatron_ext.planner.plan import Plan, blank
+from megatron_ext.tensors import Chain, Stripes
+
+
+def filled(plan: Plan, checkpoint: Checkpoint, state_dict: StateDict, tp_rank: int, given: dict[str, View]) -> Any:
+    """With this rank's weights, but for those already `given`. Tied names share a storage."""
+    views = dict(given)
+
+    def view(name: str) -> View | None:
+        name = checkpoint.aliases.get(name, name)
+        if name not in views and (parameter := checkpoint.parameters.get(name)):
+            views[name] = plan.shard(parameter.value(WEIGHT), parameter.placement, tp_rank, checkpoint.topology.tp)
+        return views.get(name)
+
+    return state_dict.filled(view)
+
+
+def placeholders(checkpoint: Checkpoint) -> dict[str, View]:
+    """What stage 3 has in `module` for a parameter."""
+    hollow = (Kind.TRAINABLE, Kind.FROZEN)
+    dtypes = {name: p.dtype() for name, p in checkpoint.parameters.items() if p.kind in hollow}
+    return {name: blank((0,), dtype) for name, dtype in (dtypes | checkpoint.placeholders).items()}
+
+
+def _flat_weights(writer: RankWriter) -> dict[str, View]:
+    """Weights as views into one buffer per group. In stage 0 nothing else records the groups."""
+    checkpoint, views = writer.checkpoint, {}
+    for group in writer.groups:
+        names = trained(checkpoint, group)
+        if len({checkpoint.parameters[name].dtype() for name in names}) == 1:
+            starts = order.offsets(names, writer.shapes)
+            buffer = blank((starts[-1],), checkpoint.parameters[names[0]].dtype())
+            for name, start in zip(names, starts):
+                parameter, shape = checkpoint.parameters[name], writer.shapes[name]
+                blocks = parameter.placement.blocks(writer.tp_rank, checkpoint.topology.tp)
+                writer.plan.place(parameter.value(WEIGHT), blocks, shape, Chain([buffer]), start)
+                views[name] = View.of(buffer.storage, shape, start)
+    return views
+
+
+def _frozen(plan: Plan, checkpoint: Checkpoint, tp_rank: int) -> dict[str, tuple[Size, list[View]]]:
+    """Each frozen parameter's shape and fragments: one per DP rank in stage 3, else the whole."""
+    result, topology = {}, checkpoint.topology
+    for name, parameter in checkpoint.parameters.items():
+        if parameter.kind == Kind.FROZEN or (parameter.kind == Kind.UNTRAINED and checkpoint.zero_stage != 3):
+            shape, dtype = parameter.placement.shard_shape(tp_rank, topology.tp), parameter.dtype()
+            if checkpoint.zero_stage == 3:
+                width = -(-prod(shape) // topology.dp)
+                fragments = [blank((width,), dtype) for _ in range(topology.dp)]
+                line = Stripes(fragments, 0, width)
+                plan.place(parameter.value(WEIGHT), parameter.placement.blocks(tp_rank, topology.tp), shape, line)
+                plan.pad(dtype, line, prod(shape), width * topology.dp)
+            else:
+                fragments = [plan.shard(parameter.value(WEIGHT), parameter.placement, tp_rank, topology.tp)]
+            result[name] = (Size(shape), fragments)
+    return result
+
+
+def model_files(writer: RankWriter, embedded: dict[str, Any] | None) -> list[dict[str, Any]]:
+    plan, checkpoint, tp_rank = writer.plan, writer.checkpoint, writer.tp_rank
+    states, module = checkpoint.ranks[writer.stage, tp_rank], checkpoint.modules.module
+    form = checkpoint.optimizer.form if checkpoint.optimizer else None
+    stage3, partitioned = checkpoint.zero_stage == 3, form in (Form.ZERO, Form.BF16, Form.ZERO3, None)
+    shapes = writer.param_shapes(stage3) if partitioned and writer.groups and "param_shapes" in states[0] else None
+    # The loader wants a fragment for every frozen parameter, or None; and None says that some were left out.
+    complete = not checkpoint.missing and checkpoint.excluded is None
+    needed = stage3 and any(parameter.kind == Kind.FROZEN for parameter in checkpoint.parameters.values())
+    fragments = (checkpoint.zero_stage or 0) >= 2 and "frozen_param_shapes" in states[0] and (complete or needed)
+    frozen = _frozen(plan, checkpoint, tp_rank) if fragments else None
+    given = _flat_weights(writer) if module and form == Form.FLAT and not checkpoint.modules.experts else {}
+    files = []
+    for dp_rank in range(checkpoint.topology.dp if stage3 else 1):
+        layout = {
+            "module": module
+            and filled(plan, checkpoint, module, tp_rank, placeholders(checkpoint) if stage3 else given),
+            "optimizer": embedded,
+            "param_shapes": shapes,
+            "shared_params": dict(checkpoint.aliases if dp_rank == tp_rank == 0 else {}) if partitioned else None,
+            "frozen_param_shapes": None if frozen is None else OrderedDict((n, f[0]) for n, f in frozen.items()),
+            "frozen_param_fragments": None
+            if frozen is None
+            else OrderedDict((n, f[1][dp_rank]) for n, f in frozen.items()),
+        }
+        files.append({key: layout.get(key, value) for key, value in states[dp_rank % len(states)].items()})
+    return files
+
+
+def _write_rank(plan: Plan, checkpoint: Checkpoint, stage: int, tp_rank: int, prefix: str) -> None:
+    writer, optimizer, topology = (
+        RankWriter(plan, checkpoint, stage, tp_rank),
+        checkpoint.optimizer,
+        checkpoint.topology,
+    )
+    mp_rank, embedded = stage * topology.tp + tp_rank, None
+    if optimizer and optimizer.form in (Form.ZERO, Form.BF16, Form.ZERO3):
+        bf16 = checkpoint.dtype.name == "bfloat16" and (
+            optimizer.form == Form.BF16 or checkpoint.release.since(release.BF16_OPTIMIZER)
+        )
+        about = {"ds_config": checkpoint.run.get("ds_config"), "ds_version": checkpoint.release.text}
+        for dp_rank, state in enumerate(writer.stage_3() if optimizer.form == Form.ZERO3 else writer.stages_1_and_2()):
+            plan.save(prefix + folder.optimizer_file(mp_rank, dp_rank, bf16), {"optimizer_state_dict": state, **about})
+    elif optimizer and not checkpoint.modules.experts:
+        embedded = writer.stage_0()
+    if checkpoint.modules.experts:
+        for key, expert in checkpoint.modules.experts.items():
+            plan.save(prefix + folder.expert_file(*key, tp_rank), filled(plan, checkpoint, expert, tp_rank, {}))
+        inside = optimizer and optimizer.form in (Form.FLAT, Form.SHAPED, Form.PLAIN)
+        for ep_rank in range(
+            topology.ep if inside or not checkpoint.release.since(release.NO_EMPTY_EXPERT_FILES) else 0
+        ):
+            state = {"optimizer": writer.stage_0(ep_rank) if inside else None}
+            plan.save(prefix + folder.expert_optimizer_file(ep_rank, mp_rank), state)
+    for dp_rank, state in enumerate(model_files(writer, embedded)):
+        plan.save(prefix + folder.model_file(mp_rank, dp_rank if checkpoint.zero_stage == 3 else None), state)
+
+
+def write(plan: Plan, checkpoint: Checkpoint, tag: str) -> None:
+    """The tag folder's rank and layer files. Replicas must have been resolved."""
+    for stage, tp_rank in checkpoint.ranks:
+        _write_rank(plan, checkpoint, stage, tp_rank, f"{tag}/")
+    named = checkpoint.modules.tp_in_names or checkpoint.topology.tp > 1
+    for index, layer in checkpoint.modules.layers.items():
+        for tp_rank in range(checkpoint.topology.tp):
+            name = folder.layer_file(index, tp_rank if named else ABSENT)
+            plan.save(f"{tag}/{name}", filled(plan, checkpoint, layer, tp_rank, {}))

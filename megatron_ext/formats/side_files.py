@@ -1,0 +1,110 @@
+"""What lies around the rank files: markers, configs, and the files of Hugging Face's Trainer and Lightning."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from megatron_ext.containers import output, torch_read
+from megatron_ext.containers.files import read_small
+from megatron_ext.families.megatron import DEEPSPEEDAI
+from megatron_ext.formats import folder, rng, run_state
+from megatron_ext.formats.checkpoint import Checkpoint
+from megatron_ext.formats.folder import Location
+from megatron_ext.formats.ranks import CONFIGS
+from megatron_ext.planner.plan import Plan
+
+ITERATION = "latest_checkpointed_iteration.txt"
+MANIFEST = "megatron_ext.json"
+MODEL_FILES = r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+_RNG_FILE = r"rng_state(?:_(\d+))?\.pth|random_states_(\d+)\.pkl"
+_OURS = r"\..*\.(partial|ranks-[\d-]+)"
+
+
+def wrapper(location: Location) -> str | None:
+    save = location.save
+    if save is None:
+        return None
+    if (save / "trainer_state.json").is_file():
+        return "Hugging Face Trainer"
+    if (save / "random_states_0.pkl").is_file():
+        return "Accelerate"
+    return "Lightning" if save.suffix == ".ckpt" or location.folder.name == "checkpoint" else None
+
+
+def _is_save(path: Path) -> bool:
+    return folder.is_tag_folder(path) or (path / "latest").is_file()
+
+
+def in_tag_folder(location: Location) -> list[Path]:
+    others = folder.list_files(location.folder).others
+    kept = (
+        p for p in others if p.name not in ("zero", MANIFEST) and not re.fullmatch(_OURS, p.name) and not _is_save(p)
+    )
+    return [file for path in kept for file in folder.files_under(path)]
+
+
+def in_save_directory(location: Location) -> list[Path]:
+    """A wrapper's folder belongs to one save. Any other save directory is shared, and only scripts are taken."""
+    if location.save is None:
+        return []
+    paths = folder.entries(location.save)
+    if not wrapper(location):
+        return [path for path in paths if path.name in ("zero_to_fp32.py", "zero_to_torch.py") and path.is_file()]
+    kept = (p for p in paths if not p.name.startswith("latest") and not re.fullmatch(_OURS, p.name) and not _is_save(p))
+    return [file for path in kept for file in folder.files_under(path)]
+
+
+def _rng_files(plan: Plan, paths: list[Path], ranks: int) -> None:
+    """One for each new rank. Ranks that were seeded alike stay so, and ranks that were not get new streams."""
+    by_rank = {int(found[1] or found[2] or 0): p for p in paths if (found := re.fullmatch(_RNG_FILE, p.name))}
+    old = [by_rank[rank] for rank in sorted(by_rank)]
+    trainer = old[0].suffix == ".pth"
+    states = [torch_read.load(path) for path in old[:2]] if ranks > len(old) else []
+    keys = ("cpu", "cuda", "torch_manual_seed", "torch_cuda_manual_seed")
+    alike = len({rng.content(state.get(keys[0], state.get(keys[2]))) for state in states}) < 2
+    for rank in range(ranks):
+        name = f"random_states_{rank}.pkl" if not trainer else f"rng_state_{rank}.pth" if ranks > 1 else "rng_state.pth"
+        if rank < len(old) or alike:
+            plan.copy_file(name, old[rank % len(old)])
+        else:
+            plan.save(name, {key: rng.reseeded(v, rank) if key in keys else v for key, v in states[0].items()})
+
+
+def copy_tag_folder(plan: Plan, checkpoint: Checkpoint, prefix: str) -> None:
+    """GPT-NeoX's configs get the new degrees, since its own tools read them there."""
+    root, topology = checkpoint.location.folder, checkpoint.topology
+    for path in in_tag_folder(checkpoint.location):
+        name = prefix + path.relative_to(root).as_posix()
+        if path.parent == root / CONFIGS and path.suffix in (".yml", ".yaml", ".json"):
+            text = read_small(path)
+            for key, degree in ((b"model", topology.tp), (b"pipe", topology.pp)):
+                text = re.sub(rb"\b(%s[-_]parallel[-_]size[\"']?\s*:\s*)[1-9]\d*" % key, rb"\g<1>%d" % degree, text)
+            plan.add(name, output.literal(text))
+        else:
+            plan.copy_file(name, path)
+
+
+def write(plan: Plan, checkpoint: Checkpoint, tag: str, edited: bool) -> list[str]:
+    """Completes a save directory. Gives notes for the user."""
+    location, notes = checkpoint.location, []
+    if checkpoint.format != "huggingface":
+        copy_tag_folder(plan, checkpoint, f"{tag}/")
+    paths = in_save_directory(location)
+    generators = [path for path in paths if path.parent == location.save and re.fullmatch(_RNG_FILE, path.name)]
+    if generators:
+        _rng_files(plan, generators, checkpoint.topology.gpus)
+    for path in paths:
+        assert location.save
+        if edited and re.fullmatch(MODEL_FILES, path.name):
+            notes.append(f"{path.name} holds the weights from before the edit and is left out. 'export' makes it.")
+        elif path not in generators:
+            plan.copy_file(path.relative_to(location.save).as_posix(), path)
+    tracked = location.save is not None and (location.save / ITERATION).is_file()
+    if tracked or (checkpoint.model and checkpoint.model.trainer == DEEPSPEEDAI and checkpoint.ranks):
+        plan.write(ITERATION, str(run_state.step_of(checkpoint.run) or 0))
+        plan.markers.append(ITERATION)
+    plan.write("latest", tag)
+    plan.markers.append("latest")
+    plan.replaces = f"{_RNG_FILE}|{MODEL_FILES}" if wrapper(location) else plan.replaces
+    return notes

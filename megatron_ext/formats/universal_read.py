@@ -1,0 +1,197 @@
+"""Reads a universal checkpoint, ours or DeepSpeed's.
+
+DeepSpeed's converter joins shards by the trainer's patterns, which can be wrong: it scrambles the blocked QKV
+layout. So a tensor is first cut back into the shards that it was joined from, and then merged by our rules.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.containers import torch_read
+from megatron_ext.containers.records import Record, View
+from megatron_ext.containers.torch_objects import as_view
+from megatron_ext.errors import DamagedError
+from megatron_ext.families import rules
+from megatron_ext.families.rules import MisfitError, Rule
+from megatron_ext.formats import assemble, folder, native_read, universal_index, universal_info, weights
+from megatron_ext.formats import ranks as rank_files
+from megatron_ext.formats.checkpoint import (
+    MASTER,
+    WEIGHT,
+    Checkpoint,
+    Group,
+    Hints,
+    Kind,
+    Optimizer,
+    Parameter,
+    Settings,
+)
+from megatron_ext.formats.folder import Listing, Location
+from megatron_ext.formats.ranks import Ranks, load_dict
+from megatron_ext.formats.universal_index import Entry, Index
+from megatron_ext.formats.zero import config, groups
+from megatron_ext.formats.zero import read as zero_read
+from megatron_ext.geometry import Shape
+from megatron_ext.placement import Opaque, Placement
+from megatron_ext.planner.plan import check_name
+from megatron_ext.tensors import Chain, Flat, Stored, Tensor, Value, merge, shard, with_rows
+
+
+def _joined_by(saved: dict[str, Any]) -> Rule | None:
+    if isinstance(sub := saved.get("sub_param_shape"), Record):
+        return universal_info.fused(sub.state["shape"], sub.state["partition_dim"])
+    if "cat_dim" not in saved:
+        return None
+    dim, parts = saved["cat_dim"], saved.get("param_n_sub_params", 1)
+    rule = universal_info.fused([parts] * (dim + 1), dim) if parts > 1 else replace(rules.COLUMN, dim=dim)
+    return replace(rule, role="vocabulary" if saved.get("vocab_tensor") else "")
+
+
+def _shaped(view: View, shape: Shape, vocabulary: bool) -> Tensor | None:
+    if view.shape == shape:
+        return Stored(view)
+    if len(view.shape) == 1 and view.contiguous and view.numel == prod(shape):  # from stage 3
+        return Flat(shape, view.dtype, Chain([view]))
+    if not vocabulary or view.shape[1:] != shape[1:] or view.shape[:1] > shape[:1]:
+        return None
+    # The converter cuts the padding off with a view, so the trained rows are still in the file.
+    if view.contiguous and view.offset == 0 and view.storage.nbytes == prod(shape) * view.dtype.itemsize:
+        return Stored(replace(view, shape=shape))
+    return with_rows(Stored(view), shape[0])
+
+
+def _copies(saved: Any, placement: Placement, shapes: list[Shape], path: Path) -> list[Value]:
+    saved = saved if isinstance(saved, dict) else {"param": saved}
+    view, rule, tp = as_view(saved.get("param")), _joined_by(saved), len(shapes)
+    try:
+        joined = (
+            rule.place(shapes)
+            if rule
+            else rules.REPLICATED.place(shapes)
+            if isinstance(placement, Opaque)
+            else placement
+        )
+    except MisfitError:
+        joined = placement
+    vocabulary = any(key.startswith("vocab_") for key in saved)
+    whole = _shaped(view, joined.shard_shape(0, 1), vocabulary) if view else None
+    if whole is None or (isinstance(joined, Opaque) and tp > 1):
+        raise DamagedError(
+            f"{path} does not hold a tensor of shape {list(joined.shard_shape(0, 1))}. Convert it again."
+        )
+    value = merge(joined, [whole])
+    if joined == placement:
+        return [value]
+    return assemble.replicas(placement, [shard(value, joined, rank, tp) for rank in range(tp)])
+
+
+def _parameter(
+    name: str, entry: Entry, index: Index, placer: assemble.Placer, listing: Listing, hints: Hints
+) -> tuple[Parameter, list[Path]]:
+    check_name(name)
+    root = listing.folder / "zero" / name
+    paths = {path.stem: path for path in folder.entries(root) if path.suffix == ".pt"} if root.is_dir() else {}
+    wanted = [MASTER, *(("exp_avg", "exp_avg_sq") if entry.states is None else entry.states)]
+    listing.refuse_missing([f"zero/{name}/{state}.pt" for state in dict.fromkeys(wanted) if state not in paths])
+    files = {state: torch_read.load(paths[state], hints.check_crc) for state in dict.fromkeys([*wanted, *paths])}
+    step = zero_read.scalar(files.pop("step")) if "step" in files else None
+    placement = placer.place(name)
+    if isinstance(placement, Opaque) and index.ours and len(entry.shapes) > 1:  # it was merged by a rules file
+        placement = (_joined_by(files[MASTER]) or rules.REPLICATED).place(entry.shapes)
+    copies = {state: [_copies(saved, placement, entry.shapes, paths[state])] for state, saved in files.items()}
+    parameter = Parameter(entry.kind, placement, copies, {"step": step} if step else {}, placer.is_averaged(name))
+    parameter = parameter.derived(WEIGHT, MASTER, entry.dtype)
+    if entry.states is not None and MASTER not in entry.states:
+        del parameter.copies[MASTER]
+    return parameter, list(paths.values())
+
+
+def _settings_for(group: Group, saved: list[Settings | None], parameters: dict[str, Parameter]) -> Settings | None:
+    """Only one stage's groups are saved. Megatron decays its matrices and not its vectors."""
+    if not saved or saved[0] is None or any(parameters[name].ndim > 1 for name in group.names):
+        return saved[0] if saved else None
+    if saved[-1] and not saved[-1].get("weight_decay"):
+        return saved[-1]
+    undecayed = {"weight_decay": 0.0, "wd_mult": 0.0, "name": "no_wd_no_scale_lr"}
+    return {key: undecayed.get(key, value) for key, value in saved[0].items()}
+
+
+def _groups(state: dict[str, Any], ranks: Ranks, index: Index, parameters: dict[str, Parameter]) -> list[list[Group]]:
+    recorded = [weights.shape_lists(files[0].get("param_shapes")) for (_, t), files in ranks.states.items() if t == 0]
+    stages = groups.from_shapes(recorded, ranks, {name: position for position, name in enumerate(parameters)})
+    saved = [settings or None for settings in zero_read.settings_of(state["param_groups"])]
+    if ranks.stage3:  # param_shapes lists sub-groups
+        lists = [group["params"] for group in state["param_groups"]]
+        stages = [[Group(None, tuple(name for i in own for name in stages[0][i].names)) for own in lists]]
+    by_kind = index.weights.model is not None and len(stages) > 1
+    return [
+        [
+            replace(
+                group,
+                settings=_settings_for(group, saved, parameters) if by_kind or len(own) != len(saved) else saved[i],
+            )
+            for i, group in enumerate(own)
+        ]
+        for own in stages
+    ]
+
+
+def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
+    state_path = listing.folder / "zero" / "optimizer_state.pt"
+    state = load_dict(state_path, hints)
+    ranks = rank_files.read(listing, hints)
+    index = universal_index.read(listing, ranks, state, hints)
+    found = index.weights
+    shapes = {name: [tensor.shape for tensor in shards] for name, shards in found.shards.items()}
+    shapes |= {name: entry.shapes for name, entry in index.entries.items()}
+    placer = assemble.Placer(ranks, found.model, hints.custom, shapes)
+    parameters, files = {}, [*listing.paths, state_path]
+    for name in dict.fromkeys([*found.order, *index.entries]):
+        if name in index.entries:
+            parameters[name], paths = _parameter(name, index.entries[name], index, placer, listing, hints)
+            files += paths
+        elif name in found.shards:
+            placement, shards = placer.place(name), found.shards[name]
+            kind = placer.untrained_kind(name, shards[0].dtype)
+            parameters[name] = Parameter(kind, placement, {WEIGHT: [assemble.replicas(placement, shards)]})
+    if (
+        ranks.stage3
+        and (step := zero_read.scalar(state[zero_read.INNER]["state"].get(0, {}).get("step")))
+        and step.value is not None
+    ):
+        parameters = {
+            n: replace(p, scalars={"step": step}) if p.kind == Kind.TRAINABLE else p for n, p in parameters.items()
+        }
+    stage_groups = _groups(state, ranks, index, parameters)
+    optimizer = None
+    if index.form:
+        saved, zero = zero_read.start(index.form, state, []), config.zero_section(ranks)
+        flags = (zero.get(key) is True for key in ("round_robin_gradients", "parameter_alignment"))
+        optimizer = Optimizer(
+            index.form, saved.scale, saved.extras, next(flags), next(flags), config.sub_group_size(ranks, [])
+        )
+    return Checkpoint(
+        location=location,
+        format="universal",
+        release=ranks.release,
+        topology=ranks.topology,
+        parameters=parameters,
+        modules=found.modules,
+        args=ranks.args,
+        model=found.model,
+        aliases=found.aliases,
+        stages=native_read.stage_lists(
+            found, ranks, [[n for group in own for n in group.names] for own in stage_groups]
+        ),
+        groups=stage_groups,
+        zero_stage=index.zero_stage,
+        optimizer=optimizer,
+        ranks=ranks.without_layout(),
+        placeholders={name: dtype for name, dtype in found.placeholders.items() if name not in parameters},
+        excluded=found.excluded,
+        files=tuple(files),
+    ).noting(*ranks.notes)

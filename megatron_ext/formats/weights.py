@@ -1,0 +1,212 @@
+"""Reads the model's own tensors: from layer files, from `module`, from expert files, from stage 3's fragments."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.containers.records import View
+from megatron_ext.containers.torch_objects import as_view, checked_shape
+from megatron_ext.dtypes import DType
+from megatron_ext.errors import CheckpointError, DamagedError, some
+from megatron_ext.families import detect, naming
+from megatron_ext.families.megatron import Model
+from megatron_ext.formats import experts, folder
+from megatron_ext.formats.checkpoint import Hints
+from megatron_ext.formats.folder import ABSENT, Listing
+from megatron_ext.formats.modules import Modules, StateDict, views_of
+from megatron_ext.formats.ranks import Ranks, load_dict
+from megatron_ext.geometry import Shape
+from megatron_ext.tensors import Flat, Stored, Stripes, Tensor
+
+TIED_MODULES = "tied_modules."
+Shapes = dict[str, Shape]
+
+
+@dataclass
+class Weights:
+    modules: Modules
+    model: Model | None
+    shards: dict[str, list[Tensor]] = field(default_factory=dict)  # by TP rank, in the model's order
+    aliases: dict[str, str] = field(default_factory=dict)
+    placeholders: dict[str, DType] = field(default_factory=dict)  # stage 3
+    order: list[str] = field(default_factory=list)
+    excluded: tuple[str, ...] | None = None
+
+
+def shape_lists(param_shapes: Any) -> list[Shapes]:
+    """param_shapes in either of its forms. Empty if there is none."""
+    lists = [param_shapes] if isinstance(param_shapes, dict) else param_shapes or []
+    return [{str(name): checked_shape(shape) for name, shape in shapes.items()} for shapes in lists]
+
+
+def _by_rank(trees: list[Any], prefix: str, paths: list[str]) -> dict[str, list[Tensor]]:
+    views = [views_of(tree, prefix) for tree in trees]
+    for path, found in zip(paths, views):
+        odd = [n for n in {**views[0], **found} if n not in found or n not in views[0]]
+        odd += [n for n in found if n in views[0] and found[n].dtype != views[0][n].dtype]
+        if odd:
+            raise DamagedError(f"{path} and {paths[0]} differ in {some(odd)}. Restore both from one save.")
+    return {name: [Stored(found[name]) for found in views] for name in views[0]}
+
+
+def _tied_prefix(index: int, keys: Iterable[str], recorded: set[str]) -> str | None:
+    """A tied module is saved under its layer's number, but trained as tied_modules.<key>."""
+    keys = list(keys)
+    if any(f"{index}.{key}" in recorded for key in keys):
+        return None
+    prefixes = sorted({".".join(n.split(".")[:2]) + "." for n in recorded if n.startswith(TIED_MODULES)})
+    fitting = [
+        prefix
+        for prefix in prefixes
+        if all(name[len(prefix) :] in keys for name in recorded if name.startswith(prefix))
+    ]
+    if len(fitting) > 1:
+        raise CheckpointError(f"Layer {index} could be any of the tied modules {some(fitting)}. It is not supported.")
+    return fitting[0] if fitting else None
+
+
+def _from_layer_files(listing: Listing, ranks: Ranks, recorded: set[str], hints: Hints) -> Weights:
+    named = not any(rank == ABSENT for _, rank in listing.layers)
+    tp_ranks = list(range(ranks.topology.tp)) if named else [ABSENT]
+    present = {index for index, _ in listing.layers}
+
+    def refuse_missing(indices: set[int]) -> None:
+        wanted = [(index, rank) for index in sorted(indices) for rank in tp_ranks]
+        listing.refuse_missing([folder.layer_file(*key) for key in wanted if key not in listing.layers])
+
+    numbered = {int(found[1]) for name in recorded if (found := re.match(r"(\d{1,6})\.", name, re.ASCII))}
+    refuse_missing(present | numbered)
+    trees = {i: [load_dict(listing.layers[i, rank], hints) for rank in tp_ranks] for i in sorted(present)}
+    keys = {index: list(views_of(files[0])) for index, files in trees.items()}
+    model = detect.from_layers(keys, ranks.args)
+    prefixes = {index: _tied_prefix(index, keys[index], recorded) or f"{index}." for index in trees}
+    if model and model.naming.skeleton:
+        at = naming.indices(model.naming.skeleton, model.naming.layers)
+        refuse_missing(at.with_files(model.tied))
+        if not recorded:
+            prefixes[at.embedding] = model.naming.embedding
+        elif prefixes[at.embedding] != model.naming.embedding:
+            refuse_missing(at.with_files(False) if model.tied else set())
+            model = None
+    layers = {index: StateDict.emptied(files[0], prefixes[index]) for index, files in trees.items()}
+    weights = Weights(Modules(layers=layers, tp_in_names=named), model)
+    for index in sorted(trees, key=lambda index: not prefixes[index].startswith(TIED_MODULES)):
+        paths = [str(listing.layers[index, rank]) for rank in tp_ranks]
+        weights.shards = _by_rank(trees[index], prefixes[index], paths) | weights.shards
+        weights.order += layers[index].names
+    weights.order = list(dict.fromkeys(weights.order))
+    if lost := sorted(name for name in recorded if name not in weights.shards):
+        raise DamagedError(f"No layer file in {listing.folder} holds {some(lost)}. Restore the missing file.")
+    return weights
+
+
+def _view(tensor: Tensor) -> View:
+    assert isinstance(tensor, Stored)
+    return tensor.view
+
+
+def _aliases(shards: dict[str, list[Tensor]], stated: Any, recorded: set[str], stage3: bool) -> dict[str, str]:
+    """Tied names share their bytes in `module`. shared_params says so too, where the release fills it in."""
+    same: dict[Any, list[str]] = {}
+    for name, tensors in shards.items():
+        view = _view(tensors[0])
+        if view.numel or stage3:
+            same.setdefault((view.storage, view.offset, view.shape, view.strides), []).append(name)
+    aliases: dict[str, str] = {}
+    for names in same.values():
+        known = [name for name in names if name in recorded]
+        if len(known) == 1 or (not known and not stage3):
+            aliases |= {name: (known or names)[0] for name in names if name != (known or names)[0]}
+    for alias, name in stated.items() if isinstance(stated, dict) else ():
+        fits = alias in shards and name in shards and shards[alias][0].shape == shards[name][0].shape
+        if fits and alias not in recorded and name not in aliases and (stage3 or shards[name][0].numel):
+            aliases[alias] = name
+    return {alias: name for alias, name in aliases.items() if name not in aliases}
+
+
+def _add_experts(weights: Weights, listing: Listing, ranks: Ranks, hints: Hints) -> dict[tuple[int, int], StateDict]:
+    tp, counts = ranks.topology.tp, ranks.first.get("num_experts")
+    wanted = {(key[0], key[1]) for key in listing.experts}
+    if isinstance(counts, list):
+        wanted |= {(layer, number) for layer, count in enumerate(counts) for number in range(min(count, 1 << 16))}
+    if wanted and tp > 1 and ranks.args.get("enable_expert_tensor_parallelism") is False:
+        raise CheckpointError("MoE with TP above 1 is read only if it ran with --enable-expert-tensor-parallelism.")
+    keys = [(*key, rank) for key in sorted(wanted) for rank in range(tp)]
+    listing.refuse_missing([folder.expert_file(*key) for key in keys if key not in listing.experts])
+    state_dicts = {}
+    by_layer: dict[str, list[str]] = {}
+    for key in sorted(wanted):
+        paths: list[Path] = [listing.experts[(*key, rank)] for rank in range(tp)]
+        trees = [load_dict(path, hints) for path in paths]
+        state_dicts[key] = StateDict.emptied(trees[0])
+        weights.shards |= _by_rank(trees, "", list(map(str, paths)))
+        for name in state_dicts[key].names:
+            by_layer.setdefault(experts.layer_of(name) or "", []).append(name)
+    for layer, names in by_layer.items():  # experts follow their gate
+        after = max((i for i, name in enumerate(weights.order) if name.startswith(layer)), default=len(weights.order))
+        weights.order[after + 1 : after + 1] = names
+    return state_dicts
+
+
+def _take_fragments(weights: Weights, ranks: Ranks, recorded: set[str]) -> None:
+    """In stage 3 `module` has placeholders for parameters: empty, or of one element up to 0.5.10."""
+    buffers = ranks.first.get("buffer_names") or ()
+    for name, tensors in list(weights.shards.items()):
+        hollow = tensors[0].shape == (0,) or (tensors[0].shape == (1,) and not ranks.release.since((0, 6, 0)))
+        if name in recorded or (hollow and name not in buffers):
+            weights.placeholders[name] = weights.shards.pop(name)[0].dtype
+    for (_, tp_rank), files in ranks.states.items():
+        for name, shape in (shape_lists(files[0].get("frozen_param_shapes")) or [{}])[0].items():
+            views = [as_view((state.get("frozen_param_fragments") or {}).get(name)) for state in files]
+            width = -(-prod(shape) // len(files))
+            fragments = [view for view in views if view and view.numel == width and view.contiguous]
+            if len(fragments) == len(files) and fragments[0].dtype == weights.placeholders.get(
+                name, fragments[0].dtype
+            ):
+                tensor: Tensor = Flat(shape, fragments[0].dtype, Stripes(fragments, 0, width))
+            elif views[0] and views[0].shape == shape:
+                tensor = Stored(views[0])
+            else:
+                raise DamagedError(f"The fragments of frozen {name} are quantised, or do not make up {list(shape)}.")
+            weights.shards[name] = [*weights.shards.get(name, [])[:tp_rank], tensor]
+            weights.placeholders.pop(name, None)
+
+
+def _excluded(weights: Weights, ranks: Ranks, zero_stage: int | None) -> tuple[str, ...] | None:
+    """exclude_frozen_parameters drops even the names. What is left of them is the list of modules."""
+    names = {*weights.order}
+    adapted = {found[1] for name in names if (found := re.match(r"(.+)\.lora_(A|embedding_A)\b", name))}
+    bases = [f"{m}.base_layer.weight" for m in sorted(adapted) if f"{m}.weight" not in names]
+    bases = [name for name in bases if name not in names]
+    flagged = (zero_stage or 0) >= 2 and ranks.first.get("frozen_param_shapes", {}) is None
+    if not bases and not (flagged and ranks.release.since((0, 10, 1))):
+        return None
+    modules = weights.modules.module.module_names if weights.modules.module else []
+    occupied = {name.rpartition(".")[0] for name in (*names, *modules, *bases)}
+    return (*bases, *(f"{module}.*" for module in modules if module not in occupied))
+
+
+def read(listing: Listing, ranks: Ranks, recorded: set[str], zero_stage: int | None, hints: Hints) -> Weights:
+    """`recorded` holds the names that the optimizer is known to train."""
+    if not isinstance(ranks.first.get("module"), dict):
+        if not listing.layers:
+            raise DamagedError(f"{listing.folder} is a pipeline's save with no layer_* files. Restore them.")
+        return _from_layer_files(listing, ranks, recorded, hints)
+    tp = ranks.topology.tp
+    trees = [ranks.states[0, rank][0]["module"] for rank in range(tp)]
+    shards = _by_rank(trees, "", [folder.model_file(rank) for rank in range(tp)])
+    module = StateDict.emptied(trees[0])
+    frozen = set(ranks.first.get("frozen_param_shapes") or ())
+    aliases = _aliases(shards, ranks.first.get("shared_params"), recorded | frozen, ranks.stage3)
+    shards = {name: tensors for name, tensors in shards.items() if name not in aliases}
+    weights = Weights(Modules(), detect.from_names(module.names, ranks.args), shards, aliases, order=module.names)
+    weights.modules = Modules(module, experts=_add_experts(weights, listing, ranks, hints))
+    if ranks.stage3:
+        _take_fragments(weights, ranks, recorded)
+    weights.excluded = _excluded(weights, ranks, zero_stage)
+    return weights

@@ -1,0 +1,53 @@
+"""The ZeRO settings that change the layout, from the config or, where only its path was saved, from the layout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from megatron_ext import release
+from megatron_ext.formats.checkpoint import Form
+from megatron_ext.formats.ranks import Ranks
+from megatron_ext.formats.run_state import section
+from megatron_ext.formats.zero.order import unshuffled
+
+
+def zero_section(ranks: Ranks) -> dict[str, Any]:
+    return section(ranks.config, "zero_optimization")
+
+
+def stage(ranks: Ranks, form: Form | None, recorded: int | None) -> int | None:
+    """Up to 0.6.7 stage 1 is recorded as 2, and BF16_Optimizer records none."""
+    if ranks.stage3 or form == Form.ZERO3:
+        return 3
+    if recorded is not None and (recorded < 2 or ranks.release.since(release.GROUP_PADDINGS)):
+        return recorded
+    allowed = {Form.ZERO: (1, 2), Form.BF16: (0, 1), None: (0, 1, 2)}.get(form, ())
+    stated = (zero_section(ranks).get("stage"), ranks.args.get("zero_stage"))
+    if found := [value for value in stated if type(value) is int and value in allowed]:
+        return found[0]
+    if form == Form.ZERO:
+        return 2 if isinstance(ranks.first.get("module"), dict) else 1
+    return None if form is None else int(ranks.release.since(release.BF16_AT_STAGE_1))
+
+
+def round_robin(ranks: Ranks, orders: Sequence[tuple[Sequence[str], int]], position: Mapping[str, int]) -> bool:
+    """Whether these buffers, each with its number of ranks, are shuffled. 0.4.0 to 0.4.3 always did so."""
+
+    def in_order(names: Sequence[str]) -> bool:
+        return list(names) == sorted(names, key=lambda name: position.get(name, -1))
+
+    if ranks.config and ranks.release.since((0, 4, 4)):
+        return zero_section(ranks).get("round_robin_gradients") is True
+    if all(in_order(names) for names, _ in orders):
+        return False
+    always = ranks.release.since((0, 4, 0)) and not ranks.release.since((0, 4, 4))
+    return always or all(in_order(unshuffled(names, count)) for names, count in orders)
+
+
+def sub_group_size(ranks: Ranks, closed: Sequence[int]) -> int:
+    """`closed` has the per-rank sizes of the sub-groups that are not the last of their group."""
+    stated = zero_section(ranks).get("sub_group_size")
+    if isinstance(stated, (int, float)) and 1 <= stated < 1e30:
+        return int(stated)
+    return 10**9 if ranks.config else min([10**9, *closed])

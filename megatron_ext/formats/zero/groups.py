@@ -1,0 +1,74 @@
+"""The optimizer's groups in their own order, which the buffers may have shuffled or cut into sub-groups."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from megatron_ext.formats.checkpoint import MASTER, Form, Group, Optimizer
+from megatron_ext.formats.experts import Experts, is_expert
+from megatron_ext.formats.ranks import Ranks
+from megatron_ext.formats.weights import Shapes
+from megatron_ext.formats.zero import config
+from megatron_ext.formats.zero.attach import Attached
+from megatron_ext.formats.zero.order import unshuffled
+from megatron_ext.formats.zero.read import Saved
+
+
+def _with_all_experts(names: Sequence[str], position: Mapping[str, int]) -> tuple[str, ...]:
+    """The first EP rank's names, with the same tensors of every other rank's experts."""
+    if not any(map(is_expert, names)):
+        return tuple(names)
+    experts, own = Experts(position), set(names)
+    ep = max(experts.counts[layer] // count for layer, count in Experts(names).counts.items())
+    others = {experts.overall(name, ep, rank) for name in names for rank in range(ep)}
+    return tuple(name for name in position if name in own or name in others)
+
+
+def from_buffers(
+    stages: Sequence[tuple[Saved, Attached]], optimizer: Optimizer, ranks: Ranks, position: Mapping[str, int]
+) -> tuple[list[list[Group]], Optimizer]:
+    orders = [(buffer, names) for _, attached in stages for buffer, names in attached.orders]
+    zero = config.zero_section(ranks)
+    shuffled = optimizer.form == Form.ZERO and config.round_robin(
+        ranks, [(names, len(buffer.views[MASTER])) for buffer, names in orders], position
+    )
+    result: list[list[Group]] = []
+    obstacle = optimizer.obstacle
+    for saved, attached in stages:
+        result.append([])
+        for index, settings in enumerate(saved.settings):
+            own = [(buffer, names) for buffer, names in attached.orders if buffer.group == index]
+            names = [n for b, held in own for n in (unshuffled(held, len(b.views[MASTER])) if shuffled else held)]
+            if any(map(is_expert, names)):
+                if names != sorted(names, key=position.__getitem__):
+                    obstacle = obstacle or "The optimizer has the experts in another order than the model has."
+                names = [name for name in position if attached.group_of.get(name) == index]
+            result[-1].append(Group(settings, tuple(names)))
+    closed = [
+        a.views[MASTER][0].numel
+        for (a, _), (b, _) in itertools.pairwise(orders)
+        if a.group == b.group and a.views.get(MASTER)
+    ]
+    return result, replace(
+        optimizer,
+        round_robin=(shuffled and ranks.release.since((0, 4, 4))) or zero.get("round_robin_gradients") is True,
+        aligned=zero.get("parameter_alignment") is True or any(any(buffer.gaps) for buffer, _ in orders),
+        sub_group_size=config.sub_group_size(ranks, closed if optimizer.form == Form.ZERO3 else []),
+        obstacle=obstacle,
+    )
+
+
+def from_shapes(stages: Sequence[list[Shapes]], ranks: Ranks, position: Mapping[str, int]) -> list[list[Group]]:
+    """From param_shapes alone, without settings. Empty if there is none."""
+    if not stages or not all(stages):
+        return []
+    dp = ranks.topology.dp
+    shuffled = not ranks.stage3 and config.round_robin(
+        ranks, [(list(s), dp) for lists in stages for s in lists], position
+    )
+    return [
+        [Group(None, _with_all_experts(unshuffled(list(s), dp) if shuffled else list(s), position)) for s in lists]
+        for lists in stages
+    ]

@@ -1,0 +1,214 @@
+"""Fits the optimizer's state to another ZeRO stage or DeepSpeed release."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from megatron_ext import release
+from megatron_ext.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from megatron_ext.errors import CheckpointError, some
+from megatron_ext.families.megatron import NEOX
+from megatron_ext.formats import run_state, steps
+from megatron_ext.formats.checkpoint import Checkpoint, Form, Group, Kind, Scalar, Settings
+from megatron_ext.formats.zero import loss_scale
+from megatron_ext.release import Release
+
+
+def _annealed_rate(scheduler: dict[str, Any], decay_tokens: int | None) -> float:
+    """The learning rate that Megatron's AnnealingLR had set for the next step."""
+    top, floor, done, warmup = (scheduler[key] for key in ("max_lr", "min_lr", "num_steps", "warmup_steps"))
+    if warmup > 0 and done <= warmup:
+        return float(top * done / warmup)
+    if scheduler["decay_style"] == "constant":
+        return float(top)
+    end = scheduler["decay_steps"]
+    if decay_tokens:
+        done, warmup, end = scheduler["num_tokens"], scheduler["warmup_tokens"], decay_tokens
+    if done > end:
+        return float(floor)
+    progress = (done - warmup) / (end - warmup)
+    left = {"linear": 1 - progress, "cosine": 0.5 * (math.cos(math.pi * progress) + 1)}[scheduler["decay_style"]]
+    return float(floor + left * (top - floor))
+
+
+def _from_args(checkpoint: Checkpoint, group: Group, step: int) -> Settings | None:
+    """A group of apex's FusedAdam as Megatron set it up, for the releases that did not save it."""
+    args, model = checkpoint.args, checkpoint.model
+    if not model or model.trainer == NEOX or checkpoint.release.since(release.RIGID_STATE):
+        return None
+    try:
+        decayed = any(checkpoint.parameters[name].ndim > 1 for name in group.names)
+        settings = {
+            "lr": _annealed_rate(checkpoint.run["lr_scheduler"], args.get("lr_decay_tokens")),
+            "bias_correction": True,
+            "betas": (args["adam_beta1"], args["adam_beta2"]),
+            "eps": args["adam_eps"],
+            "weight_decay": args["weight_decay"] if decayed else 0.0,
+            "step": step,
+        }
+    except (KeyError, TypeError, ZeroDivisionError):
+        return None
+    return settings if args.get("optimizer") == "adam" and not args.get("cpu_optimizer") else None
+
+
+def with_settings(checkpoint: Checkpoint, given: Sequence[Settings] | None) -> Checkpoint:
+    """Fills in what an elastic save leaves out: the groups' settings, and often the step."""
+    if not checkpoint.optimizer:
+        return checkpoint
+    counts, by_name = steps.optimizer_steps(checkpoint), checkpoint.settings_by_name()
+    lost = {name for name, settings in by_name.items() if steps.is_lost(checkpoint, name, settings)}
+    step = max(counts.values(), default=0)
+    if given is not None and any(len(stage) != len(given) for stage in checkpoint.groups):
+        raise CheckpointError(
+            f"--group-settings has {len(given)} groups, and the optimizer {len(checkpoint.groups[0])}."
+        )
+    groups: list[list[Group]] = [[] for _ in checkpoint.groups]
+    for own, stage in zip(groups, checkpoint.groups):
+        for index, group in enumerate(stage):
+            settings = group.settings or _from_args(checkpoint, group, step)
+            if given is not None:
+                settings = {
+                    **(settings or {}),
+                    **{key: value for key, value in given[index].items() if key != "params"},
+                }
+                settings |= {"step": step} if "bias_correction" in settings and group.settings is None else {}
+            own.append(replace(group, settings=settings))
+    in_group = {n for stage in groups for group in stage if "step" in (group.settings or {}) for n in group.names}
+    parameters = {
+        name: replace(p, scalars={**p.scalars, "step": Scalar(step, FLOAT32)}) if name in lost - in_group else p
+        for name, p in checkpoint.parameters.items()
+    }
+    notes = [f"Adam's step count was not saved. It is taken to be {step}, from the updates made."] if lost else []
+    if any(group.settings is None for stage in groups for group in stage):
+        notes.append("The learning rate and other group settings were not saved: the job keeps its own.")
+    elif given is None and None in by_name.values():
+        notes.append("The optimizer's settings were not saved. They are rebuilt from the trainer's arguments.")
+    return replace(checkpoint, groups=groups, parameters=parameters).noting(*notes)
+
+
+def _with_steps(checkpoint: Checkpoint, writer: Release) -> Checkpoint:
+    """Puts the step where the target release's FusedAdam looks for it. apex always looks in the group."""
+    counts, parameters, groups = (
+        steps.optimizer_steps(checkpoint),
+        dict(checkpoint.parameters),
+        checkpoint.groups,
+    )
+    settings, notes = checkpoint.settings_by_name(), []
+    moved = writer.since(release.STEP_IN_STATE) != checkpoint.release.since(release.STEP_IN_STATE)
+    for name, count in counts.items():
+        scalars = dict(parameters[name].scalars)
+        if writer.since(release.STEP_IN_STATE):
+            scalars |= {"step": Scalar(count)} if writer != checkpoint.release and "step" not in scalars else {}
+        elif settings[name] is None and scalars.get("step") == Scalar(count, FLOAT32):
+            del scalars["step"]
+            notes = [f"DeepSpeed {writer} has no place for Adam's step in this save. See --for-deepspeed."]
+        elif moved and "step" in scalars:
+            scalars["step"] = Scalar(count)
+        parameters[name] = replace(parameters[name], scalars=scalars)
+
+    def counted(group: Group) -> Group:
+        if group.settings is None or "step" not in group.settings or not group.names or group.names[0] not in counts:
+            return group
+        return replace(group, settings={**group.settings, "step": counts[group.names[0]]})
+
+    if moved and not writer.since(release.STEP_IN_STATE):
+        groups = [list(map(counted, stage)) for stage in groups]
+    return replace(checkpoint, parameters=parameters, groups=groups).noting(*notes)
+
+
+def default_stage(checkpoint: Checkpoint, pp: int, writer: Release) -> int | None:
+    """The source's stage, unless the target cannot run or save it."""
+    stage, optimizer = checkpoint.zero_stage, checkpoint.optimizer
+    bf16_files = (
+        optimizer is not None and optimizer.form == Form.BF16 and writer.since(release.NO_BF16_FILES_AT_STAGE_0)
+    )
+    piped_bf16 = pp > 1 and checkpoint.dtype == BFLOAT16 and writer.since(release.NO_BF16_FILES_AT_STAGE_0)
+    if stage is not None and ((stage == 0 and (bf16_files or piped_bf16)) or (stage > 1 and pp > 1)):
+        return 1
+    return stage
+
+
+def _form(checkpoint: Checkpoint, old: Form, stage: int, writer: Release) -> Form:
+    if stage > 0:
+        keeps_bf16 = old == Form.BF16 and stage == 1 and writer.since(release.BF16_AT_STAGE_1)
+        return Form.BF16 if keeps_bf16 else Form.ZERO3 if stage == 3 else Form.ZERO
+    if checkpoint.dtype not in (FLOAT16, BFLOAT16):
+        return Form.PLAIN
+    if checkpoint.dtype == BFLOAT16:
+        piped = bool(checkpoint.modules.layers)
+        if not writer.since(release.BF16_OPTIMIZER) and not (old == Form.BF16 and writer == checkpoint.release):
+            raise CheckpointError(f"DeepSpeed {writer} has no bf16 at stage 0. Choose 0.6.2 or later, or stage 1.")
+        if not writer.since(release.NO_BF16_FILES_AT_STAGE_0):
+            if piped or old == Form.BF16 or not writer.since(release.BF16_FLAT_STAGE_0):
+                return Form.BF16
+        elif piped:
+            raise CheckpointError(f"DeepSpeed {writer} cannot resume a bf16 pipeline at stage 0. Choose stage 1.")
+    if old in (Form.FLAT, Form.SHAPED):
+        return old
+    settings = next((group.settings for stage_groups in checkpoint.groups for group in stage_groups), None) or {}
+    return Form.FLAT if "bias_correction" in settings and "max_coeff" not in settings else Form.SHAPED
+
+
+def _frozen_in_buffers(checkpoint: Checkpoint, stage: int, writer: Release) -> list[str]:
+    """Old releases kept frozen parameters in the flat buffers if they were given to the optimizer."""
+    boundary = (0, 8, 0) if checkpoint.zero_stage == 3 else (0, 6, 1)
+    if (
+        checkpoint.model
+        or checkpoint.release.since(boundary)
+        or not writer.since((0, 8, 0) if stage == 3 else (0, 6, 1))
+    ):
+        return []
+    return [
+        f"DeepSpeed {checkpoint.release} kept frozen parameters in the optimizer if it was given them, and "
+        f"{writer} does not. If yours was, name them with 'edit --freeze', or the sizes will not match on loading."
+    ]
+
+
+def for_stage(checkpoint: Checkpoint, stage: int | None, writer: Release, sub_group_size: int | None) -> Checkpoint:
+    optimizer = checkpoint.optimizer
+    if optimizer is None or stage is None:
+        if stage == 3:
+            raise CheckpointError("Stage 3 keeps its weights in the optimizer files, and there is no optimizer state.")
+        return replace(checkpoint, zero_stage=stage)
+    form, notes = (
+        _form(checkpoint, optimizer.form, stage, writer),
+        _frozen_in_buffers(checkpoint, stage, writer),
+    )
+    if form != Form.ZERO and any(group.settings is None for own in checkpoint.groups for group in own):
+        raise CheckpointError(
+            f"Stage {stage} restores the learning rate and other settings from the checkpoint, and this elastic save "
+            "has none. Give them with --group-settings, or use to-universal, where the job keeps its own."
+        )
+    kinds = {name: parameter.kind for name, parameter in checkpoint.parameters.items()}
+    if stage == 3:
+        if checkpoint.modules.experts:
+            raise CheckpointError("DeepSpeed-MoE does not run under stage 3. Choose 0, 1 or 2.")
+        frozen = [name for name, kind in kinds.items() if kind == Kind.FROZEN]
+        if frozen and not writer.since(release.FROZEN_FRAGMENTS):
+            raise CheckpointError(
+                f"Stage 3 of DeepSpeed {writer} has no place for frozen weights, so {some(frozen)} would be lost. "
+                "Pass --for-deepspeed 0.9.1 or later."
+            )
+        if unsure := [name for name, kind in kinds.items() if kind == Kind.UNTRAINED]:
+            notes.append(f"{some(unsure)}: taken for buffers. If any is a frozen parameter, use 'edit --freeze'.")
+    if form != optimizer.form and form in (Form.FLAT, Form.SHAPED):
+        notes.append(f"Stage 0 is laid out for {'' if form == Form.FLAT else 'an optimizer other than '}FusedAdam.")
+    scale = optimizer.scale
+    if checkpoint.dtype == FLOAT16 and scale is None:
+        scale = loss_scale.from_config(run_state.config_of(checkpoint.run))
+    elif checkpoint.dtype != FLOAT16 and stage == 0 and form != optimizer.form:
+        scale = None
+    keeps_empty = form in (Form.ZERO3, Form.PLAIN)
+    groups = [
+        [g for g in own if keeps_empty or any(kinds[n] == Kind.TRAINABLE for n in g.names)] for own in checkpoint.groups
+    ]
+    if not all(groups):
+        raise CheckpointError("A pipeline stage would have nothing to train, which DeepSpeed cannot run.")
+    optimizer = replace(optimizer, form=form, scale=scale, sub_group_size=sub_group_size or optimizer.sub_group_size)
+    if optimizer.aligned and not writer.since(release.ALIGNMENT_PADDINGS):
+        optimizer = replace(optimizer, aligned=False)
+    result = replace(checkpoint, optimizer=optimizer, zero_stage=stage, groups=groups)
+    return _with_steps(result, writer).noting(*notes)

@@ -1,0 +1,173 @@
+"""Shares the layers out over another number of pipeline stages."""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from megatron_ext import release
+from megatron_ext.errors import CheckpointError, choices, some
+from megatron_ext.families import naming, partition
+from megatron_ext.families.megatron import DEEPSPEEDAI, Model
+from megatron_ext.families.naming import Naming
+from megatron_ext.formats import stages
+from megatron_ext.formats.checkpoint import Checkpoint
+from megatron_ext.formats.modules import SLOT, Modules, StateDict
+from megatron_ext.release import Release
+from megatron_ext.transforms import regroup
+from megatron_ext.transforms.rename import renamed
+
+_GIVE_PARTS = "Give the boundaries that the trainer prints for the new degree with --pipeline-parts."
+
+
+def modules_for(names: Sequence[str], spelling: Naming) -> Modules:
+    """The state_dicts in which a Megatron trainer saves tensors of these names."""
+    if spelling.skeleton is None:
+        tree: dict[str, Any] = {}
+        for name in names:
+            root, section, key = name.split(".", 2)
+            branch = tree.setdefault(root, {}).setdefault(section, {} if section == "embedding" else OrderedDict())
+            if section == "embedding":
+                branch, key = branch.setdefault(key.partition(".")[0], OrderedDict()), key.partition(".")[2]
+            branch[key] = SLOT
+        return Modules(StateDict("", tree))
+    embedding = naming.indices(spelling.skeleton, spelling.layers).embedding
+    held: dict[int, list[str]] = {}
+    for name in names:
+        held.setdefault(embedding if name.startswith(naming.TIED) else int(name.partition(".")[0]), []).append(name)
+    prefixes = {index: spelling.embedding if index == embedding else f"{index}." for index in held}
+    return Modules(layers={index: StateDict.of(own, prefixes[index]) for index, own in held.items()})
+
+
+def can_switch(checkpoint: Checkpoint) -> bool:
+    """The deepspeedai fork has the same model as a pipeline and, with --no-pipeline-parallel, as one module."""
+    model = checkpoint.model
+    if model is None or model.trainer != DEEPSPEEDAI or checkpoint.modules.experts or checkpoint.modules.objects:
+        return False
+    return bool(checkpoint.ranks) and all(
+        model.naming.canonical(name) for name in (*checkpoint.parameters, *checkpoint.aliases)
+    )
+
+
+def switched(checkpoint: Checkpoint) -> Checkpoint:
+    """A single-stage model in the fork's other form."""
+    model = checkpoint.model
+    assert model
+    old, to_pipeline = model.naming, model.naming.skeleton is None
+    rebased = "untie_embeddings_and_output_weights" in model.args or "ds_pipeline_enabled" not in model.args
+    skeleton = naming.DEEPSPEEDAI if rebased else naming.TRANSPOSING
+    new = naming.pipeline(skeleton, old.layers, model.tied) if to_pipeline else naming.language_model(old.layers)
+
+    def rename(name: str) -> str:
+        return new.spell(old.canonical(name) or "")
+
+    args = {**checkpoint.args, "no_pipeline_parallel": not to_pipeline, "ds_pipeline_enabled": to_pipeline}
+    result = renamed(checkpoint, rename, modules_for(list(map(rename, checkpoint.parameters)), new))
+    return replace(result, model=replace(model, naming=new), args=args)
+
+
+def _members(checkpoint: Checkpoint, parts: Sequence[int]) -> list[list[str]]:
+    model, modules, tied = checkpoint.model, checkpoint.modules, stages.tied_names(checkpoint.modules)
+    several = len(checkpoint.stages) > 1
+    again = [name for name in checkpoint.stages[-1] if name in tied] if several else stages.tied_again(modules)
+    if model:
+        return stages.members(modules, parts, stages.head_index(model), again)
+    middle = any(name in tied for names in checkpoint.stages[1:-1] for name in names)
+    if tied and len(parts) > 2 and (middle or not several):
+        raise CheckpointError(f"The files do not tell which stages use {some(tied)}. Keep the PP, or use to-universal.")
+    return stages.members(modules, parts, parts[-1] - 1, again)
+
+
+def _is_usable(checkpoint: Checkpoint, model: Model, parts: list[int]) -> bool:
+    """Every stage has a layer that the method counts, and parameters; the first has the embedding."""
+    counted = partition.counted(stages.layer_types(model, checkpoint.dtype), model.partition_method)
+    held = _members(checkpoint, parts)
+    busy = all(any(counted[start:stop]) for start, stop in itertools.pairwise(parts))
+    return busy and all(held) and held[0][0] == next(iter(checkpoint.parameters))
+
+
+def _computed(checkpoint: Checkpoint, pp: int, writer: Release) -> list[int] | None:
+    model = checkpoint.model
+    assert model
+    if pp > model.naming.layers + 8:
+        return None
+    parts = stages.boundaries(model, checkpoint.dtype, pp, writer)
+    return parts if pp == 1 or _is_usable(checkpoint, model, parts) else None
+
+
+def valid_degrees(checkpoint: Checkpoint, writer: Release) -> list[int]:
+    now = checkpoint.topology.pp
+    if not checkpoint.modules.layers:
+        return valid_degrees(switched(checkpoint), writer) if can_switch(checkpoint) else [1]
+    try:
+        count = min(checkpoint.model.naming.layers + 8, 256) if checkpoint.model else 0
+        return sorted(
+            {1, *(pp for pp in range(2, count + 1) if _computed(checkpoint, pp, writer))} if count else {1, now}
+        )
+    except CheckpointError:
+        return sorted({1, now})
+
+
+def _same_partitioning(a: Release, b: Release) -> bool:
+    return all(a.since(v) == b.since(v) for v in (release.EVEN_UNIFORM_PARTITION, release.EXACT_BALANCED_PARTITION))
+
+
+def _parts(checkpoint: Checkpoint, pp: int, writer: Release, method: str | None) -> tuple[list[int], Checkpoint]:
+    model, old = checkpoint.model, checkpoint.topology.pp
+    if pp == 1:
+        return [0, max(checkpoint.modules.layers) + 16], checkpoint
+    if model is None:
+        raise CheckpointError(f"This is no model that we know the layers of. {_GIVE_PARTS}")
+    if method:
+        checkpoint = replace(checkpoint, model=replace(model, args={**model.args, "pp_partition_method": method}))
+        checkpoint = replace(checkpoint, args={**checkpoint.args, "pp_partition_method": method})
+    elif old > 1 and checkpoint.stages:
+        releases = (checkpoint.release, Release.recorded("0.6.0"), Release.recorded(release.CURRENT))
+        if all(
+            _members(checkpoint, stages.boundaries(model, checkpoint.dtype, old, r)) != checkpoint.stages
+            for r in releases
+        ):
+            raise CheckpointError(f"The source's stages are not those of '{model.partition_method}'. {_GIVE_PARTS}")
+    parts = _computed(checkpoint, pp, writer)
+    if parts is None:
+        assert checkpoint.model
+        raise CheckpointError(
+            f"Cannot use PP={pp}: DeepSpeed {writer} would leave a stage without a layer when it shares out "
+            f"{model.naming.layers} blocks by '{checkpoint.model.partition_method}'. "
+            f"Choose {choices(valid_degrees(checkpoint, writer))}."
+        )
+    return parts, checkpoint
+
+
+def restage(
+    checkpoint: Checkpoint, pp: int, writer: Release, method: str | None, given: Sequence[int] | None
+) -> Checkpoint:
+    if not checkpoint.modules.layers:
+        if pp == 1 and not given and not method:
+            return checkpoint
+        if not can_switch(checkpoint):
+            raise CheckpointError(f"Cannot use PP={pp}: this model is not saved as a pipeline's layers. Choose 1.")
+        checkpoint = switched(checkpoint)
+    if min(checkpoint.modules.layers) < 0:
+        raise CheckpointError(
+            "This universal checkpoint does not say which layer its tied module is. Use the original."
+        )
+    if pp == checkpoint.topology.pp and not given and not method:
+        if pp == 1 or _same_partitioning(writer, checkpoint.release):
+            return checkpoint
+        if checkpoint.model is None:
+            return checkpoint.noting(f"DeepSpeed {writer} may share out the layers differently. If so: {_GIVE_PARTS}")
+    if given:
+        parts, model = list(given), checkpoint.model
+        count = len(stages.layer_types(model, checkpoint.dtype)) if model else max(checkpoint.modules.layers) + 1
+        if len(parts) != pp + 1 or parts[0] != 0 or parts != sorted(set(parts)) or parts[-1] < count:
+            raise CheckpointError(f"--pipeline-parts needs {pp + 1} rising numbers, from 0 to at least {count}.")
+    else:
+        parts, checkpoint = _parts(checkpoint, pp, writer, method)
+    held = _members(checkpoint, parts)
+    if not all(held) or {name for names in held for name in names} != set(checkpoint.parameters):
+        raise CheckpointError(f"The boundaries {parts} leave a stage with no parameters. Give others.")
+    return replace(checkpoint, stages=held, groups=regroup.for_stages(checkpoint, held))

@@ -1,0 +1,41 @@
+"""Renames and drops tensors everywhere that a checkpoint names them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from megatron_ext.errors import CheckpointError
+from megatron_ext.formats.checkpoint import Checkpoint
+from megatron_ext.formats.modules import Modules
+
+Rename = Callable[[str], str | None]  # None drops the tensor
+
+
+def renamed(checkpoint: Checkpoint, rename: Rename, modules: Modules | None = None) -> Checkpoint:
+    """A tied tensor whose own name is dropped lives on under its next name."""
+    new: dict[str, str] = {}
+    taken: dict[str, str] = {}
+    for name in (*checkpoint.parameters, *checkpoint.placeholders, *checkpoint.aliases):
+        if (result := rename(name)) is not None:
+            if not result or taken.setdefault(result, name) != name:
+                other = f"as would {taken[result]}" if result else "which is empty"
+                raise CheckpointError(f"{name} would be named '{result}', {other}. Change the renaming.")
+            new[name] = result
+    owner = dict(new)
+    for alias, name in checkpoint.aliases.items():
+        if alias in new:
+            owner.setdefault(name, new[alias])
+
+    def each(names: Iterable[str]) -> list[str]:
+        return [owner[name] for name in names if name in owner]
+
+    return replace(
+        checkpoint,
+        parameters={owner[name]: value for name, value in checkpoint.parameters.items() if name in owner},
+        placeholders={owner[name]: value for name, value in checkpoint.placeholders.items() if name in owner},
+        aliases={new[a]: owner[name] for a, name in checkpoint.aliases.items() if a in new and new[a] != owner[name]},
+        modules=modules or checkpoint.modules.renamed(new.get),
+        stages=[each(names) for names in checkpoint.stages],
+        groups=[[replace(group, names=tuple(each(group.names))) for group in stage] for stage in checkpoint.groups],
+    )

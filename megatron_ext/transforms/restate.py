@@ -1,0 +1,200 @@
+"""The run state of each rank of the target: arguments, sizes, generators and metadata."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from megatron_ext import release
+from megatron_ext.errors import CheckpointError
+from megatron_ext.families.megatron import FPDT
+from megatron_ext.formats import rng, run_state, universal_info
+from megatron_ext.formats.checkpoint import Checkpoint, Form, Kind, RankStates
+from megatron_ext.formats.run_state import DIMENSIONS, UNIVERSAL_INFO, section
+from megatron_ext.transforms import vocabulary
+
+TRACKER = "rng_tracker_states"
+UNKNOWN_GENERATOR = "The saved generator state is of an unknown kind, so new TP ranks would share one dropout stream."
+_PER_STAGE = ("torch_rng_state", "cuda_rng_state")
+_FOLLOWING = (
+    vocabulary.PADDED,
+    vocabulary.PAD_TO,
+    vocabulary.DIVISOR,
+    "pp_partition_method",
+    "no_pipeline_parallel",
+    "ds_pipeline_enabled",
+)
+LAYOUT_ARGS = (
+    *_FOLLOWING,
+    *(
+        "tensor_model_parallel_size",
+        "model_parallel_size",
+        "pipeline_model_parallel_size",
+        "data_parallel_size",
+    ),
+    *("transformer_pipeline_model_parallel_size", "world_size", "rank", "local_rank", "zero_stage"),
+    *(
+        "moe_expert_parallel_size",
+        "enable_expert_tensor_parallelism",
+        "deepspeed_configuration",
+        "deepspeed_config_dict",
+    ),
+)
+
+
+def sequence_parallel(checkpoint: Checkpoint) -> int:
+    """DeepSpeed-Ulysses ranks count as data parallel to ZeRO, and not to Megatron."""
+    size = checkpoint.args.get("ds_sequence_parallel_size")
+    return size if type(size) is int and size > 1 else 1
+
+
+def _config(config: Any, source: Checkpoint, target: Checkpoint) -> Any:
+    if not isinstance(config, dict):
+        return config
+    config, zero = dict(config), dict(section(config, "zero_optimization"))
+    if target.zero_stage is not None and target.zero_stage != source.zero_stage:
+        zero["stage"] = target.zero_stage
+        if target.optimizer and target.optimizer.form == Form.BF16:
+            config["data_types"] = {**section(config, "data_types"), "grad_accum_dtype": "fp32"}
+    if target.optimizer and source.optimizer and target.optimizer.sub_group_size != source.optimizer.sub_group_size:
+        zero["sub_group_size"] = target.optimizer.sub_group_size
+    if target.optimizer and not target.optimizer.aligned:
+        zero.pop("parameter_alignment", None)
+    zero.pop("mics_shard_size", None)
+    if target.topology.tp == 1 < source.topology.tp:
+        config.pop("tensor_parallel", None)
+    batch, micro, steps = (
+        config.get(k) for k in ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    )
+    per_step = micro * target.topology.dp // sequence_parallel(target) if type(micro) is int else 0
+    if type(batch) is int and type(steps) is int and per_step > 0 and batch % per_step == 0:
+        config["gradient_accumulation_steps"] = batch // per_step
+    return config | ({"zero_optimization": zero} if zero else {})
+
+
+def _args(state: dict[str, Any], source: Checkpoint, target: Checkpoint, stage: int, tp_rank: int) -> dict[str, Any]:
+    """Only keys that the trainer has are changed: GPT-NeoX compares every one on loading."""
+    args, topology = run_state.args_of(state), target.topology
+    rank = stage * topology.dp * topology.tp + tp_rank
+    changes = {
+        "tensor_model_parallel_size": topology.tp,
+        "model_parallel_size": topology.tp,
+        "pipeline_model_parallel_size": topology.pp,
+        "transformer_pipeline_model_parallel_size": topology.pp,
+        "data_parallel_size": topology.dp // sequence_parallel(target),
+        "world_size": topology.gpus,
+        "rank": rank,
+        **{key: target.args[key] for key in _FOLLOWING if target.args.get(key) != source.args.get(key)},
+    }
+    if args.get("local_rank") is not None:
+        seen = [run_state.args_of(files[0]) for files in source.ranks.values()]
+        one_node = all(own.get("rank") == own.get("local_rank") for own in seen)
+        changes["local_rank"] = rank if one_node else rank % (1 + max(own["local_rank"] for own in seen))
+    if target.zero_stage != source.zero_stage:
+        changes["zero_stage"] = target.zero_stage
+    if target.modules.experts:
+        changes["moe_expert_parallel_size"] = topology.ep
+        changes |= {"enable_expert_tensor_parallelism": True} if topology.tp > 1 else {}
+    for key in ("deepspeed_configuration", "deepspeed_config_dict"):
+        changes[key] = _config(args.get(key), source, target)
+    args = {key: changes.get(key, value) for key, value in args.items() if not key.startswith(FPDT)}
+    return args | {key: value for key, value in target.args.items() if key.startswith(FPDT)}
+
+
+def _universal_info(source: Checkpoint, target: Checkpoint) -> dict[str, Any] | None:
+    old = section(source.run, UNIVERSAL_INFO)
+    padded, true = vocabulary.padded_size(target), vocabulary.true_size(target)
+    if universal_info.is_autotp(old, run_state.config_of(source.run)):
+        return old if target.topology.tp > 1 else {universal_info.VERSION_KEY: old.get(universal_info.VERSION_KEY, 0.4)}
+    layouts = [(c.topology.tp, c.model and c.model.qkv_layout, list(c.parameters)) for c in (source, target)]
+    unsharded = target.model is None and target.topology.tp == 1
+    if old and (layouts[0] == layouts[1] or (unsharded and len(old) == 1)):
+        return old | ({vocabulary.PADDED: padded} if vocabulary.PADDED in old and padded else {})
+    if old or (target.model and target.release != source.release and target.release.since(release.SLICE_MAPPINGS)):
+        info = universal_info.describe(target, (true or padded, padded) if padded else None)
+        return info if true or not padded else {**info, universal_info.TRUE_SIZE_UNKNOWN: True}
+    if unsharded and target.topology.pp == 1 and target.zero_stage and target.release.since(release.ALIGNMENT_PADDINGS):
+        return {universal_info.VERSION_KEY: 0.4}
+    return None
+
+
+class _Generators:
+    """Ranks that existed keep their streams. A stage's ranks share the default ones, and never the tracker's."""
+
+    def __init__(self, source: Checkpoint, target: Checkpoint) -> None:
+        self.source, self.target = source, target
+        self.seen: set[tuple[int, bytes]] = set()
+        self.unknown = False
+
+    def _one(
+        self,
+        state: dict[str, Any],
+        default: dict[str, Any],
+        stage: int,
+        tp_rank: int,
+        dp_rank: int,
+        new_dp: bool,
+    ) -> dict[str, Any]:
+        old = self.source.topology
+        if stage >= old.pp or new_dp:
+            state = state | {key: rng.reseeded(default[key], (stage, dp_rank)) for key in _PER_STAGE if key in default}
+        tracker = section(state, TRACKER)
+        streams = {(dp_rank, rng.content(value) or b"") for value in tracker.values()}
+        shared = self.target.topology.tp != old.tp and not self.seen.isdisjoint(streams)
+        self.seen |= streams
+        if tracker and (stage >= old.pp or tp_rank >= old.tp or new_dp or shared):
+            self.unknown |= tp_rank >= old.tp and (dp_rank, b"") in streams
+            state = {**state, TRACKER: rng.reseeded(tracker, (stage, tp_rank, dp_rank))}
+        return state
+
+    def apply(self, state: dict[str, Any], stage: int, tp_rank: int) -> dict[str, Any]:
+        first = self.source.ranks[min(stage, self.source.topology.pp - 1), 0][0]
+        states = state.get("rng_state")
+        if not (isinstance(states, list) and states and all(isinstance(own, dict) for own in states)):
+            return self._one(state, first, stage, tp_rank, 0, False)
+        per_rank = self.target.args.get("data_parallel_random_init")
+        count = self.target.topology.dp // sequence_parallel(self.target) if per_rank else len(states)
+        pairs = [(states[d % len(states)], first["rng_state"][d % len(states)]) for d in range(count)]
+        return {
+            **state,
+            "rng_state": [self._one(*pair, stage, tp_rank, d, d >= len(states)) for d, pair in enumerate(pairs)],
+        }
+
+
+def restate(source: Checkpoint, target: Checkpoint) -> Checkpoint:
+    """`target` has its topology, release and tensors already, and still the source's run state."""
+    if not source.ranks:
+        return target
+    old, new = source.topology, target.topology
+    if new.dp % sequence_parallel(target):
+        raise CheckpointError(f"DP counts the {sequence_parallel(target)} sequence-parallel ranks. Give a multiple.")
+    generators, info = _Generators(source, target), _universal_info(source, target)
+    buffers = {name for name, p in target.parameters.items() if p.kind in (Kind.BUFFER, Kind.UNTRAINED)}
+    buffers |= {alias for alias, name in target.aliases.items() if name in buffers}
+    ranks: RankStates = {}
+    for stage in range(new.pp):
+        held = target.stages[stage] if new.pp > 1 and target.stages else [*target.parameters, *target.aliases]
+        for tp_rank in range(new.tp):
+            ranks[stage, tp_rank] = []
+            files = target.ranks[min(stage, old.pp - 1), min(tp_rank, old.tp - 1)]
+            for state in files[: new.dp if target.zero_stage == 3 else 1]:
+                if target.release != source.release or (target.zero_stage == 3 and "param_shapes" not in state):
+                    state = run_state.for_release(state, target.release)
+                changes = {
+                    "dp_world_size": new.dp,
+                    "mp_world_size": new.tp * new.pp,
+                    DIMENSIONS: {"pp_degree": new.pp, "tp_degree": new.tp},
+                    "buffer_names": [name for name in held if name in buffers],
+                    "ds_config": _config(state.get("ds_config"), source, target),
+                }
+                if (padded := vocabulary.padded_size(target)) and vocabulary.PADDED in section(
+                    state, "checkpoint_info"
+                ):
+                    changes["checkpoint_info"] = {**state["checkpoint_info"], vocabulary.PADDED: padded}
+                state = {key: changes.get(key, value) for key, value in state.items()}
+                state = run_state.with_args(state, _args(state, source, target, stage, tp_rank))
+                state |= {UNIVERSAL_INFO: info} if info else {}
+                ranks[stage, tp_rank].append(generators.apply(state, stage, tp_rank))
+    return replace(target, ranks=ranks).noting(
+        *[f"{UNKNOWN_GENERATOR} Launch with --no-load-rng."] * generators.unknown
+    )

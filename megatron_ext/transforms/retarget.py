@@ -1,0 +1,110 @@
+"""Takes a checkpoint to another topology, ZeRO stage and release, refusing what cannot be."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from megatron_ext import limits, release
+from megatron_ext.errors import CheckpointError, choices
+from megatron_ext.formats.checkpoint import Checkpoint, Settings, Topology
+from megatron_ext.formats.experts import Experts
+from megatron_ext.formats.zero.write import trained
+from megatron_ext.release import Release
+from megatron_ext.transforms import optimizer, pipeline, regroup, tensor_parallel, vocabulary
+from megatron_ext.transforms.restate import restate
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the user asked for. None keeps the source's."""
+
+    tp: int | None = None
+    pp: int | None = None
+    dp: int | None = None
+    ep: int | None = None
+    zero_stage: int | None = None
+    for_deepspeed: str | None = None
+    qkv_layout: str | None = None
+    padded_vocab_size: int | str | None = None
+    pp_partition_method: str | None = None
+    pipeline_parts: Sequence[int] | None = None
+    sub_group_size: int | None = None
+    group_settings: Sequence[Settings] | None = None
+
+
+def writer_for(checkpoint: Checkpoint, requested: str | None) -> Release:
+    if requested is not None:
+        return Release.requested(requested)
+    return checkpoint.release if checkpoint.release.since(release.OLDEST_WRITTEN) else Release.recorded("0.6.0")
+
+
+def valid_expert_degrees(checkpoint: Checkpoint, dp: int) -> list[int]:
+    counts = Experts(checkpoint.parameters).counts.values() if checkpoint.modules.experts else [1]
+    return [ep for ep in range(1, max(counts) + 1) if dp % ep == 0 and all(n % min(ep, n) == 0 for n in counts)]
+
+
+def topology_for(checkpoint: Checkpoint, target: Target) -> Topology:
+    """Checks all that can be checked without reading a tensor."""
+    degrees = {key: getattr(target, key) for key in ("tp", "pp", "dp", "ep")}
+    if target.pp is None and target.pipeline_parts:
+        degrees["pp"] = len(target.pipeline_parts) - 1
+    for key, degree in {**degrees, "sub-group-size": target.sub_group_size}.items():
+        if degree is not None and (type(degree) is not int or degree < 1):
+            raise CheckpointError(f"--{key} must be a whole number of 1 or more, not {degree}.")
+    topology = replace(checkpoint.topology, **{key: degree for key, degree in degrees.items() if degree is not None})
+    if topology.gpus > limits.RANKS:
+        raise CheckpointError(f"{topology} is {topology.gpus} GPUs, over the limit of {limits.RANKS}.")
+    if target.zero_stage not in (None, 0, 1, 2, 3):
+        raise CheckpointError(f"There is no ZeRO stage {target.zero_stage}. Choose 0, 1, 2 or 3.")
+    tensor_parallel.check(checkpoint, topology.tp)
+    if topology.ep not in (valid := valid_expert_degrees(checkpoint, topology.dp)):
+        why = (
+            f"it must divide DP={topology.dp} and the experts" if checkpoint.modules.experts else "there are no experts"
+        )
+        raise CheckpointError(f"Cannot use EP={topology.ep}: {why}. Choose --ep {choices(valid)}.")
+    return topology
+
+
+def _check_optimizer(checkpoint: Checkpoint) -> None:
+    if checkpoint.optimizer and checkpoint.optimizer.obstacle:
+        raise CheckpointError(checkpoint.optimizer.obstacle)
+
+
+def for_universal(checkpoint: Checkpoint, qkv_layout: str | None) -> Checkpoint:
+    """The model files keep the source's topology, as DeepSpeed's converter has them. Experts are all listed."""
+    _check_optimizer(checkpoint)
+    source, topology = checkpoint, replace(checkpoint.topology, ep=1)
+    checkpoint = tensor_parallel.with_qkv_layout(checkpoint, qkv_layout)
+    checkpoint = regroup.for_experts(optimizer.with_settings(checkpoint, None), topology.tp, 1)
+    groups = [[group for group in stage if trained(checkpoint, group)] for stage in checkpoint.groups]
+    return restate(source, replace(checkpoint, topology=topology, groups=groups, release=writer_for(source, None)))
+
+
+def retarget(checkpoint: Checkpoint, target: Target) -> Checkpoint:
+    """Replicas must have been resolved."""
+    source, topology, writer = (
+        checkpoint,
+        topology_for(checkpoint, target),
+        writer_for(checkpoint, target.for_deepspeed),
+    )
+    _check_optimizer(checkpoint)
+    stage = optimizer.default_stage(checkpoint, topology.pp, writer) if target.zero_stage is None else target.zero_stage
+    if target.zero_stage is None and stage != checkpoint.zero_stage:
+        checkpoint = checkpoint.noting(
+            f"The target cannot resume at stage {checkpoint.zero_stage}: writing stage {stage}."
+        )
+    if checkpoint.ranks and writer != checkpoint.release and target.for_deepspeed is None:
+        checkpoint = checkpoint.noting(f"DeepSpeed {checkpoint.release} is older than we write: writing for {writer}.")
+    checkpoint = tensor_parallel.with_qkv_layout(checkpoint, target.qkv_layout)
+    checkpoint = vocabulary.repad(checkpoint, topology.tp, target.padded_vocab_size)
+    checkpoint = optimizer.with_settings(checkpoint, target.group_settings)
+    checkpoint = pipeline.restage(checkpoint, topology.pp, writer, target.pp_partition_method, target.pipeline_parts)
+    if (stage or 0) > 1 and checkpoint.modules.layers:
+        if topology.pp > 1 or not pipeline.can_switch(checkpoint):
+            way = "Choose --pp 1 too, or stage 0 or 1." if pipeline.can_switch(checkpoint) else "Choose 0 or 1."
+            raise CheckpointError(f"DeepSpeed's pipeline engine does not run under ZeRO stage {stage}. {way}")
+        checkpoint = pipeline.switched(checkpoint)
+    checkpoint = regroup.for_experts(checkpoint, topology.tp, topology.ep)
+    checkpoint = optimizer.for_stage(checkpoint, stage, writer, target.sub_group_size)
+    return restate(source, replace(checkpoint, topology=topology, release=writer))
