@@ -1,0 +1,38 @@
+"""Reshape, convert, edit and verify DeepSpeed checkpoints. The names below are the public API; see docs/api.md."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from megatron_ext.commands.diff import Comparison as Comparison
+    from megatron_ext.commands.diff import diff as diff
+    from megatron_ext.commands.inspect import Report as Report
+    from megatron_ext.commands.inspect import inspect as inspect
+    from megatron_ext.commands.reshape import reshape as reshape
+    from megatron_ext.commands.universal import to_universal as to_universal
+    from megatron_ext.commands.writing import Result as Result
+    from megatron_ext.errors import CheckpointError as CheckpointError
+
+# Imported on first use, so that a command loads only what it needs.
+_HOMES = {
+    "CheckpointError": "errors",
+    "Comparison": "commands.diff",
+    "Report": "commands.inspect",
+    "Result": "commands.writing",
+    "diff": "commands.diff",
+    "inspect": "commands.inspect",
+    "reshape": "commands.reshape",
+    "to_universal": "commands.universal",
+}
+__all__ = list(_HOMES)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'megatron_ext' has no attribute '{name}'")
+        return getattr(import_module(f"megatron_ext.{_HOMES[name]}"), name)

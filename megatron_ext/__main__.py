@@ -1,0 +1,3 @@
+from megatron_ext.cli.main import main
+
+main()

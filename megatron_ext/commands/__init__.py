@@ -1,0 +1,1 @@
+"""The operations behind the Python API and the command line."""

@@ -1,0 +1,176 @@
+"""inspect: what a checkpoint is, what it can become, and what is odd about it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from megatron_ext.commands import launch, reading
+from megatron_ext.commands.options import PathLike, ReadOptions, check
+from megatron_ext.containers.records import Global, walk
+from megatron_ext.errors import CheckpointError, some
+from megatron_ext.families.megatron import TRAINERS
+from megatron_ext.formats import run_state, side_files, steps
+from megatron_ext.formats.checkpoint import Checkpoint, Kind, Topology
+from megatron_ext.formats.source import well_formed
+from megatron_ext.transforms import pipeline, replicas, retarget, tensor_parallel, vocabulary
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_USUAL_MODULES = r"(torch|numpy|deepspeed|megatron|argparse|collections|pathlib|transformers|(pytorch_)?lightning)\b.*"
+_USUAL_NAMES = ("set", "frozenset", "bytearray", "bytes", "dict", "list", "slice", "complex")
+
+
+@dataclass(frozen=True)
+class Report:
+    """Plain data: dataclasses.asdict gives what --json prints."""
+
+    path: str
+    format: str
+    writer: dict[str, Any]
+    topology: dict[str, int]
+    zero_stage: int | None
+    precision: str
+    model: dict[str, Any]
+    step: int | None
+    consumed_samples: int | None
+    optimizer: dict[str, Any] | None
+    sizes: dict[str, int]
+    stages: list[dict[str, Any]]
+    valid: dict[str, list[int]]
+    warnings: list[str]
+    fits: list[dict[str, Any]] | None = None
+    version: int = 1
+
+
+def _number(value: Any) -> Any:
+    return value if isinstance(value, (int, float)) and abs(value) < float("inf") else None
+
+
+def _model(checkpoint: Checkpoint) -> dict[str, Any]:
+    model = checkpoint.model
+    if model is None:
+        return {"family": "pipeline" if checkpoint.modules.layers else "plain"}
+    return {
+        "family": "gpt-neox" if model.trainer == "neox" else "megatron-gpt",
+        "num_layers": model.naming.layers,
+        "hidden_size": model.count("hidden_size"),
+        "num_attention_heads": model.heads,
+        "num_key_value_heads": model.kv_heads,
+        "qkv_layout": model.qkv_layout,
+        "tied_embeddings": model.tied,
+        "vocab_size": vocabulary.true_size(checkpoint),
+        "padded_vocab_size": vocabulary.padded_size(checkpoint),
+    }
+
+
+def _optimizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    optimizer = checkpoint.optimizer
+    if optimizer is None:
+        return None
+    groups = max(checkpoint.groups, key=len, default=[])
+    return {
+        "wrapper": optimizer.form.value,
+        "states": sorted({state for p in checkpoint.parameters.values() for state in p.moments}),
+        "step": max(steps.optimizer_steps(checkpoint).values(), default=None),
+        "loss_scale": _number((optimizer.scale or {}).get("cur_scale")),
+        "groups": [{key: _number((g.settings or {}).get(key)) for key in ("lr", "weight_decay")} for g in groups],
+    }
+
+
+def _stages(checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    found, model = [], checkpoint.model
+    for names in checkpoint.stages:
+        held = set(names)
+        canonical = [model.naming.canonical(name) or "" for name in names] if model else []
+        found.append(
+            {
+                "layer_files": [i for i, layer in checkpoint.modules.layers.items() if held.intersection(layer.names)],
+                "transformer_layers": sorted({int(n.split(".")[1]) for n in canonical if n.startswith("layers.")}),
+                "parameters": sum(checkpoint.parameters[name].numel for name in names if name in checkpoint.parameters),
+            }
+        )
+    return found
+
+
+def _oddities(checkpoint: Checkpoint) -> list[str]:
+    found = [*checkpoint.notes, *reading.missing_note(checkpoint)]
+    if checkpoint.mismatched:
+        found.append(replicas.mismatch_text(checkpoint.mismatched))
+    if drifts := replicas.drifts(checkpoint):
+        found.append(replicas.summary(drifts))
+    unknown = tensor_parallel.without_rule(checkpoint)
+    if unknown and (checkpoint.model or checkpoint.topology.tp > 1):
+        found.append(f"TP cannot change without --rules for {some(unknown)}: {next(iter(unknown.values()))}.")
+    if checkpoint.optimizer is None:
+        found.append("There is no optimizer state, only the weights.")
+    elif checkpoint.optimizer.obstacle:
+        found.append(checkpoint.optimizer.obstacle)
+    elif any(group.settings is None for stage in checkpoint.groups for group in stage):
+        found.append("The optimizer's settings (learning rate, weight decay) were not saved.")
+    if checkpoint.model and checkpoint.model.qkv_layout == "blocked" and checkpoint.topology.tp > 1:
+        found.append("The QKV layout is blocked, which DeepSpeed's own ds_to_universal may scramble.")
+    names = (value for value, _ in walk(checkpoint.ranks) if isinstance(value, Global))
+    if odd := sorted(
+        {str(n) for n in names if not re.fullmatch(_USUAL_MODULES, n.module) and n.name not in _USUAL_NAMES}
+    ):
+        found.append(f"Its pickles name {some(odd)}. We never run them, but a trainer that loads it will.")
+    return found
+
+
+def _fits(checkpoint: Checkpoint, gpus: int, valid: dict[str, list[int]]) -> list[dict[str, Any]]:
+    found, writer = [], retarget.writer_for(checkpoint, None)
+    for pp in (pp for pp in valid["pp"] if gpus % pp == 0):
+        staged = pipeline.restage(replace(checkpoint, groups=[]), pp, writer, None, None)
+        for tp in (tp for tp in valid["tp"] if gpus // pp % tp == 0):
+            dp = gpus // pp // tp
+            ep = max(ep for ep in retarget.valid_expert_degrees(checkpoint, dp) if ep <= checkpoint.topology.ep)
+            target = replace(staged, topology=Topology(tp, pp, dp, ep))
+            uneven = any("global batch of" in warning for warning in launch.warnings(checkpoint, target))
+            sizes = {"bytes_per_gpu": launch.bytes_per_gpu(target), "batch_divides": not uneven}
+            found.append({"tp": tp, "pp": pp, "dp": dp, "ep": ep, **sizes})
+    return sorted(found, key=lambda fit: (fit["tp"], fit["pp"]))
+
+
+def inspect(checkpoint: PathLike, *, gpus: int | None = None, **options: Unpack[ReadOptions]) -> Report:
+    """Reads the index and samples of the data. With `gpus`, also lists the topologies for that many."""
+    check(options, ReadOptions)
+    if gpus is not None and gpus < 1:
+        raise CheckpointError(f"--gpus must be 1 or more, not {gpus}.")
+    source = reading.read(checkpoint, options)
+    with well_formed(source.location.folder):
+        topology, parameters = source.topology, source.parameters.values()
+        valid = {
+            "tp": tensor_parallel.valid_degrees(source),
+            "pp": pipeline.valid_degrees(source, retarget.writer_for(source, None)),
+            "ep": retarget.valid_expert_degrees(source, topology.dp),
+        }
+        return Report(
+            path=str(source.location.folder),
+            format=source.format,
+            writer={
+                "deepspeed": source.release.text,
+                "trainer": TRAINERS[source.model.trainer] if source.model else side_files.wrapper(source.location),
+            },
+            topology={"tp": topology.tp, "pp": topology.pp, "dp": topology.dp, "ep": topology.ep},
+            zero_stage=source.zero_stage,
+            precision=source.dtype.name,
+            model=_model(source),
+            step=run_state.step_of(source.run),
+            consumed_samples=_number(source.args.get("consumed_train_samples", source.run.get("global_samples"))),
+            optimizer=_optimizer(source),
+            sizes={
+                "tensors": len(parameters),
+                "parameters": sum(p.numel for p in parameters if p.kind != Kind.BUFFER),
+                "trainable_parameters": sum(p.numel for p in parameters if p.kind == Kind.TRAINABLE),
+                "files": len(source.files),
+                "bytes": sum(path.stat().st_size for path in source.files),
+                "bytes_per_gpu": launch.bytes_per_gpu(source),
+            },
+            stages=_stages(source) if source.modules.layers else [],
+            valid=valid,
+            warnings=_oddities(source),
+            fits=None if gpus is None else _fits(source, gpus, valid),
+        )

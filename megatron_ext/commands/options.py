@@ -1,0 +1,59 @@
+"""The keyword arguments that commands share. docs/commands.md describes each."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+PathLike = str | os.PathLike[str]
+
+
+class ReadOptions(TypedDict, total=False):
+    tag: str | None
+    rules: PathLike | None
+    args: Mapping[str, Any] | None
+    vocab_size: int | None
+    check_crc: bool
+
+
+class MergeOptions(ReadOptions, total=False):
+    replicas: Literal["average", "first"] | None
+    trust: Literal["masters", "weights"] | None
+
+
+class RunOptions(TypedDict, total=False):
+    dry_run: bool
+    overwrite: bool
+    restart: bool
+    fsync: bool
+    lock: bool
+    workers: int | None
+    memory: int | None
+    distributed: bool
+    progress: Callable[[int, int], None] | None
+    notify: Callable[[str], None] | None
+
+
+class WriteOptions(MergeOptions, RunOptions, total=False):
+    pass
+
+
+class ReshapeOptions(WriteOptions, total=False):
+    tp: int | None
+    pp: int | None
+    dp: int | None
+    ep: int | None
+    zero_stage: int | None
+    for_deepspeed: str | None
+    qkv_layout: Literal["grouped", "blocked"] | None
+    padded_vocab_size: int | Literal["keep"] | None
+    pp_partition_method: str | None
+    pipeline_parts: Sequence[int] | None
+    sub_group_size: int | None
+    group_settings: Sequence[dict[str, Any]] | None
+
+
+def check(options: Mapping[str, Any], kind: Any) -> None:
+    if unknown := sorted(set(options) - kind.__optional_keys__):
+        raise TypeError(f"unexpected keyword argument '{unknown[0]}'")

@@ -1,0 +1,50 @@
+"""The first step of every command: open the source as the options say."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from megatron_ext.commands.options import MergeOptions, PathLike, ReadOptions
+from megatron_ext.errors import CheckpointError, some
+from megatron_ext.families import custom
+from megatron_ext.formats import source as any_format
+from megatron_ext.formats.checkpoint import Checkpoint, Hints
+from megatron_ext.transforms import replicas, vocabulary
+
+
+def _hints(options: ReadOptions) -> Hints:
+    described = custom.Custom()
+    if (path := options.get("rules")) is not None:
+        try:
+            described = custom.parse(Path(path).read_bytes(), str(path))
+        except OSError as error:
+            raise CheckpointError(f"Cannot read the rules file {path}: {error.strerror}. Check the path.") from error
+    described = replace(described, args={**described.args, **(options.get("args") or {})})
+    return Hints(options.get("tag"), described, options.get("check_crc", True))
+
+
+def read(source: PathLike, options: ReadOptions) -> Checkpoint:
+    hints = _hints(options)
+    checkpoint = vocabulary.with_true_size(any_format.read(Path(source), hints), options.get("vocab_size"))
+    if unused := hints.custom.unused(checkpoint.parameters):
+        checkpoint = checkpoint.noting(f"No tensor's whole name matches the rule for {some(map(repr, unused))}.")
+    rules = options.get("rules")
+    return checkpoint if rules is None else replace(checkpoint, files=(*checkpoint.files, Path(rules)))
+
+
+def merged(checkpoint: Checkpoint, options: MergeOptions, keep_ranks: Sequence[str] = ()) -> Checkpoint:
+    """With one value for each tensor, except that TP replicas of those in keep_ranks may stay apart."""
+    for key, allowed in (("replicas", ("average", "first")), ("trust", ("masters", "weights"))):
+        if options.get(key) not in (None, *allowed):
+            raise CheckpointError(f"--{key} takes {allowed[0]} or {allowed[1]}, not {options.get(key)}.")
+    checkpoint = replicas.reconcile(checkpoint, options.get("trust"))
+    return replicas.resolve(checkpoint, options.get("replicas"), set(keep_ranks))
+
+
+def missing_note(checkpoint: Checkpoint) -> list[str]:
+    if checkpoint.excluded is None and not checkpoint.missing:
+        return []
+    which = f": {some(checkpoint.missing, 12)}" if checkpoint.missing else ""
+    return [f"Frozen weights were never saved{which}. The job must load them from its base model first."]
