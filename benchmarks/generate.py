@@ -46,7 +46,8 @@ MODELS = {
 
 
 def _block(spec: Spec) -> Shapes:
-    h, part, shapes = spec.hidden, spec.hidden // spec.tp, {}
+    h, part = spec.hidden, spec.hidden // spec.tp
+    shapes: Shapes = {}
     for name, shape in (
         ("input_layernorm", (h,)),
         ("self_attention.query_key_value", (3 * part, h)),
@@ -72,16 +73,17 @@ def _layers(spec: Spec) -> dict[int, Shapes]:
 
 
 def _groups(spec: Spec, stage: int) -> list[Shapes]:
-    layers, shapes = _layers(spec), {}
+    layers = _layers(spec)
+    shapes: Shapes = {}
     if stage in (0, spec.pp - 1):
         shapes |= {EMBED + key: shape for key, shape in layers[1].items() if stage == 0 or ".norm." not in key}
     per_stage = (spec.layers + 2 * spec.bloom) // spec.pp  # BLOOM counts each embedding as a layer
     for position, index in enumerate(list(layers)[1:], start=spec.bloom):
         if min(position // per_stage, spec.pp - 1) == stage:
             shapes |= {f"{index}.{key}": shape for key, shape in layers[index].items()}
-    matrices = [(name, shape) for name, shape in shapes.items() if len(shape) == 2]
+    matrices: list[tuple[str, tuple[int, ...]]] = [(name, shape) for name, shape in shapes.items() if len(shape) == 2]
     half = len(matrices) // 2 if spec.bloom else 0
-    vectors = {name: shape for name, shape in shapes.items() if len(shape) == 1}
+    vectors: Shapes = {name: shape for name, shape in shapes.items() if len(shape) == 1}
     return [group for group in (dict(matrices[:half]), dict(matrices[half:]), vectors) if group]
 
 

@@ -246,16 +246,14 @@ def cast(tensor: Tensor, dtype: DType, label: str = "") -> Tensor:
     return tensor if tensor.dtype == dtype else Cast(tensor, dtype, label)
 
 
-def with_rows(tensor: Tensor, rows: int) -> Tensor:
-    """Cut to, or padded with zeros to, this many rows."""
+def with_rows(tensor: Tensor, rows: int, rest: Tensor | None = None) -> Tensor:
+    """Cut to this many rows, or filled up with the later rows of `rest`, or with zeros."""
     if tensor.shape[0] == rows:
         return tensor
     shape = (rows, *tensor.shape[1:])
     whole, kept = Box.whole(shape), min(rows, tensor.shape[0])
-    sources = [
-        (tensor, [(whole.along(0, 0, kept), whole.start)]),
-        (Zeros(shape, tensor.dtype), [(whole.along(0, kept, rows), whole.start)]),
-    ]
+    head, tail = whole.along(0, 0, kept), whole.along(0, kept, rows)
+    sources = [(tensor, [(head, head.start)]), (rest or Zeros(shape, tensor.dtype), [(tail, tail.start)])]
     return Mosaic(shape, tensor.dtype, sources)
 
 

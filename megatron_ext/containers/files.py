@@ -70,3 +70,11 @@ def whole_file(path: Path) -> Storage:
         return Storage(UINT8, path.stat().st_size, str(path))
     except OSError as error:
         raise DamagedError(f"Cannot read {path}: {error.strerror}. {RESTORE}") from error
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

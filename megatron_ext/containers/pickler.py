@@ -10,7 +10,7 @@ from typing import Any
 
 from megatron_ext.containers.records import Global, Record, Size, Storage, View
 from megatron_ext.containers.torch_objects import ENCODE, ORDERED_DICT, SIZE, TENSOR_V2, TENSOR_V3
-from megatron_ext.dtypes import STORAGE_CLASS
+from megatron_ext.dtypes import STORAGE_CLASS, DType
 
 
 def _text(value: str) -> bytes:
@@ -23,10 +23,10 @@ def _name(value: Global) -> bytes:
 
 
 # Most of a checkpoint's pickle is these few pieces, so they are made once.
-_STORAGE_HEADS = {
-    None: _text("storage") + _name(Global("torch.storage", "UntypedStorage")),
-    **{dtype: _text("storage") + _name(Global("torch", name)) for dtype, name in STORAGE_CLASS.items()},
+_STORAGE_HEADS: dict[DType | None, bytes] = {
+    dtype: _text("storage") + _name(Global("torch", name)) for dtype, name in STORAGE_CLASS.items()
 }
+_STORAGE_HEADS[None] = _text("storage") + _name(Global("torch.storage", "UntypedStorage"))
 _CPU = _text("cpu")
 _NO_HOOKS = _name(ORDERED_DICT) + pickle.EMPTY_TUPLE + pickle.REDUCE
 

@@ -15,19 +15,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_ext.containers.checksums import Span
+from megatron_ext.containers.files import sync
 from megatron_ext.containers.reader import Stamp
 from megatron_ext.executor.stream import Receipt
 
 _MARK = b'"synced"\n'
 _SYNC_SECONDS = 30
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _start_writeback(path: Path) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from megatron_ext.containers.checksums import Span, Spans
+from megatron_ext.containers.files import sync
 from megatron_ext.containers.reader import Reader, Stamp
 from megatron_ext.errors import CheckpointError, DamagedError
 from megatron_ext.executor import journal, resources, team
@@ -200,7 +201,7 @@ class _Run:
         in_threads(close_file, [name for name in self.plan.files if name not in self.plan.markers], workers)
         in_threads(close_file, self.plan.markers, 1)
         if self.settings.fsync:
-            in_threads(journal.sync, self.staging.folders(), workers)
+            in_threads(sync, self.staging.folders(), workers)
         self.staging.check_target(self.settings.overwrite)
         self.staging.set_state(self.identity, sealed=True)
 

@@ -14,9 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.containers.files import read_json
+from megatron_ext.containers.files import read_json, sync
 from megatron_ext.errors import CheckpointError, size_text
-from megatron_ext.executor.journal import sync
 from megatron_ext.planner.plan import Plan
 
 VERSION = 1  # of job.json and of the journal beside it

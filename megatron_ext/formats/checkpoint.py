@@ -61,6 +61,7 @@ class Scalar:
 
     value: Any
     dtype: DType | None = None
+    shape: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,11 @@ class Parameter:
 
     def with_values(self, values: Mapping[str, Value]) -> Parameter:
         return replace(self, copies={**self.copies, **{state: [[value]] for state, value in values.items()}})
+
+    def first_copy(self, keep_moments: bool) -> Parameter:
+        """For a value that is about to be replaced or dropped, whose other copies no longer matter."""
+        states = [state for state in self.copies if not keep_moments or state not in self.moments]
+        return self.with_values({state: self.value(state) for state in states})
 
     def derived(self, state: str, origin: str, dtype: DType) -> Parameter:
         """With every copy of `state` cast from the same copy of `origin`."""
@@ -149,7 +155,7 @@ RankStates = dict[tuple[int, int], list[dict[str, Any]]]  # (pp, tp) -> model fi
 @dataclass(frozen=True)
 class Checkpoint:
     location: Location
-    format: str  # "native", "universal" or "huggingface"
+    format: str  # "native", "universal" or "state_dict"
     release: Release
     topology: Topology
     parameters: dict[str, Parameter]  # in the model's order

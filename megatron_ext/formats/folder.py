@@ -24,6 +24,10 @@ ANY_FILE = "|".join(_PATTERNS.values())
 ABSENT = -1  # stands for a number that a file's name leaves out
 
 
+class NotFoundError(CheckpointError):
+    """There is no DeepSpeed checkpoint at a path."""
+
+
 def model_file(mp_rank: int, dp_rank: int | None = None) -> str:
     prefix = "" if dp_rank is None else f"zero_pp_rank_{dp_rank}_"
     return f"{prefix}mp_rank_{mp_rank:02d}_model_states.pt"
@@ -147,7 +151,7 @@ def _newest(saves: list[Path]) -> list[Path]:
 def locate(path: Path, tag: str | None) -> Location:
     if not path.is_dir():
         problem = "is a file" if path.exists() else "does not exist"
-        raise CheckpointError(f"{path} {problem}. Give a save directory or a tag folder.")
+        raise NotFoundError(f"{path} {problem}. Give a save directory or a tag folder.")
     path = Path(os.path.abspath(path))
     if is_tag_folder(path) and tag in (None, path.name):
         marked = any((path.parent / name).is_file() for name in ("latest", "latest_universal"))
@@ -159,7 +163,7 @@ def locate(path: Path, tag: str | None) -> Location:
             return _tagged(path, read_small(path / name).decode("utf-8-sig", "replace").strip(), str(path / name))
     saves = _newest(_saves_below(path, 4))
     if not saves:
-        raise CheckpointError(f"{path} holds no DeepSpeed checkpoint. Give a save directory or a tag folder.")
+        raise NotFoundError(f"{path} holds no DeepSpeed checkpoint. Give a save directory or a tag folder.")
     if len(saves) > 1:
         found = some(save.relative_to(path) for save in saves)
         raise CheckpointError(f"{path} has no 'latest' and holds {found}. Give one of them, or use --tag.")

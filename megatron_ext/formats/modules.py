@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,8 @@ from megatron_ext import limits
 from megatron_ext.containers.records import Storage, View, walk
 from megatron_ext.containers.torch_objects import as_view
 from megatron_ext.errors import CheckpointError
+from megatron_ext.families import naming
+from megatron_ext.families.naming import Naming
 
 SLOT = object()
 
@@ -135,3 +137,22 @@ class Modules:
             {key: expert.renamed(rename) for key, expert in self.experts.items()},
             self.tp_in_names,
         )
+
+
+def modules_for(names: Sequence[str], spelling: Naming) -> Modules:
+    """The state_dicts in which a Megatron trainer saves tensors of these names."""
+    if spelling.skeleton is None:
+        tree: dict[str, Any] = {}
+        for name in names:
+            root, section, key = name.split(".", 2)
+            branch = tree.setdefault(root, {}).setdefault(section, {} if section == "embedding" else OrderedDict())
+            if section == "embedding":
+                branch, key = branch.setdefault(key.partition(".")[0], OrderedDict()), key.partition(".")[2]
+            branch[key] = SLOT
+        return Modules(StateDict("", tree))
+    embedding = naming.indices(spelling.skeleton, spelling.layers).embedding
+    held: dict[int, list[str]] = {}
+    for name in names:
+        held.setdefault(embedding if name.startswith(naming.TIED) else int(name.partition(".")[0]), []).append(name)
+    prefixes = {index: spelling.embedding if index == embedding else f"{index}." for index in held}
+    return Modules(layers={index: StateDict.of(own, prefixes[index]) for index, own in held.items()})

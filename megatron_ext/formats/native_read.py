@@ -47,8 +47,14 @@ def _optimizers(listing: Listing, ranks: Ranks, hints: Hints) -> dict[Rank, list
     for rank, m in mp_ranks.items():
         paths = [listing.expert_optimizers[e, m] for e in range(ep)]
         holders = {str(p): load_dict(p, hints) for p in paths} or {folder.model_file(m): ranks.states[rank][0]}
-        if saves := [zero_read.from_model_file(s["optimizer"], n) for n, s in holders.items() if s.get("optimizer")]:
-            found[rank] = saves
+        states = {name: state["optimizer"] for name, state in holders.items() if state.get("optimizer")}
+        if any(map(zero_read.is_partial, states.values())):
+            ranks.notes.append(
+                f"DeepSpeed {ranks.release} saved only one DP rank's optimizer state, which is of no use."
+            )
+            return {}
+        if states:
+            found[rank] = [zero_read.from_model_file(state, name) for name, state in states.items()]
     if found and (bare := [folder.model_file(m) for rank, m in mp_ranks.items() if rank not in found]):
         raise DamagedError(f"{some(bare)} has no optimizer state, unlike the other ranks. Restore one whole save.")
     return found

@@ -18,6 +18,8 @@ from megatron_ext.formats.folder import Listing
 from megatron_ext.release import Release
 
 CONFIGS = "configs"  # GPT-NeoX copies its YAML files there
+# They hold only what differs from its defaults. Without them, none of these may be assumed.
+_NEOX_DEFAULTS = {"gpt_j_residual": False, "pos_emb": "learned", "rotary_pct": 1.0, "bias_gelu_fusion": False}
 _COUNTERS = ("global_steps", "global_samples", "iteration")
 
 
@@ -69,7 +71,7 @@ def _neox_config(tag_folder: Path, release: Release) -> dict[str, Any]:
             if isinstance(loaded, dict):
                 settings |= {str(key).replace("-", "_"): value for key, value in loaded.items()}
     head = "column" if release.since((0, 8, 0)) else "row"  # DeeperSpeed 0.3.15 goes with NeoX version 1
-    return {"gpt_j_residual": False, "output_layer_parallelism": head, **settings} if settings else {}
+    return {**_NEOX_DEFAULTS, "output_layer_parallelism": head, **settings} if settings else {}
 
 
 def _arguments(first: dict[str, Any], listing: Listing, release: Release, hints: Hints) -> dict[str, Any]:

@@ -88,7 +88,7 @@ def copy_tag_folder(plan: Plan, checkpoint: Checkpoint, prefix: str) -> None:
 def write(plan: Plan, checkpoint: Checkpoint, tag: str, edited: bool) -> list[str]:
     """Completes a save directory. Gives notes for the user."""
     location, notes = checkpoint.location, []
-    if checkpoint.format != "huggingface":
+    if checkpoint.format != "state_dict":
         copy_tag_folder(plan, checkpoint, f"{tag}/")
     paths = in_save_directory(location)
     generators = [path for path in paths if path.parent == location.save and re.fullmatch(_RNG_FILE, path.name)]

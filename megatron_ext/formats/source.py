@@ -29,7 +29,15 @@ def well_formed(path: Path) -> Iterator[None]:
 
 
 def read(path: Path, hints: Hints) -> Checkpoint:
-    location = folder.locate(path, hints.tag)
+    try:
+        location = folder.locate(path, hints.tag)
+    except folder.NotFoundError:
+        from megatron_ext.formats import state_dict
+
+        if not state_dict.is_one(path):
+            raise
+        with well_formed(path):
+            return state_dict.as_checkpoint(path, hints.check_crc)
     listing = folder.list_files(location.folder)
     read_format = native_read.read
     if (location.folder / "zero").is_dir() and not listing.optimizers:

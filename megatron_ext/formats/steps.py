@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from megatron_ext import release
-from megatron_ext.formats.checkpoint import Checkpoint
+from megatron_ext.formats.checkpoint import Checkpoint, Scalar
 
 
 def is_lost(checkpoint: Checkpoint, name: str, settings: dict[str, object] | None) -> bool:
@@ -16,8 +16,8 @@ def optimizer_steps(checkpoint: Checkpoint) -> dict[str, int]:
     """By parameter. A lost count is the updates made, and the zero-gradient step that old releases start with."""
     run, found = checkpoint.run, {}
     for name, settings in checkpoint.settings_by_name().items():
-        scalar = checkpoint.parameters[name].scalars.get("step")
-        step = scalar.value if scalar else (settings or {}).get("step")
+        step = checkpoint.parameters[name].scalars.get("step", (settings or {}).get("step"))
+        step = step.value if isinstance(step, Scalar) else step
         if is_lost(checkpoint, name, settings):
             start_up = not checkpoint.release.since(release.NO_START_UP_STEP)
             step = run.get("global_steps", 0) - run.get("skipped_steps", 0) + start_up

@@ -13,7 +13,7 @@ from megatron_ext.formats import folder, native_write, run_state, side_files, st
 from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Form, Group, Kind, Scalar, cast_value
 from megatron_ext.formats.zero import loss_scale
 from megatron_ext.formats.zero.read import INNER
-from megatron_ext.formats.zero.write import RankWriter, saved_scalar
+from megatron_ext.formats.zero.write import RankWriter, saved_scalar, saved_settings
 from megatron_ext.placement import Placement, Sliced
 from megatron_ext.planner.plan import Plan, check_name
 from megatron_ext.release import Release
@@ -80,12 +80,14 @@ def _optimizer_state(checkpoint: Checkpoint, groups: list[Group], counts: dict[s
             state |= loss_scale.as_object(optimizer.scale, config, Release.recorded(release.CURRENT))
         state |= optimizer.extras
     state["ds_version"] = checkpoint.release.text
-    state["param_groups"] = [{**(group.settings or {}), "params": [i]} for i, group in enumerate(groups)]
+    state["param_groups"] = [{**saved_settings(group.settings), "params": [i]} for i, group in enumerate(groups)]
     # Stage 3 gives group 0's settings to every group. It is shown only those that all groups share.
     first = next(iter(counts), None)
     state[INNER] = {
         "state": {0: {"step": _step(checkpoint, first, counts[first]) if first else 0}},
-        "param_groups": [{**shared_settings(groups)[0], "params": [i]} for i in range(max(1, len(groups)))],
+        "param_groups": [
+            {**saved_settings(shared_settings(groups)[0]), "params": [i]} for i in range(max(1, len(groups)))
+        ],
     }
     return state
 

@@ -3,43 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from megatron_ext import release
 from megatron_ext.errors import CheckpointError, choices, some
 from megatron_ext.families import naming, partition
 from megatron_ext.families.megatron import DEEPSPEEDAI, Model
-from megatron_ext.families.naming import Naming
 from megatron_ext.formats import stages
 from megatron_ext.formats.checkpoint import Checkpoint
-from megatron_ext.formats.modules import SLOT, Modules, StateDict
+from megatron_ext.formats.modules import modules_for
 from megatron_ext.release import Release
 from megatron_ext.transforms import regroup
 from megatron_ext.transforms.rename import renamed
 
 _GIVE_PARTS = "Give the boundaries that the trainer prints for the new degree with --pipeline-parts."
-
-
-def modules_for(names: Sequence[str], spelling: Naming) -> Modules:
-    """The state_dicts in which a Megatron trainer saves tensors of these names."""
-    if spelling.skeleton is None:
-        tree: dict[str, Any] = {}
-        for name in names:
-            root, section, key = name.split(".", 2)
-            branch = tree.setdefault(root, {}).setdefault(section, {} if section == "embedding" else OrderedDict())
-            if section == "embedding":
-                branch, key = branch.setdefault(key.partition(".")[0], OrderedDict()), key.partition(".")[2]
-            branch[key] = SLOT
-        return Modules(StateDict("", tree))
-    embedding = naming.indices(spelling.skeleton, spelling.layers).embedding
-    held: dict[int, list[str]] = {}
-    for name in names:
-        held.setdefault(embedding if name.startswith(naming.TIED) else int(name.partition(".")[0]), []).append(name)
-    prefixes = {index: spelling.embedding if index == embedding else f"{index}." for index in held}
-    return Modules(layers={index: StateDict.of(own, prefixes[index]) for index, own in held.items()})
 
 
 def can_switch(checkpoint: Checkpoint) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import difflib
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 
-from megatron_ext.errors import CheckpointError
+from megatron_ext import patterns
+from megatron_ext.errors import CheckpointError, some
 from megatron_ext.formats.checkpoint import Checkpoint
 from megatron_ext.formats.modules import Modules
 
@@ -39,3 +41,23 @@ def renamed(checkpoint: Checkpoint, rename: Rename, modules: Modules | None = No
         stages=[each(names) for names in checkpoint.stages],
         groups=[[replace(group, names=tuple(each(group.names))) for group in stage] for stage in checkpoint.groups],
     )
+
+
+def by_prefix(changes: Mapping[str, str], names: Collection[str]) -> Callable[[str], str]:
+    """Replaces the longest prefix that matches. A prefix that matches nothing is taken for a typing mistake."""
+    if idle := [old for old in changes if not any(name.startswith(old) for name in names)]:
+        raise CheckpointError(f"No name starts with '{idle[0]}'. The names are {some(names)}.")
+    longest = sorted(changes, key=len, reverse=True)
+    return lambda name: next((changes[old] + name[len(old) :] for old in longest if name.startswith(old)), name)
+
+
+def selected(wanted: str | Iterable[str], names: Collection[str]) -> list[str]:
+    """The names that are listed, or that a listed regular expression matches whole. Each must find some."""
+    found: set[str] = set()
+    for pattern in [wanted] if isinstance(wanted, str) else wanted:
+        own = [pattern] if pattern in names else [name for name in names if patterns.matches(pattern, name)]
+        if not own:
+            close = difflib.get_close_matches(pattern, list(names), 3, 0.4) or names
+            raise CheckpointError(f"No tensor is named or matches '{pattern}' as a whole. There are {some(close)}.")
+        found.update(own)
+    return [name for name in names if name in found]

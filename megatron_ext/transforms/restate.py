@@ -101,18 +101,24 @@ def _args(state: dict[str, Any], source: Checkpoint, target: Checkpoint, stage: 
     return args | {key: value for key, value in target.args.items() if key.startswith(FPDT)}
 
 
+def described(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Its universal_checkpoint_info. A true vocabulary size that is unknown is given as the padded one."""
+    padded, true = vocabulary.padded_size(checkpoint), vocabulary.true_size(checkpoint)
+    info = universal_info.describe(checkpoint, (true or padded, padded) if padded else None)
+    return info if true or not padded else {**info, universal_info.TRUE_SIZE_UNKNOWN: True}
+
+
 def _universal_info(source: Checkpoint, target: Checkpoint) -> dict[str, Any] | None:
     old = section(source.run, UNIVERSAL_INFO)
-    padded, true = vocabulary.padded_size(target), vocabulary.true_size(target)
+    padded = vocabulary.padded_size(target)
     if universal_info.is_autotp(old, run_state.config_of(source.run)):
         return old if target.topology.tp > 1 else {universal_info.VERSION_KEY: old.get(universal_info.VERSION_KEY, 0.4)}
     layouts = [(c.topology.tp, c.model and c.model.qkv_layout, list(c.parameters)) for c in (source, target)]
     unsharded = target.model is None and target.topology.tp == 1
-    if old and (layouts[0] == layouts[1] or (unsharded and len(old) == 1)):
+    if old and ((layouts[0] == layouts[1] and source.format != "state_dict") or (unsharded and len(old) == 1)):
         return old | ({vocabulary.PADDED: padded} if vocabulary.PADDED in old and padded else {})
     if old or (target.model and target.release != source.release and target.release.since(release.SLICE_MAPPINGS)):
-        info = universal_info.describe(target, (true or padded, padded) if padded else None)
-        return info if true or not padded else {**info, universal_info.TRUE_SIZE_UNKNOWN: True}
+        return described(target)
     if unsharded and target.topology.pp == 1 and target.zero_stage and target.release.since(release.ALIGNMENT_PADDINGS):
         return {universal_info.VERSION_KEY: 0.4}
     return None

@@ -27,6 +27,7 @@ class Target:
     for_deepspeed: str | None = None
     qkv_layout: str | None = None
     padded_vocab_size: int | str | None = None
+    new_rows: str | None = None
     pp_partition_method: str | None = None
     pipeline_parts: Sequence[int] | None = None
     sub_group_size: int | None = None
@@ -97,7 +98,7 @@ def retarget(checkpoint: Checkpoint, target: Target) -> Checkpoint:
     if checkpoint.ranks and writer != checkpoint.release and target.for_deepspeed is None:
         checkpoint = checkpoint.noting(f"DeepSpeed {checkpoint.release} is older than we write: writing for {writer}.")
     checkpoint = tensor_parallel.with_qkv_layout(checkpoint, target.qkv_layout)
-    checkpoint = vocabulary.repad(checkpoint, topology.tp, target.padded_vocab_size)
+    checkpoint = vocabulary.repad(checkpoint, topology.tp, target.padded_vocab_size, target.new_rows)
     checkpoint = optimizer.with_settings(checkpoint, target.group_settings)
     checkpoint = pipeline.restage(checkpoint, topology.pp, writer, target.pp_partition_method, target.pipeline_parts)
     if (stage or 0) > 1 and checkpoint.modules.layers:

@@ -5,12 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 from math import lcm
 
+import numpy as np
+
+from megatron_ext import measure
+from megatron_ext.containers.reader import Reader
+from megatron_ext.dtypes import Array
 from megatron_ext.errors import CheckpointError
-from megatron_ext.formats.checkpoint import Checkpoint, Parameter
+from megatron_ext.formats.checkpoint import WEIGHT, Checkpoint, Parameter
 from megatron_ext.formats.run_state import UNIVERSAL_INFO, section
 from megatron_ext.formats.universal_info import TRUE_SIZE_UNKNOWN
+from megatron_ext.geometry import Box
 from megatron_ext.placement import WHOLE, Sliced
-from megatron_ext.tensors import with_rows
+from megatron_ext.tensors import InMemory, Tensor, cast, with_rows
 
 DIVISOR, PAD_TO, PADDED = "make_vocab_size_divisible_by", "pad_vocab_size_to", "padded_vocab_size"
 
@@ -63,6 +69,8 @@ def _default_size(checkpoint: Checkpoint, old: int, tp: int) -> tuple[int, bool]
     args, true = checkpoint.args, true_size(checkpoint)
     if args.get(PAD_TO):
         return _round_up(old, lcm(args[DIVISOR], tp)), old % tp == 0
+    if args[DIVISOR] != 128 and args[DIVISOR] * checkpoint.topology.tp == old:  # set to pin the size, by pinning
+        return _round_up(old, tp), False
     if true:
         return _round_up(true, args[DIVISOR] * tp), True
     smallest = max(1, old - args[DIVISOR] * checkpoint.topology.tp + 1)
@@ -70,7 +78,7 @@ def _default_size(checkpoint: Checkpoint, old: int, tp: int) -> tuple[int, bool]
     return size, size == _round_up(smallest, args[DIVISOR] * tp)
 
 
-def _settings(checkpoint: Checkpoint, size: int, tp: int) -> dict[str, int]:
+def pinning(checkpoint: Checkpoint, size: int, tp: int) -> dict[str, int]:
     """Arguments with which the trainer pads to exactly `size`."""
     args = checkpoint.args
     if PAD_TO not in args:
@@ -78,20 +86,37 @@ def _settings(checkpoint: Checkpoint, size: int, tp: int) -> dict[str, int]:
     return {PAD_TO: size, DIVISOR: args[DIVISOR] if size % args[DIVISOR] == 0 else 1}
 
 
-def with_size(checkpoint: Checkpoint, size: int) -> Checkpoint:
-    """Rows are cut off the end, or zero rows are added."""
+def _mean_row(tensor: Tensor, rows: int) -> Array:
+    total = np.zeros(tensor.shape[1:], np.float64)
+    with Reader() as reader:
+        for box in measure.windows(Box.whole(tensor.shape).along(0, 0, rows)):
+            total[box.within(Box.whole(tensor.shape))[2:]] += tensor.read(reader, box).astype(np.float64).sum(0)
+    return total / rows
+
+
+def with_size(checkpoint: Checkpoint, size: int, mean: bool = False) -> Checkpoint:
+    """Rows are cut off the end, or added with zero moments.
+
+    New rows are zero, or the mean row. Its logit is the mean logit, which can never dominate the softmax.
+    """
     parameters = dict(checkpoint.parameters)
     for name, parameter in parameters.items():
         if isinstance(place := parameter.placement, Sliced) and is_vocabulary(parameter):
-            shape = (size, *place.shape[1:])
-            values = {state: {WHOLE: with_rows(parameter.value(state)[WHOLE], size)} for state in parameter.copies}
+            shape, rest = (size, *place.shape[1:]), {}
+            if mean and size > place.shape[0]:
+                row = _mean_row(parameter.value(parameter.best)[WHOLE], true_size(checkpoint) or place.shape[0])
+                rows = InMemory(np.broadcast_to(row.astype(parameter.dtype(parameter.best)), shape))
+                rest = {state: cast(rows, parameter.dtype(state)) for state in {WEIGHT, parameter.best}}
+            values = {s: {WHOLE: with_rows(parameter.value(s)[WHOLE], size, rest.get(s))} for s in parameter.copies}
             place = replace(place, shape=shape, sizes=((WHOLE, shape[place.dim]),))
             parameters[name] = replace(parameter.with_values(values), placement=place)
     return replace(checkpoint, parameters=parameters)
 
 
-def repad(checkpoint: Checkpoint, tp: int, wanted: int | str | None) -> Checkpoint:
+def repad(checkpoint: Checkpoint, tp: int, wanted: int | str | None, new_rows: str | None) -> Checkpoint:
     """Pads for `tp`: as the trainer would, or to `wanted` rows, which may be 'keep'."""
+    if new_rows not in (None, "zero", "mean"):
+        raise CheckpointError(f"--new-rows takes zero or mean, not {new_rows}.")
     old, true = padded_size(checkpoint), true_size(checkpoint)
     if old is None or (wanted is None and (tp == checkpoint.topology.tp or not can_pad(checkpoint))):
         if wanted not in (None, "keep"):
@@ -108,15 +133,19 @@ def repad(checkpoint: Checkpoint, tp: int, wanted: int | str | None) -> Checkpoi
         raise CheckpointError(f"Cannot cut the vocabulary from {old} to {size} rows: {known}.")
     args = {**checkpoint.args, PADDED: size}
     if can_pad(checkpoint) and (size != default or not certain):
-        args |= _settings(checkpoint, size, tp)
+        args |= pinning(checkpoint, size, tp)
     notes = []
-    if wanted is None and not certain and not args.get(PAD_TO):
+    if wanted is None and not certain and not true and not args.get(PAD_TO):
         notes.append(
             f"The true vocabulary size is not recorded, so all {old} rows are kept and the trainer needs the "
             "vocabulary flag below. With --vocab-size N you get its usual padding."
         )
-    if size != old:
-        change = f"{size - old} zero rows are added" if size > old else f"{old - size} trained padding rows are dropped"
-        keep = " --padded-vocab-size keep avoids that." if old % tp == 0 and wanted is None else ""
-        notes.append(f"The padded vocabulary goes from {old} to {size}: {change}, which moves the loss a little.{keep}")
-    return replace(with_size(checkpoint, size), args=args).noting(*notes)
+    keep = " --padded-vocab-size keep avoids that." if old % tp == 0 and wanted is None else ""
+    if size < old:
+        notes.append(f"The padded vocabulary shrinks from {old} to {size} rows, which moves the loss a little.{keep}")
+    elif size > old and new_rows != "mean":
+        notes.append(
+            f"The padded vocabulary grows from {old} to {size} rows. The new ones are zero, which moves the loss: a "
+            f"lot if logits lie far below zero, as GPT-2's do (then use --new-rows mean).{keep}"
+        )
+    return replace(with_size(checkpoint, size, new_rows == "mean"), args=args).noting(*notes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron_ext.containers.compare import differences
@@ -85,7 +85,13 @@ def scalar(value: Any) -> Scalar | None:
 
 
 def settings_of(groups: list[dict[str, Any]]) -> list[Settings | None]:
-    return [{key: value for key, value in group.items() if key not in ("params", "param_names")} for group in groups]
+    """apex's capturable FusedAdam keeps its step and learning rate as tensors."""
+
+    def setting(value: Any) -> Any:
+        view = as_view(value)
+        return Scalar(read_checked(view).item(), view.dtype, view.shape) if view and view.numel == 1 else value
+
+    return [{k: setting(v) for k, v in group.items() if k not in ("params", "param_names")} for group in groups]
 
 
 def start(form: Form, state: dict[str, Any], settings: list[Settings | None]) -> Saved:
@@ -238,10 +244,10 @@ def from_files(files: list[dict[str, Any]], labels: list[str], data_first: bool)
 
 def from_model_file(state: dict[str, Any], label: str) -> Saved:
     """Stage 0, which keeps the whole optimizer in the model file."""
+    if PIECES in state:  # a BF16_Optimizer, from 0.18.5
+        return replace(from_files([{INNER: state}], [label], False), stage=0)
     form = Form.FLAT if "fp32_groups_flat" in state else Form.SHAPED if "fp32_groups" in state else Form.PLAIN
     inner = state if form == Form.PLAIN else state[INNER]
-    if "param_groups" not in inner:
-        raise CheckpointError(f"{label} holds one DP rank's part of a BF16_Optimizer; the rest was never saved.")
     saved = start(form, state, settings_of(inner["param_groups"]))
     saved.stage = 0
     saved.names = [name for group in inner["param_groups"] for name in group.get("param_names", ())]
@@ -254,3 +260,8 @@ def from_model_file(state: dict[str, Any], label: str) -> Saved:
             saved.buffers.append(Buffer(group))
             _add(saved, saved.buffers[-1], master, entry, label)
     return saved
+
+
+def is_partial(state: dict[str, Any]) -> bool:
+    """From 0.18.5 a bf16 pipeline at stage 0 saves the first DP rank's part of its optimizer, and no other."""
+    return PIECES in state and any(count > 1 for count in state["partition_count"])

@@ -15,7 +15,7 @@ from megatron_ext.containers.records import Global, Record, Size, View, instance
 from megatron_ext.dtypes import DType
 from megatron_ext.errors import CheckpointError
 from megatron_ext.formats import experts, run_state
-from megatron_ext.formats.checkpoint import MASTER, Checkpoint, Form, Group, Kind, Scalar, cast_value
+from megatron_ext.formats.checkpoint import MASTER, Checkpoint, Form, Group, Kind, Scalar, Settings, cast_value
 from megatron_ext.formats.zero import loss_scale, order
 from megatron_ext.formats.zero.read import BASE, INNER, PIECES
 from megatron_ext.geometry import Shape
@@ -25,7 +25,11 @@ from megatron_ext.tensors import Chain, Line, Stripes
 
 def saved_scalar(scalar: Scalar) -> Any:
     """A tensor of its own each time: optimizers add to their step in place."""
-    return scalar.value if scalar.dtype is None else View.holding(np.array(scalar.value, scalar.dtype))
+    return scalar.value if scalar.dtype is None else View.holding(np.full(scalar.shape, scalar.value, scalar.dtype))
+
+
+def saved_settings(settings: Settings | None) -> Settings:
+    return {key: saved_scalar(v) if isinstance(v, Scalar) else v for key, v in (settings or {}).items()}
 
 
 def trained(checkpoint: Checkpoint, group: Group) -> list[str]:
@@ -80,7 +84,7 @@ class RankWriter:
         if odd := next((name for name, own in counted.items() if own != scalars), None):
             raise CheckpointError(
                 f"{odd} and {next(iter(counted))} have taken different numbers of steps, and this stage keeps one "
-                "count for both. Stay at stage 0, or start afresh with 'edit --reset-moments'."
+                "count for both. Stay at stage 0, or start the count afresh with 'edit --reset-step'."
             )
         views = {s: [blank(shape, dtype, s == MASTER) for _ in range(ranks)] for s, dtype in dtypes.items()}
         return _Pack(views, scalars)
@@ -151,7 +155,7 @@ class RankWriter:
         for group, own in zip(self.groups, entries):
             assert group.settings is not None
             state |= {count + i: entry for i, entry in enumerate(own) if entry}
-            param_groups.append({**group.settings, "params": list(range(count, count + len(own)))})
+            param_groups.append({**saved_settings(group.settings), "params": list(range(count, count + len(own)))})
             if type(group.settings.get("step")) is int:
                 param_groups[-1]["step"] *= step_factor
             count += len(own)
