@@ -10,10 +10,17 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from megatron_ext.commands.diff import Comparison as Comparison
     from megatron_ext.commands.diff import diff as diff
+    from megatron_ext.commands.edit import edit as edit
+    from megatron_ext.commands.export import export as export
+    from megatron_ext.commands.import_model import import_model as import_model
     from megatron_ext.commands.inspect import Report as Report
     from megatron_ext.commands.inspect import inspect as inspect
+    from megatron_ext.commands.mapping import Tensors as Tensors
+    from megatron_ext.commands.mapping import open_checkpoint as open_checkpoint
     from megatron_ext.commands.reshape import reshape as reshape
     from megatron_ext.commands.universal import to_universal as to_universal
+    from megatron_ext.commands.verify import Verdict as Verdict
+    from megatron_ext.commands.verify import verify as verify
     from megatron_ext.commands.writing import Result as Result
     from megatron_ext.errors import CheckpointError as CheckpointError
 
@@ -23,10 +30,17 @@ _HOMES = {
     "Comparison": "commands.diff",
     "Report": "commands.inspect",
     "Result": "commands.writing",
+    "Tensors": "commands.mapping",
+    "Verdict": "commands.verify",
     "diff": "commands.diff",
+    "edit": "commands.edit",
+    "export": "commands.export",
+    "import_model": "commands.import_model",
     "inspect": "commands.inspect",
+    "open_checkpoint": "commands.mapping",
     "reshape": "commands.reshape",
     "to_universal": "commands.universal",
+    "verify": "commands.verify",
 }
 __all__ = list(_HOMES)
 

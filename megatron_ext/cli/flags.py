@@ -63,6 +63,7 @@ QKV: Flags = {
 TARGET: Flags = {
     **DEGREES,
     **QKV,
+    "new_rows": _flag("Target", str | None, None, "What new vocabulary rows start as.", metavar="zero|mean"),
     "ep": _flag("Target", int | None, None, "Expert-parallel degree."),
     "pipeline_parts": _flag("Target", str | None, None, "The stage boundaries of a custom pipeline.", metavar="0,5,11"),
     "sub_group_size": _flag("Target", int | None, None, "Stage 3's sub_group_size."),

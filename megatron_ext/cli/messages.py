@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_ext.errors import plain, size_text
 
 if TYPE_CHECKING:
-    from megatron_ext import Comparison, Report, Result
+    from megatron_ext import Comparison, Report, Result, Verdict
 
 _LISTED = 40
 
@@ -114,10 +114,19 @@ def report(found: Report) -> None:
             )
 
 
-def comparison(found: Comparison, weights_only: bool = False) -> None:
+def comparison(found: Comparison) -> None:
     say(*(f"note: {note}" for note in found.notes))
     listed(found.differences)
     if found.same:
-        say(f"No differences: {found.compared} tensors{'' if weights_only else ' and the run state'} are the same.")
+        what = "tensors" if found.weights_only else "tensors and the run state"
+        say(f"No differences: {found.compared} {what} are the same.")
     else:
         say(f"The checkpoints differ in {len(found.differences)} place{'s' * (len(found.differences) > 1)}.")
+
+
+def verdict(found: Verdict) -> None:
+    say(*(f"note: {note}" for note in found.notes))
+    listed([problem.message for problem in found.problems])
+    count = len(found.problems)
+    ending = "no problem found" if found.ok else f"{count} problem{'s' * (count > 1)}"
+    say(f"Checked {found.files} files, {size_text(found.nbytes)}: {ending}.")

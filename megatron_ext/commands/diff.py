@@ -45,6 +45,7 @@ class Comparison:
     differences: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     compared: int = 0  # tensors, counting each state
+    weights_only: bool = False
 
     @property
     def same(self) -> bool:
@@ -199,6 +200,7 @@ def diff(
     """Compares bit for bit. `tag` chooses in A and `tag_b` in B."""
     check(options, ReadOptions)
     left, right = reading.read(a, options), reading.read(b, {**options, "tag": tag_b})
+    weights_only = weights_only or "state_dict" in (left.format, right.format)
     keys = [_by_key(checkpoint, bool(left.model and right.model)) for checkpoint in (left, right)]
     found = [
         f"{name}: only in {side}"
@@ -233,4 +235,4 @@ def diff(
             for rank in left.ranks if alike else [(0, 0)]:
                 lines = differences(_run_state(left, rank), _run_state(right, rank), measure.same_views)
                 found += [line for line in lines if line not in found]
-    return Comparison(found, sorted(set(tensors.notes)), sum(count for _, count in results))
+    return Comparison(found, sorted(set(tensors.notes)), sum(count for _, count in results), weights_only)

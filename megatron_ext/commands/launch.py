@@ -75,11 +75,13 @@ def advice(checkpoint: Checkpoint, target: Path) -> list[str]:
     if config := deepspeed_config(checkpoint):
         lines.append(f"DeepSpeed config: {json.dumps(config)}")
     if model and model.trainer == NEOX:
-        settings = {
+        settings: dict[str, Any] = {
             "model_parallel_size": topology.tp,
             "pipe_parallel_size": topology.pp if checkpoint.modules.layers else 0,
         }
         settings |= {key: checkpoint.args[key] for key in (vocabulary.DIVISOR,) if key in checkpoint.args}
+        if head := checkpoint.parameters.get(model.naming.spell("head.weight")):
+            settings["output_layer_parallelism"] = "row" if getattr(head.placement, "dim", 0) else "column"
         lines.append(f"GPT-NeoX config: {json.dumps({**settings, 'load': str(target)})}")
     elif model and model.trainer == DEEPSPEEDAI and model.qkv_layout:
         when = "from" if model.qkv_layout == "blocked" else "before"
@@ -112,7 +114,7 @@ def warnings(source: Checkpoint, target: Checkpoint) -> list[str]:
             sizes = [size for size in range(1, min(batch // dp, 4 * micro) + 1) if batch % (size * dp) == 0]
             remedy = f"Use a micro batch of {choices(sizes[-6:])}." if sizes else "Change the global batch, or DP."
             found.append(f"The global batch of {batch} no longer divides by micro batch {micro} x DP {dp}. {remedy}")
-    elif dp != old and target.optimizer:
+    elif dp != old and target.optimizer and source.format != "state_dict":
         found.append(f"DP goes from {old} to {dp}. Adjust gradient accumulation, or the global batch will change.")
     if target.topology.tp * target.topology.pp > 100:
         found.append(

@@ -39,19 +39,27 @@ class WriteOptions(MergeOptions, RunOptions, total=False):
     pass
 
 
-class ReshapeOptions(WriteOptions, total=False):
+class TargetOptions(TypedDict, total=False):
     tp: int | None
     pp: int | None
     dp: int | None
-    ep: int | None
     zero_stage: int | None
     for_deepspeed: str | None
     qkv_layout: Literal["grouped", "blocked"] | None
     padded_vocab_size: int | Literal["keep"] | None
     pp_partition_method: str | None
+    group_settings: Sequence[dict[str, Any]] | None
+
+
+class ImportOptions(TargetOptions, RunOptions, total=False):
+    check_crc: bool
+
+
+class ReshapeOptions(WriteOptions, TargetOptions, total=False):
+    ep: int | None
+    new_rows: Literal["zero", "mean"] | None
     pipeline_parts: Sequence[int] | None
     sub_group_size: int | None
-    group_settings: Sequence[dict[str, Any]] | None
 
 
 def check(options: Mapping[str, Any], kind: Any) -> None:

@@ -14,7 +14,7 @@ from megatron_ext.formats.checkpoint import Checkpoint, Hints
 from megatron_ext.transforms import replicas, vocabulary
 
 
-def _hints(options: ReadOptions) -> Hints:
+def hints(options: ReadOptions) -> Hints:
     described = custom.Custom()
     if (path := options.get("rules")) is not None:
         try:
@@ -26,20 +26,28 @@ def _hints(options: ReadOptions) -> Hints:
 
 
 def read(source: PathLike, options: ReadOptions) -> Checkpoint:
-    hints = _hints(options)
-    checkpoint = vocabulary.with_true_size(any_format.read(Path(source), hints), options.get("vocab_size"))
-    if unused := hints.custom.unused(checkpoint.parameters):
+    given = hints(options)
+    checkpoint = vocabulary.with_true_size(any_format.read(Path(source), given), options.get("vocab_size"))
+    if unused := given.custom.unused(checkpoint.parameters):
         checkpoint = checkpoint.noting(f"No tensor's whole name matches the rule for {some(map(repr, unused))}.")
     rules = options.get("rules")
     return checkpoint if rules is None else replace(checkpoint, files=(*checkpoint.files, Path(rules)))
 
 
-def merged(checkpoint: Checkpoint, options: MergeOptions, keep_ranks: Sequence[str] = ()) -> Checkpoint:
+def merged(
+    checkpoint: Checkpoint, options: MergeOptions, keep_ranks: Sequence[str] = (), moments: bool = True
+) -> Checkpoint:
     """With one value for each tensor, except that TP replicas of those in keep_ranks may stay apart."""
     for key, allowed in (("replicas", ("average", "first")), ("trust", ("masters", "weights"))):
         if options.get(key) not in (None, *allowed):
             raise CheckpointError(f"--{key} takes {allowed[0]} or {allowed[1]}, not {options.get(key)}.")
     checkpoint = replicas.reconcile(checkpoint, options.get("trust"))
+    if not moments:
+        parameters = {
+            name: replace(p, copies={state: held for state, held in p.copies.items() if state not in p.moments})
+            for name, p in checkpoint.parameters.items()
+        }
+        checkpoint = replace(checkpoint, parameters=parameters)
     return replicas.resolve(checkpoint, options.get("replicas"), set(keep_ranks))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,9 +30,14 @@ def keeps_ranks(checkpoint: Checkpoint, options: ReshapeOptions) -> bool:
 
 
 def write_native(
-    source: Checkpoint, path: Path, request: object, options: ReshapeOptions, edited: bool = False
+    source: Checkpoint,
+    path: Path,
+    request: object,
+    options: ReshapeOptions,
+    edited: bool = False,
+    complete: Callable[[Plan, Checkpoint, str], None] | None = None,
 ) -> Result:
-    """From a checkpoint whose replicas are resolved."""
+    """From a checkpoint whose replicas are resolved. `complete` may add files to the plan."""
     with well_formed(source.location.folder):
         checkpoint = retarget(source, target_of(options))
         checkpoint = replicas.divide_sums(checkpoint, checkpoint.topology.tp)
@@ -40,6 +46,8 @@ def write_native(
             tag = f"global_step{run_state.step_of(checkpoint.run) or 0}"
         plan = Plan()
         native_write.write(plan, tensor_parallel.coarsened(checkpoint), tag)
+        if complete:
+            complete(plan, checkpoint, tag)
         notes = side_files.write(plan, checkpoint, tag, edited)
         checkpoint = checkpoint.noting(*notes, *reading.missing_note(checkpoint), *launch.warnings(source, checkpoint))
     result = writing.finish(plan, checkpoint, path, request, options)
@@ -55,7 +63,6 @@ def write_native(
 def reshape(source: PathLike, target: PathLike, **options: Unpack[ReshapeOptions]) -> Result:
     """Writes the save directory `target`, which the unmodified trainer loads at the new tp, pp, dp and ep."""
     check(options, ReshapeOptions)
-    checkpoint, path = reading.read(source, options), writing.target_path(target)
-    writing.check_paths(checkpoint, path)
+    checkpoint, path = writing.open_pair(source, target, options)
     apart = list(checkpoint.parameters) if keeps_ranks(checkpoint, options) else []
     return write_native(reading.merged(checkpoint, options, apart), path, "reshape", options)

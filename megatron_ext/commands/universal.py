@@ -83,8 +83,7 @@ def to_universal(
 ) -> Result:
     """Writes the tag folder `target`, and latest_universal beside it."""
     check(options, WriteOptions)
-    checkpoint, path = reading.read(source, options), writing.target_path(target)
-    writing.check_paths(checkpoint, path)
+    checkpoint, path = writing.open_pair(source, target, options)
     _refuse_losses(checkpoint)
     tensor_parallel.check(checkpoint, 1, "convert to universal")
     padded, true = vocabulary.padded_size(checkpoint), vocabulary.true_size(checkpoint)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_ext import __version__
-from megatron_ext.commands.options import PathLike, RunOptions
+from megatron_ext.commands import reading
+from megatron_ext.commands.options import PathLike, ReadOptions, RunOptions
 from megatron_ext.errors import CheckpointError, plain
 from megatron_ext.executor import run, team
 from megatron_ext.executor.staging import Staging, check_apart
@@ -44,17 +44,23 @@ def target_path(target: PathLike) -> Path:
     return path
 
 
-def check_paths(checkpoint: Checkpoint, target: Path, others: Sequence[Path] = ()) -> None:
+def open_pair(source: PathLike, target: PathLike, options: ReadOptions) -> tuple[Checkpoint, Path]:
+    """A DeepSpeed checkpoint, and a path that cannot harm it."""
+    checkpoint, path = reading.read(source, options), target_path(target)
+    if checkpoint.format == "state_dict":
+        raise CheckpointError(f"{source} holds a model's weights, not a DeepSpeed checkpoint. Use 'import' first.")
     location = checkpoint.location
-    check_apart(target, [location.folder, *others], [location.save] if location.save else [])
+    check_apart(path, [location.folder], [*filter(None, [location.save]), Path(source)])
+    return checkpoint, path
 
 
 def finish(plan: Plan, checkpoint: Checkpoint, target: Path, request: object, options: RunOptions) -> Result:
     """`request` holds the command's own arguments. With the options, they identify a run that may be continued."""
     plan.check()
     location, notes = checkpoint.location, list(checkpoint.notes)
-    around = [*side_files.in_tag_folder(location), *side_files.in_save_directory(location)]
-    sources = [*checkpoint.files, *around]
+    sources = list(checkpoint.files)
+    if checkpoint.format != "state_dict":
+        sources += [*side_files.in_tag_folder(location), *side_files.in_save_directory(location)]
     if inside := next((path for path in checkpoint.files if path.resolve().is_relative_to(target)), None):
         raise CheckpointError(f"DST {target} holds {inside}, which is read. Choose another DST.")
     dry_run, overwrite = options.get("dry_run", False), options.get("overwrite", False)

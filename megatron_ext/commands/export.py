@@ -1,0 +1,145 @@
+"""export: the whole model as a state_dict, or as a folder for transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from megatron_ext.commands import export_hf, hub, reading, writing
+from megatron_ext.commands.options import PathLike, WriteOptions, check
+from megatron_ext.commands.writing import Result
+from megatron_ext.containers.files import read_json
+from megatron_ext.dtypes import FLOAT32, TRAINING_DTYPES, DType, is_float
+from megatron_ext.errors import CheckpointError, choices, some
+from megatron_ext.formats import state_dict
+from megatron_ext.formats.checkpoint import WEIGHT, Checkpoint, Kind, cast_value
+from megatron_ext.formats.modules import Modules, StateDict
+from megatron_ext.formats.source import well_formed
+from megatron_ext.formats.state_dict import Entry
+from megatron_ext.planner.plan import Plan
+from megatron_ext.transforms import base_model, rename, tensor_parallel
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+FORMATS = ("safetensors", "torch", "hf")
+DTypeName = Literal["float32", "bfloat16", "float16"]
+
+
+def dtype_named(name: str) -> DType:
+    name = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(name, name)
+    if name not in TRAINING_DTYPES:
+        raise CheckpointError(f"--dtype takes {choices(TRAINING_DTYPES)}, not {name}.")
+    return TRAINING_DTYPES[name]
+
+
+def _refuse_gaps(checkpoint: Checkpoint, allow_missing: bool) -> Checkpoint:
+    objects = checkpoint.modules.objects
+    if objects and (not allow_missing and any(objects.values())):
+        held = some(name for name, holds in objects.items() if holds)
+        raise CheckpointError(f"{held} is not a plain tensor, and cannot be exported. Pass --allow-missing to go on.")
+    notes = [f"Left out, since they are not tensors: {some(objects)}."] if objects else []
+    if checkpoint.missing or checkpoint.excluded is not None:
+        which = some(checkpoint.missing, 12) or "the save used exclude_frozen_parameters"
+        if not allow_missing:
+            raise CheckpointError(
+                f"Frozen weights were never saved: {which}. "
+                "Give the model that training started from with --base, or pass --allow-missing."
+            )
+        notes.append(f"The result lacks frozen weights that were never saved: {which}.")
+    return checkpoint.noting(*notes)
+
+
+def _entries(checkpoint: Checkpoint, dtype: DType) -> dict[str, Entry]:
+    """In the order of the model's state_dict. Integers, and float64 in a float32 export, keep their type."""
+    own = {}
+    for name, parameter in checkpoint.parameters.items():
+        held = parameter.dtype(parameter.best)
+        keeps = not is_float(held) or (dtype == FLOAT32 and held.itemsize > 4)
+        own[name] = Entry(
+            cast_value(parameter.value(parameter.best), held if keeps else dtype, name), parameter.placement
+        )
+    order = checkpoint.modules.module.names if checkpoint.modules.module else []
+    found = ((name, checkpoint.aliases.get(name, name)) for name in dict.fromkeys([*order, *own, *checkpoint.aliases]))
+    return {name: own[source] for name, source in found if source in own}
+
+
+def _precision_note(checkpoint: Checkpoint, dtype: DType) -> list[str]:
+    kept = {n: p for n, p in checkpoint.parameters.items() if p.kind != Kind.BUFFER and is_float(p.dtype(WEIGHT))}
+    narrow = [name for name, parameter in kept.items() if parameter.dtype(parameter.best).itemsize < 4]
+    if dtype != FLOAT32 or not narrow:
+        return []
+    return [f"Only 16-bit values exist for {'the whole model' if len(narrow) == len(kept) else some(narrow)}."]
+
+
+def export(
+    source: PathLike,
+    target: PathLike,
+    *,
+    format: Literal["safetensors", "torch", "hf"] = "safetensors",
+    dtype: DTypeName = "float32",
+    max_shard_size: int = 5 * 10**9,
+    strip_prefix: Sequence[str] | str = (),
+    rename_prefix: Mapping[str, str] | None = None,
+    base: PathLike | None = None,
+    allow_missing: bool = False,
+    exclude_frozen: bool = False,
+    tokenizer: PathLike | None = None,
+    config: PathLike | None = None,
+    **options: Unpack[WriteOptions],
+) -> Result:
+    """Writes the folder `target`, with values from the fp32 masters wherever there are any."""
+    check(options, WriteOptions)
+    if format not in FORMATS:
+        raise CheckpointError(f"--format takes {choices(FORMATS)}, not {format}.")
+    if format != "hf" and (tokenizer or config):
+        raise CheckpointError("--tokenizer and --config go with --format hf.")
+    kind, (checkpoint, path) = dtype_named(dtype), writing.open_pair(source, target, options)
+    changes = dict.fromkeys([strip_prefix] if isinstance(strip_prefix, str) else strip_prefix, "") | dict(
+        rename_prefix or {}
+    )
+    if format == "hf" and (exclude_frozen or (changes and checkpoint.model)):
+        raise CheckpointError(
+            "--format hf writes the whole model under transformers' names. Leave the other choices out."
+        )
+    tensor_parallel.check(checkpoint, 1, "export")
+    checkpoint = reading.merged(checkpoint, options, moments=False)
+    used: list[Path] = []
+    if base_path := (None if base is None else hub.locate(base)):
+        tensors, used = state_dict.read(base_path, options.get("check_crc", True))
+        checkpoint = base_model.completed(checkpoint, tensors)
+    if exclude_frozen:
+        kept = {name: p for name, p in checkpoint.parameters.items() if p.kind != Kind.FROZEN}
+        checkpoint = replace(checkpoint, parameters=kept, placeholders={}, excluded=None)
+    checkpoint, plan = _refuse_gaps(checkpoint, allow_missing), Plan()
+    notes = _precision_note(checkpoint, kind)
+    with well_formed(checkpoint.location.folder):
+        if changes:
+            new_name = rename.by_prefix(changes, [*checkpoint.parameters, *checkpoint.aliases])
+            order = checkpoint.modules.module.names if checkpoint.modules.module else []
+            checkpoint = rename.renamed(checkpoint, new_name, Modules(StateDict.of(map(new_name, order))))
+        if format == "hf":
+            config_path = export_hf.find_config(checkpoint, config, base_path)
+            template = read_json(config_path) if config_path else None
+            files = export_hf.tokenizer_files(tokenizer, config_path)
+            if checkpoint.model:
+                checkpoint = export_hf.without_padding(checkpoint, files)
+                entries, settings, more = export_hf.from_megatron(
+                    checkpoint, _entries(checkpoint, kind), template, bool(config), files
+                )
+                notes += more
+            else:
+                entries, settings = export_hf.from_transformers(_entries(checkpoint, kind), template)
+            if config_path and (generation := config_path.with_name("generation_config.json")).is_file():
+                files[generation.name] = generation
+            export_hf.write_side_files(plan, settings, kind, files)
+            used += [*files.values(), *filter(None, [config_path])]
+        else:
+            entries = _entries(tensor_parallel.coarsened(checkpoint), kind)
+        state_dict.write(plan, entries, "torch" if format == "torch" else "safetensors", max_shard_size)
+    request = ("export", format, kind.name, max_shard_size, changes, allow_missing, exclude_frozen)
+    return writing.finish(
+        plan, replace(checkpoint, files=(*checkpoint.files, *used)).noting(*notes), path, request, options
+    )

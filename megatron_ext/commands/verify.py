@@ -1,0 +1,173 @@
+"""verify: reads every byte of a checkpoint, and names whatever is wrong with it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from megatron_ext import measure
+from megatron_ext.commands import reading
+from megatron_ext.commands.options import PathLike, ReadOptions, check
+from megatron_ext.containers import safetensors, torch_read
+from megatron_ext.containers.checksums import Span, Spans
+from megatron_ext.containers.reader import Reader, Stamp, stamp
+from megatron_ext.containers.records import Storage, View, walk
+from megatron_ext.dtypes import is_float
+from megatron_ext.errors import DamagedError
+from megatron_ext.executor.resources import given_cpus
+from megatron_ext.executor.run import in_threads
+from megatron_ext.formats import folder, side_files, state_dict
+from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Kind, Parameter
+from megatron_ext.geometry import Box
+from megatron_ext.tensors import Cast, cast
+from megatron_ext.transforms import replicas, tensor_parallel
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: str  # "file", "crc", "structure", "mismatch", "drift" or "not finite"
+    subject: str  # the file or tensor
+    message: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    ok: bool
+    problems: list[Problem]
+    notes: list[str]
+    files: int
+    nbytes: int
+    version: int = 1
+
+
+def _containers(path: Path, tag: str | None) -> list[Path]:
+    try:
+        location = folder.locate(path, tag)
+    except folder.NotFoundError:
+        if not state_dict.is_one(path):
+            raise
+        return [file for file in state_dict.shard_files(path)[0] if file.suffix != ".json"]
+    files = [*folder.list_files(location.folder).paths, *folder.files_under(location.folder / "zero")]
+    files += [*side_files.in_tag_folder(location), *side_files.in_save_directory(location)]
+    return [file for file in files if file.suffix in state_dict.SUFFIXES]
+
+
+def _stamps(path: Path, check_crc: bool) -> tuple[list[Stamp], bool]:
+    """The file's storages, and whether it records CRCs for them."""
+    saved = safetensors.load(path) if path.suffix == ".safetensors" else torch_read.load(path, check_crc)
+    found = {
+        value.storage if isinstance(value, View) else value
+        for value, _ in walk(saved)
+        if isinstance(value, (View, Storage))
+    }
+    stamps = sorted(filter(None, map(stamp, found)))
+    return stamps, len(stamps) == len(found)
+
+
+def _values(name: str, parameter: Parameter, reader: Reader) -> list[Problem]:
+    problems = []
+    for state, stages in parameter.copies.items():
+        count = 0
+        for tensor in (tensor for stage in stages for value in stage for tensor in value.values()):
+            derived = isinstance(tensor, Cast) and state == WEIGHT
+            for box in measure.windows(Box.whole(tensor.shape)) if is_float(tensor.dtype) and not derived else ():
+                reader.recycle()
+                values = tensor.read(reader, box)
+                # A buffer may well be infinite: attention masks are.
+                count += int(
+                    np.count_nonzero(np.isnan(values) if parameter.kind == Kind.BUFFER else ~np.isfinite(values))
+                )
+        if count:
+            problems.append(Problem("not finite", name, f"{name}/{state} has {count} NaN or infinite values."))
+    gap = measure.Gap()
+    for masters, weights in zip(parameter.copies.get(MASTER, [[]])[0], parameter.copies[WEIGHT][0]):
+        for part, weight in weights.items():
+            if not isinstance(weight, Cast) and weight is not masters[part]:
+                found = measure.gap(
+                    [cast(masters[part], weight.dtype), weight], measure.windows(Box.whole(weight.shape)), reader
+                )
+                gap = measure.Gap(gap.count + found.count, max(gap.largest, found.largest))
+    if gap.count:
+        text = (
+            f"The masters of {name} disagree with the 16-bit weights in {gap.count} values, by up to {gap.largest:.3g}."
+        )
+        problems.append(Problem("mismatch", name, text))
+    if drift := replicas.drift(name, parameter, reader, whole=True):
+        problems.append(Problem("drift", name, f"Replicas differ: {drift}."))
+    return problems
+
+
+def _notes(checkpoint: Checkpoint) -> list[str]:
+    notes = [*checkpoint.notes, *reading.missing_note(checkpoint)]
+    if checkpoint.topology.tp > 1 and (unknown := tensor_parallel.without_rule(checkpoint)):
+        notes.append(f"{len(unknown)} tensors have no rule, so any replicas among them were not compared.")
+    if checkpoint.optimizer is None and checkpoint.format != "state_dict":
+        notes.append("There is no optimizer state, only the weights.")
+    return notes
+
+
+def verify(
+    checkpoint: PathLike, *, progress: Callable[[int, int], None] | None = None, **options: Unpack[ReadOptions]
+) -> Verdict:
+    """Damage is reported in the verdict. Only a path with no checkpoint, or an unsupported one, raises."""
+    check(options, ReadOptions)
+    problems: list[Problem] = []
+    stamps: list[Stamp] = []
+    notes, files, unchecked, source = [], [], 0, None
+    try:
+        files = _containers(Path(checkpoint), options.get("tag"))
+        for path in files:
+            try:
+                own, checked = _stamps(path, options.get("check_crc", True))
+                stamps, unchecked = stamps + own, unchecked + (not checked)
+            except DamagedError as error:
+                problems.append(Problem("file", str(path), str(error)))
+        source = reading.read(checkpoint, options)
+        notes = _notes(source)
+    except DamagedError as error:
+        if all(str(error) != problem.message for problem in problems):
+            problems.append(Problem("structure", str(checkpoint), str(error)))
+    notes += [f"{unchecked} files have no CRCs that could be checked."] if unchecked else []
+
+    parameters = source.parameters if source else {}
+    sizes = {name: sum(p.numel * p.dtype(state).itemsize for state in p.copies) for name, p in parameters.items()}
+    spans: Spans[Stamp] = Spans()
+    lock, done, workers = threading.Lock(), 0, min(given_cpus(), 8)
+
+    def check_values(name: str) -> list[Problem]:
+        nonlocal done
+        with Reader(32 * measure.WINDOW) as reader:
+            found = _values(name, parameters[name], reader)
+        with lock:
+            for key, own in reader.spans.drain():
+                spans.extend(key, own)
+            done += sizes[name]
+            if progress:
+                progress(done, sum(sizes.values()))
+        return found
+
+    by_tensor = [problem for found in in_threads(check_values, parameters, workers) for problem in found]
+    known: dict[Stamp, list[Span]] = dict(spans.drain())
+
+    def check_crc(key: Stamp) -> Problem | None:
+        try:
+            with Reader(open_files=1) as reader:
+                reader.check(key, known.get(key, ()))
+        except DamagedError as error:
+            return Problem("crc", key.path, str(error))
+        return None
+
+    wrong = [problem for problem in in_threads(check_crc, stamps, workers) if problem]
+    repeated = {problem.message for problem in wrong}
+    problems = [*wrong, *(problem for problem in problems if problem.message not in repeated), *by_tensor]
+    return Verdict(
+        not problems, problems, notes, len(files), sum(path.stat().st_size for path in files if path.exists())
+    )
