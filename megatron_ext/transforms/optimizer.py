@@ -162,8 +162,9 @@ def _frozen_in_buffers(checkpoint: Checkpoint, stage: int, writer: Release) -> l
     ):
         return []
     return [
-        f"DeepSpeed {checkpoint.release} kept frozen parameters in the optimizer if it was given them, and "
-        f"{writer} does not. If yours was, name them with 'edit --freeze', or the sizes will not match on loading."
+        f"Stage {checkpoint.zero_stage} of DeepSpeed {checkpoint.release} kept frozen parameters in the optimizer "
+        f"if it was given them, and stage {stage} of {writer} does not. If yours was, name them with "
+        "'edit --freeze', or the sizes will not match on loading."
     ]
 
 

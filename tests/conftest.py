@@ -1,0 +1,11 @@
+import os
+
+import pytest
+
+os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
+pytest.register_assert_rewrite("support")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """tests/ranks runs under mpirun, which test_ranks.py starts."""
+    return True if collection_path.name == "ranks" and not config.getoption("--with-mpi") else None
