@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -9,3 +10,10 @@ pytest.register_assert_rewrite("support")
 def pytest_ignore_collect(collection_path, config):
     """tests/ranks runs under mpirun, which test_ranks.py starts."""
     return True if collection_path.name == "ranks" and not config.getoption("--with-mpi") else None
+
+
+@pytest.fixture
+def large_folder(tmp_path):
+    """pytest would keep it after the run."""
+    yield tmp_path
+    shutil.rmtree(tmp_path)

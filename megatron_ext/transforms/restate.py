@@ -113,6 +113,8 @@ def _universal_info(source: Checkpoint, target: Checkpoint) -> dict[str, Any] | 
     padded = vocabulary.padded_size(target)
     if universal_info.is_autotp(old, run_state.config_of(source.run)):
         return old if target.topology.tp > 1 else {universal_info.VERSION_KEY: old.get(universal_info.VERSION_KEY, 0.4)}
+    if vocabulary.true_size(target) != vocabulary.true_size(replace(source, args=run_state.args_of(source.run))):
+        return described(target)  # so that --vocab-size need not be given again
     layouts = [(c.topology.tp, c.model and c.model.qkv_layout, list(c.parameters)) for c in (source, target)]
     unsharded = target.model is None and target.topology.tp == 1
     if old and ((layouts[0] == layouts[1] and source.format != "state_dict") or (unsharded and len(old) == 1)):

@@ -105,7 +105,7 @@ def with_size(checkpoint: Checkpoint, size: int, mean: bool = False) -> Checkpoi
             shape, rest = (size, *place.shape[1:]), {}
             if mean and size > place.shape[0]:
                 row = _mean_row(parameter.value(parameter.best)[WHOLE], true_size(checkpoint) or place.shape[0])
-                rows = InMemory(np.broadcast_to(row.astype(parameter.dtype(parameter.best)), shape))
+                rows = InMemory(np.broadcast_to(row.astype(parameter.dtype()), shape))
                 rest = {state: cast(rows, parameter.dtype(state)) for state in {WEIGHT, parameter.best}}
             values = {s: {WHOLE: with_rows(parameter.value(s)[WHOLE], size, rest.get(s))} for s in parameter.copies}
             place = replace(place, shape=shape, sizes=((WHOLE, shape[place.dim]),))

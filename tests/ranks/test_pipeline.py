@@ -10,7 +10,6 @@ from support.megatron import Trainer, flags_of
 from support.world import job, once
 
 pytestmark = pytest.mark.mpi
-FP32_ACCUMULATION = {"data_types": {"grad_accum_dtype": "fp32"}}
 
 
 def resume(case, *flags, **changes):

@@ -116,7 +116,9 @@ class Norm(nn.Module):
     def forward(self, x):
         if self.bias is None:
             return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.epsilon).to(x.dtype)
-        return F.layer_norm(x.float(), self.weight.shape, self.weight.float(), self.bias.float(), self.epsilon).to(x.dtype)
+        return F.layer_norm(x.float(), self.weight.shape, self.weight.float(), self.bias.float(), self.epsilon).to(
+            x.dtype
+        )
 
 
 def _table(args, rows, dim):
@@ -315,7 +317,9 @@ class Trainer:
         if not hasattr(wrapper, "fp32_groups_flat"):
             found = {p: safe_get_full_fp32_param(p) for p in self.engine.module.parameters()}
             return {p: p.data if master is None else master for p, master in found.items()}
-        pieces = (flat.split([p.numel() for p in own]) for own, flat in zip(wrapper.fp16_groups, wrapper.fp32_groups_flat))
+        pieces = (
+            flat.split([p.numel() for p in own]) for own, flat in zip(wrapper.fp16_groups, wrapper.fp32_groups_flat)
+        )
         return {p: t.view(p.shape) for own, held in zip(wrapper.fp16_groups, pieces) for p, t in zip(own, held)}
 
     @torch.no_grad()
@@ -323,8 +327,10 @@ class Trainer:
         """In fp32 from the masters, as the corpus records them."""
         masters = self.masters()
         weights = {p: p.data for p in masters}
+        names = {parameter: name for name, parameter in self.engine.module.named_parameters()}
         for parameter, master in masters.items():
-            assert torch.equal(master.to(parameter.dtype), parameter)
+            dead = self.args.stage > 0 and "position_embeddings" in names[parameter]  # no layer file fills it
+            assert dead or torch.equal(master.to(parameter.dtype), parameter)
             parameter.data = master
         for stage in range(self.args.pp):
             passed = [self.engine.module(x) if stage == self.args.stage else None]

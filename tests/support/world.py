@@ -100,7 +100,7 @@ def job(size, function, *args, **options):
             state.GradientState._reset_state()
         if integration := sys.modules.get("transformers.integrations.deepspeed"):
             integration.unset_hf_deepspeed_config()
-        dist.distributed_c10d.default_pg_timeout = timedelta(seconds=120)
+        dist.distributed_c10d.default_pg_timeout = timedelta(seconds=int(os.environ.get("COLLECTIVE_TIMEOUT", 120)))
         dist.init_process_group("gloo", f"file://{folder}/store", rank=COMM.rank, world_size=size)
         deepspeed.init_distributed("gloo")
         return function(*args, **options)
