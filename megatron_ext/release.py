@@ -25,6 +25,7 @@ EXACT_BALANCED_PARTITION = (0, 12, 5)
 NO_START_UP_STEP = (0, 13, 2)
 EXACT_TRIMMING = (0, 16, 4)
 BF16_FLAT_STAGE_0 = (0, 17, 6)
+UNSCALED_STAGE_0 = (0, 18, 3)  # engine.backward applies the loss scale only under ZeRO; step always divides by it
 NO_BF16_FILES_AT_STAGE_0 = (0, 18, 5)
 NO_EMPTY_EXPERT_FILES = (0, 19, 5)
 ALIGNMENT_PADDINGS = (0, 20, 0)

@@ -7,7 +7,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.errors import choices
+from megatron_ext.errors import choices, some
 from megatron_ext.families.megatron import DEEPSPEEDAI, NEOX
 from megatron_ext.formats import run_state, side_files
 from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Form, Kind
@@ -116,6 +116,12 @@ def warnings(source: Checkpoint, target: Checkpoint) -> list[str]:
             found.append(f"The global batch of {batch} no longer divides by micro batch {micro} x DP {dp}. {remedy}")
     elif dp != old and target.optimizer and source.format != "state_dict":
         found.append(f"DP goes from {old} to {dp}. Adjust gradient accumulation, or the global batch will change.")
+    counts = [len(stage) for stage in target.groups]
+    if target.optimizer and target.optimizer.form == Form.ZERO and len(set(counts)) > 1:
+        found.append(
+            f"The pipeline stages have {some(counts, 16)} optimizer groups. ZeRO stage 1 reduces over all stages once "
+            "for each group, so any job of this PP hangs in its first step. Choose a PP that gives every stage a block."
+        )
     if target.topology.tp * target.topology.pp > 100:
         found.append(
             "With over 100 model-parallel ranks, DeepSpeed sorts mp_rank_100 before mp_rank_11 and gives ranks "

@@ -41,7 +41,8 @@ class Updates:
                         value, dtype=torch.float32, device=buffer.tensor.device if on_device else "cpu"
                     )
                 entry[key] = value
-            if "step" in scalars and ("step" in buffer.group or home.startswith("apex.")):
+            like_apex = "bias_correction" in buffer.group and not home.startswith("deepspeed.")
+            if "step" in scalars and ("step" in buffer.group or like_apex):
                 # In stage 3 a count in the group advances once for each sub-group.
                 calls = (
                     len(wrapper.fp32_partitioned_groups_flat) if hasattr(wrapper, "fp32_partitioned_groups_flat") else 1

@@ -168,16 +168,28 @@ def _frozen_in_buffers(checkpoint: Checkpoint, stage: int, writer: Release) -> l
     ]
 
 
+def _moment_scale(checkpoint: Checkpoint, stage: int, writer: Release) -> list[str]:
+    source, target = (
+        own == 0 and by.since(release.UNSCALED_STAGE_0)
+        for own, by in ((checkpoint.zero_stage, checkpoint.release), (stage, writer))
+    )
+    if source == target or checkpoint.dtype != FLOAT16 or checkpoint.modules.layers:
+        return []
+    return [
+        f"At stage 0 in fp16, DeepSpeed {checkpoint.release if source else writer} divides gradients by a loss scale "
+        f"that it never applied. Unless that scale is 1, the moments are too {'small' if source else 'large'} for the "
+        "target and its first updates will be off. 'edit --reset-moments' starts them afresh."
+    ]
+
+
 def for_stage(checkpoint: Checkpoint, stage: int | None, writer: Release, sub_group_size: int | None) -> Checkpoint:
     optimizer = checkpoint.optimizer
     if optimizer is None or stage is None:
         if stage == 3:
             raise CheckpointError("Stage 3 keeps its weights in the optimizer files, and there is no optimizer state.")
         return replace(checkpoint, zero_stage=stage)
-    form, notes = (
-        _form(checkpoint, optimizer.form, stage, writer),
-        _frozen_in_buffers(checkpoint, stage, writer),
-    )
+    form = _form(checkpoint, optimizer.form, stage, writer)
+    notes = [*_frozen_in_buffers(checkpoint, stage, writer), *_moment_scale(checkpoint, stage, writer)]
     if form != Form.ZERO and any(group.settings is None for own in checkpoint.groups for group in own):
         raise CheckpointError(
             f"Stage {stage} restores the learning rate and other settings from the checkpoint, and this elastic save "

@@ -6,7 +6,7 @@ import torch
 import megatron_ext
 from megatron_ext.training import resave_in_new_format
 from support import command, corpus, reference
-from support.megatron import Trainer, flags_of
+from support.megatron import Trainer, advised_config, flags_of
 from support.world import job, once
 
 pytestmark = pytest.mark.mpi
@@ -24,7 +24,7 @@ def check(case, results):
     logits, losses = results[0]
     torch.testing.assert_close(logits, case.truth["probe/logits"], atol=1e-4, rtol=0)
     steps = 1 if "fp16" in case.name and "tp2" in case.name and not case.name.startswith("mds") else 4
-    tolerance = 4e-3 if case.name.startswith("mds") else 1e-3
+    tolerance = 4e-3 if case.name.startswith("mds") else 1e-4 if "tp1" in case.name else 1e-3
     print("GAP", case.name, [round(a - b, 5) for a, b in zip(losses, case.meta["losses"][3:])])
     assert losses[:steps] == pytest.approx(case.meta["losses"][3 : 3 + steps], abs=tolerance)
 
@@ -48,7 +48,7 @@ def reshaped(case, folder, tp, pp, dp, **options):
     [
         (corpus.BLOOM, (4, 3, 1)),
         (corpus.BLOOM, (1, 1, 3)),
-        (corpus.BLOOM_TP1, (4, 3, 1)),
+        (corpus.BLOOM_TP1, (4, 2, 1)),
         (corpus.BLOOM_TP1, (2, 2, 2)),
         (corpus.CASES["gpt2-tr1-fp16-z1-ds042git-tp2pp2dp2"], (4, 1, 1)),
         (corpus.BLOCKED, (4, 1, 2)),
@@ -60,19 +60,13 @@ def reshaped(case, folder, tp, pp, dp, **options):
 )
 def test_a_reshaped_checkpoint_resumes(case, degrees, folder):
     result = reshaped(case, folder, *degrees)
-    check(case, job(degrees[0] * degrees[1] * degrees[2], resume, case, *result.flags))
+    check(case, job(degrees[0] * degrees[1] * degrees[2], resume, case, *result.flags, config=advised_config(result)))
 
 
-@corpus.each(lambda case: case.name.startswith(("bloom", "mds-gpt")) and case.root.parents[1].name == "shared")
-def test_the_rest_of_the_corpus_resumes(case, folder):
-    result = reshaped(case, folder, 1, 2, 2, zero_stage=1)
-    fused = "nopipe" not in case.name
-    check(case, job(4, resume, case, *result.flags, *["--no-bias-gelu-fusion"] * (not fused)))
-
-
-def test_a_model_saved_without_a_pipeline_resumes_in_one(folder):
-    result = reshaped(corpus.NO_PIPELINE, folder, 2, 2, 1)
-    check(corpus.NO_PIPELINE, job(4, resume, corpus.NO_PIPELINE, *result.flags))
+@corpus.each(lambda case: case.name.startswith(("bloom", "mds-gpt")) and "drift" not in case.name)
+def test_every_case_resumes_at_tp1_pp2_dp2(case, folder):
+    result = reshaped(case, folder, 1, 2, 2)
+    check(case, job(4, resume, case, *result.flags, config=advised_config(result)))
 
 
 def test_a_converted_qkv_layout_suits_the_other_commit(folder):
@@ -89,7 +83,7 @@ def degrees(tp, pp):
 @pytest.mark.parametrize(
     ("case", "pp", "more"),
     [
-        (corpus.BLOOM_TP1, 3, ()),
+        (corpus.BLOOM_TP1, 2, ()),
         (corpus.BLOCKED, 3, ("--make-vocab-size-divisible-by", 4)),
         (corpus.LLAMA, 3, ("--make-vocab-size-divisible-by", 4, "--zero-stage", 1)),
     ],
@@ -110,8 +104,8 @@ def resave(case, source, target):
     assert ending.value.code == 0
 
 
-@pytest.mark.parametrize("case", [corpus.BLOOM, corpus.BLOOM_TP1], ids=lambda case: case.name)
-def test_the_four_steps(case, folder):
+@pytest.mark.parametrize(("case", "pp"), [(corpus.BLOOM, 3), (corpus.BLOOM_TP1, 2)], ids=["tp2pp2", "tp1pp1"])
+def test_the_four_steps(case, pp, folder):
     small, new, universal = folder / "small", folder / "new", folder / "universal/global_step3"
     shrink = ("--target_tp", 1, "--target_pp", 1, "--target_dp", 2)
     once(command.script, "deepspeed_to_deepspeed", "--input_folder", case.path, "--output_folder", small, *shrink)
@@ -120,4 +114,4 @@ def test_the_four_steps(case, folder):
     assert saved["optimizer_state_dict"]["param_slice_mappings"]
     assert once(megatron_ext.diff, case.path, new).differences == []
     once(command.script, "ds_to_universal", "--input", new / "global_step3", "--output", universal)
-    check(case, job(12, resume, case, *degrees(4, 3), "--universal-checkpoint", "--load", universal.parent))
+    check(case, job(4 * pp, resume, case, *degrees(4, pp), "--universal-checkpoint", "--load", universal.parent))

@@ -4,6 +4,7 @@ Weights and the activations between layers are 16-bit. Within a layer it compute
 """
 
 import argparse
+import json
 import math
 
 import deepspeed
@@ -62,11 +63,18 @@ def flags_of(case):
     optimizer = "apex" if bigscience else "torch" if "torch" in meta["optimizer"]["class"] else "deepspeed"
     return argv, {
         "bigscience": bigscience,
+        "three_groups": case.name.startswith("bloom"),
         "tokens": meta["model"]["true_vocab_size"],
         "blocked": meta["model"].get("qkv_layout") == "qkv_blocks_per_tp_rank",
         "optimizer": optimizer,
         "config": {"data_types": meta["ds_config"]["data_types"]} if "data_types" in meta["ds_config"] else {},
     }
+
+
+def advised_config(result):
+    """The part of the DeepSpeed config that a command prints, less what --zero-stage sets."""
+    line = next(line for line in result.launch if line.startswith("DeepSpeed config: "))
+    return {key: value for key, value in json.loads(line.partition(": ")[2]).items() if key != "zero_optimization"}
 
 
 class _Sum(torch.autograd.Function):
@@ -241,7 +249,7 @@ class Cosine:
     """Megatron's scheduler, which counts samples and refuses a checkpoint of another schedule."""
 
     def __init__(self, optimizer, args):
-        self.optimizer, self.args, self.samples = optimizer, args, 0
+        self.optimizer, self.args, self.samples, self.saved = optimizer, args, 0, {}
         self.step(0)
 
     def step(self, increment):
@@ -250,11 +258,11 @@ class Cosine:
             group["lr"] = learning_rate(self.args.lr, self.samples // GLOBAL_BATCH)
 
     def state_dict(self):
-        return {"max_lr": self.args.lr, "num_steps": self.samples}
+        return {**self.saved, "max_lr": self.args.lr, "num_steps": self.samples}
 
     def load_state_dict(self, state):
         assert self.args.override_lr_scheduler or state["max_lr"] == self.args.lr
-        self.samples = 0
+        self.samples, self.saved = 0, state
         self.step(state["num_steps"])
 
 
@@ -264,7 +272,7 @@ def learning_rate(top, step):
 
 def _groups(args, module):
     matrices, vectors = ([p for p in module.parameters() if p.dim() == dim] for dim in (2, 1))
-    half = len(matrices) // 2 if args.bigscience else 0
+    half = len(matrices) // 2 if args.three_groups else 0
     groups = [{"params": matrices[:half]}, {"params": matrices[half:]}, {"params": vectors, "weight_decay": 0.0}]
     return [group for group in groups if group["params"]]
 

@@ -7,11 +7,13 @@ of the size that it asks for.
 import gc
 import os
 import shutil
+import socket
 import sys
 import tempfile
 import time
 import traceback
 import types
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -20,6 +22,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.adam import fused_adam
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.utils import groups
 from mpi4py import MPI
 
@@ -28,6 +31,8 @@ COMM = MPI.COMM_WORLD
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
 get_accelerator().is_fp16_supported = lambda: True
 deepspeed.utils.logger.setLevel("ERROR")
+gc.freeze()  # DeepSpeed collects often, and would walk through all that was imported
+_LINEAR = torch.nn.functional.linear
 _NO_GROUPS = {key: value for key, value in vars(groups).items() if value is None or value == {}}
 
 
@@ -62,19 +67,30 @@ def _from_all(value):
     return COMM.allgather(value)
 
 
+def _sockets():
+    return {int(path.name) for path in Path("/proc/self/fd").iterdir() if path.is_socket()}
+
+
+def _hang_up(descriptors):
+    """The other ranks then fail at once, instead of waiting for this one."""
+    for descriptor in descriptors:
+        with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
+            connection.getpeername()
+            connection.shutdown(socket.SHUT_RDWR)
+
+
 def _results(size, function):
     result = failure = None
+    older = _sockets()
     try:
         result = function() if COMM.rank < size else None
     except BaseException:
         failure = f"rank {COMM.rank}: {traceback.format_exc()}"
-    if dist.is_initialized():
-        if failure:
-            dist.destroy_process_group()  # which ends the others' waiting
-        gc.collect()
+        _hang_up(_sockets() - older)
     results, failures = zip(*_from_all((result, failure)))
     if dist.is_initialized():
         dist.destroy_process_group()
+        gc.collect()
     first = sorted(filter(None, failures), key=lambda text: "gloo" in text.splitlines()[-1])
     assert not first, first[0]
     return list(results[:size])
@@ -95,12 +111,15 @@ def job(size, function, *args, **options):
         os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_SIZE", "LOCAL_WORLD_SIZE"), str(size)))
         vars(groups).update({key: None if value is None else {} for key, value in _NO_GROUPS.items()})
         deepspeed.comm.comm.cdb = None
+        torch.nn.functional.linear = _LINEAR  # stage 3 replaces it for good
+        deepspeed.zero.Init.param_id = 0  # stage 3 compares these counters between the ranks
+        DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__ = ([0],)
         if state := sys.modules.get("accelerate.state"):
             state.AcceleratorState._reset_state(reset_partial_state=True)
             state.GradientState._reset_state()
         if integration := sys.modules.get("transformers.integrations.deepspeed"):
             integration.unset_hf_deepspeed_config()
-        dist.distributed_c10d.default_pg_timeout = timedelta(seconds=int(os.environ.get("COLLECTIVE_TIMEOUT", 120)))
+        dist.distributed_c10d.default_pg_timeout = timedelta(seconds=120)
         dist.init_process_group("gloo", f"file://{folder}/store", rank=COMM.rank, world_size=size)
         deepspeed.init_distributed("gloo")
         return function(*args, **options)

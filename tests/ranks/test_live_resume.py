@@ -1,0 +1,128 @@
+"""Saving without hanging, and loading any checkpoint into a running engine."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import megatron_ext
+from megatron_ext import CheckpointError, training
+from support import corpus, plain, reference
+from support.megatron import Trainer, flags_of
+from support.reference import assert_same
+from support.world import job, once
+
+pytestmark = pytest.mark.mpi
+
+
+def careless_saves(folder, stage):
+    engine, rank = plain.start(stage), dist.get_rank()
+    plain.train(engine, 1)
+    training.save_checkpoint(engine, folder, "good")
+    if rank == 0:
+        started = time.monotonic()
+        with pytest.raises(CheckpointError, match=r"Ranks 1, 2 did not call save_checkpoint within 1 s\. All ranks must"):
+            training.save_checkpoint(engine, folder, "alone", timeout=1)
+        assert time.monotonic() - started < 60
+    dist.barrier()
+    with pytest.raises(CheckpointError, match="'step0' on rank 0, 2, 'step1' on rank 1"):
+        training.save_checkpoint(engine, folder, f"step{rank % 2}")
+    with pytest.raises(CheckpointError, match="Cannot write"):
+        training.save_checkpoint(engine, folder, "bad", {"cannot be pickled": lambda: None})
+    with pytest.raises(CheckpointError, match="overwrite"):
+        training.save_checkpoint(engine, folder, "good")
+    assert {path.name for path in folder.iterdir() if path.suffix != ".py"} == {"good", "latest"}
+    assert (folder / "latest").read_text() == "good"
+    plain.train(engine, 1)
+    assert training.save_checkpoint(engine, folder) == corpus.tag_folder(folder) == folder / "global_step2"
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_a_careless_save_raises_and_latest_stays(stage, folder):
+    job(3, careless_saves, folder, stage)
+    assert once(megatron_ext.verify, folder).problems == []
+
+
+def first_run(folder, stage, precision, settings):
+    engine = plain.start(stage, precision, **settings)
+    plain.train(engine, 3)
+    training.save_checkpoint(engine, folder, client_state={"epoch": 7})
+    return plain.weights(engine), plain.train(engine, 4), plain.settings(engine)
+
+
+class Wrapped(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.base_model = plain.Model(**options)
+
+    def forward(self, ids):
+        return self.base_model(ids)
+
+
+def second_run(folder, stage, precision, settings):
+    engine = plain.start(stage, precision, 1, Wrapped, lambda model: plain.adam(model, decay=0.5), **settings)
+    with pytest.raises(CheckpointError, match=r"lacks the trainable base_model\.embed\.weight.*rename_prefix"):
+        training.load_checkpoint(engine, folder)
+    report = training.load_checkpoint(engine, folder, rename_prefix={"": "base_model."})
+    assert (report.missing, report.unused, report.new_moments, report.step) == ([], [], [], 3)
+    assert report.client_state["epoch"] == 7
+    weights = {name.removeprefix("base_model."): tensor for name, tensor in plain.weights(engine).items()}
+    return weights, plain.train(engine, 4), plain.settings(engine)
+
+
+@plain.EVERY_ENGINE
+def test_a_wrapped_model_resumes_under_another_seed_size_and_stage(stage, precision, settings, folder):
+    scale = {key: value for key, value in settings.items() if key == "fp16"}
+    expected = job(2, first_run, folder, 2 if stage == 3 else 3, precision, scale)[0]
+    found = job(3, second_run, folder, stage, precision, settings)[0]
+    assert_same({n: t.float() for n, t in found[0].items()}, {n: t.float() for n, t in expected[0].items()})
+    assert found[1] == pytest.approx(expected[1], abs=plain.ACROSS_SIZES[precision])
+    assert found[2] == expected[2]
+
+
+class Grown(plain.Model):
+    def __init__(self):
+        super().__init__(frozen=("blocks.0",))
+        self.value_head, self.reward = nn.Identity(), nn.Linear(13, 1)
+        self.value_head.register_forward_hook(lambda module, given, x: self.reward(x))
+
+
+def other_layers_frozen(case, stage):
+    engine = plain.start(stage, "fp16", 1, Grown)
+    before = plain.weights(engine)
+    with pytest.raises(CheckpointError, match=r"lacks the trainable reward\.weight, reward\.bias"):
+        training.load_checkpoint(engine, case.path)
+    assert_same(plain.weights(engine), before)
+    report = training.load_checkpoint(engine, case.path, allow_missing=r"reward\..*")
+    thawed = case.meta["model"]["frozen"]
+    assert (report.missing, report.unused) == (["reward.weight", "reward.bias"], ["value_head.weight", "value_head.bias"])
+    assert report.new_moments == [*thawed, *report.missing]
+    model, states = reference.true_model(case), reference.true_states(case)
+    with training.edit_weights(engine, states=["exp_avg_sq"]) as whole:
+        for name, moment in whole.states["exp_avg_sq"].items():
+            assert reference.same(moment, states.get((name, "exp_avg_sq"), torch.zeros_like(moment))), name
+            assert reference.same(whole[name], model[name] if name in model else before[name].float()), name
+        assert reference.same(whole["blocks.0.fc1.weight"], model["blocks.0.fc1.weight"].half().float())
+    return plain.train(engine, 2)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_the_frozen_layers_may_have_changed(stage):
+    assert all(0 < loss < 20 for loss in job(2, other_layers_frozen, corpus.STAGE_2, stage)[0])
+
+
+def into_a_pipeline(case, tp, pp):
+    argv, settings = flags_of(case)
+    trainer = Trainer([*argv, "--tensor-model-parallel-size", tp, "--pipeline-model-parallel-size", pp], **settings)
+    report = training.load_checkpoint(trainer.engine, case.path, args=trainer.args)
+    assert (report.missing, report.unused, report.client_state["iteration"]) == ([], [], 3)
+    return trainer.logits(case.truth["probe/input_ids"]), trainer.train([case.truth[f"batches/step{n}"] for n in range(4, 8)])
+
+
+def test_a_legacy_bloom_loads_straight_into_a_larger_topology():
+    case = corpus.BLOOM_TP1
+    logits, losses = job(4, into_a_pipeline, case, 2, 2)[0]
+    torch.testing.assert_close(logits, case.truth["probe/logits"], atol=1e-4, rtol=0)
+    assert losses == pytest.approx(case.meta["losses"][3:], abs=1e-4)
