@@ -1,6 +1,6 @@
 """Prunes the smallest weights every few steps, under ZeRO stage 3 in Lightning Fabric.
 
-    torchrun --nproc-per-node 2 examples/prune_in_fabric.py OUTPUT
+torchrun --nproc-per-node 2 examples/prune_in_fabric.py OUTPUT
 """
 
 import os

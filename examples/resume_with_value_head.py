@@ -1,6 +1,6 @@
 """Resumes a policy's checkpoint inside a larger model with a new value head, on any number of ranks.
 
-    torchrun --nproc-per-node 2 examples/resume_with_value_head.py OUTPUT
+torchrun --nproc-per-node 2 examples/resume_with_value_head.py OUTPUT
 """
 
 import sys

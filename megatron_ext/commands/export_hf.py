@@ -150,6 +150,8 @@ def from_megatron(
     family = family or hf_config.family_for(architecture)
     derived = hf_config.from_architecture(architecture, family)
     config = {**dict.fromkeys(_TOKEN_IDS), **(template or {}), **_token_ids(files, _tokens(files))}
+    if all(config[key] is None for key in _TOKEN_IDS):
+        notes.append("The checkpoint does not know its special tokens' ids. --tokenizer or --config adds them.")
     sizes = (family.keys[field][0] for field in ("vocabulary", "max_positions") if field in family.keys)
     config |= {key: derived[key] for key in ("architectures", *sizes)} if "model_type" in config else derived
     return huggingface.entries(values, architecture, family), config, notes

@@ -13,7 +13,7 @@ from megatron_ext.commands.options import ImportOptions, PathLike, ReshapeOption
 from megatron_ext.commands.reshape import write_native
 from megatron_ext.commands.writing import Result
 from megatron_ext.containers.files import read_json
-from megatron_ext.dtypes import FLOAT32, TRAINING_DTYPES
+from megatron_ext.dtypes import BFLOAT16, FLOAT32, TRAINING_DTYPES, DType
 from megatron_ext.errors import CheckpointError, choices, some
 from megatron_ext.executor.staging import check_apart
 from megatron_ext.families import hf_config, trainer_settings
@@ -31,7 +31,13 @@ if TYPE_CHECKING:
 
 # With these the trainer takes the weights, and keeps its own optimizer settings, scheduler and seeds.
 _START = {DEEPSPEEDAI: ["--finetune"], BIGSCIENCE: ["--finetune", "--no-load-optim", "--override-lr-scheduler"]}
-_NEOX_RELEASE = "0.8.3"  # the DeeperSpeed that GPT-NeoX 2.0 runs on
+
+
+def _usual_release(trainer: str, dtype: DType) -> str:
+    """GPT-NeoX 2.0 runs on DeeperSpeed 0.8.3. BigScience's fork needs torch 1, which today's DeepSpeed refuses."""
+    if trainer == BIGSCIENCE:
+        return "0.6.3" if dtype == BFLOAT16 else "0.6.0"
+    return "0.8.3" if trainer == NEOX else release.CURRENT
 
 
 def _with_all_biases(architecture: Architecture, values: dict[str, Value]) -> tuple[Architecture, dict[str, Value]]:
@@ -46,7 +52,7 @@ def _with_all_biases(architecture: Architecture, values: dict[str, Value]) -> tu
 
 
 def _is_blocked(architecture: Architecture, trainer: str, layout: str | None) -> bool:
-    """By default as the fork's latest commit wants it, which cannot run grouped-query attention."""
+    """By default as the fork's latest commit wants it, unless that cannot run the model: it has lost rotary too."""
     if layout not in (None, *QKV_LAYOUTS):
         raise CheckpointError(f"--qkv-layout takes {choices(QKV_LAYOUTS)}, not {layout}.")
     possible = trainer == DEEPSPEEDAI and not architecture.grouped_query
@@ -54,7 +60,7 @@ def _is_blocked(architecture: Architecture, trainer: str, layout: str | None) ->
         raise CheckpointError(
             "Only the deepspeedai fork has the blocked QKV layout, and not for grouped-query attention."
         )
-    return possible and layout != "grouped"
+    return layout == "blocked" if layout else possible and architecture.positions != "rotary"
 
 
 def _neox_settings(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -97,7 +103,7 @@ def import_model(
         raise CheckpointError(f"The {chosen} trainer cannot express {some(beyond)}. {remedy}")
     own = dtype_of(values[huggingface.EMBEDDING])
     kind = dtype_named(dtype) if dtype else TRAINING_DTYPES.get(own.name, FLOAT32)
-    writer = Release.requested(options.get("for_deepspeed") or (_NEOX_RELEASE if chosen == NEOX else release.CURRENT))
+    writer = Release.requested(options.get("for_deepspeed") or _usual_release(chosen, kind))
     asked = options.get("zero_stage")
     blocked = _is_blocked(architecture, chosen, options.get("qkv_layout"))
     checkpoint = fresh.checkpoint(

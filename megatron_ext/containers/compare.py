@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from megatron_ext.containers.records import Record, Storage, View
+from megatron_ext.containers.records import Global, Record, Storage, View
 from megatron_ext.containers.torch_objects import as_view
 
 SameTensors = Callable[[View, View], bool]
@@ -17,7 +17,14 @@ def _tensor(value: Any) -> View | None:
 
 def _brief(value: Any) -> str:
     simple = value is None or isinstance(value, (str, int, float))
+    if isinstance(value, Global):
+        return str(value)[:120]
     return repr(value)[:60] if simple else "a tensor" if _tensor(value) else f"a {type(value).__name__}"
+
+
+def _spelt_alike(value: Any) -> Any:
+    """NumPy 2 renamed its core module."""
+    return Global(value.module.replace("numpy._core", "numpy.core"), value.name) if isinstance(value, Global) else value
 
 
 def differences(a: Any, b: Any, same_tensors: SameTensors, path: str = "") -> Iterator[str]:
@@ -44,6 +51,6 @@ def differences(a: Any, b: Any, same_tensors: SameTensors, path: str = "") -> It
             inner = [(f"{path}[{index}]", x, y) for index, (x, y) in enumerate(zip(a, b))]
         elif isinstance(a, Record) and isinstance(b, Record):
             inner = [(path, getattr(a, f), getattr(b, f)) for f in ("maker", "args", "state", "items", "entries")]
-        elif a != b and (a == a or b == b):
+        elif _spelt_alike(a) != _spelt_alike(b) and (a == a or b == b):
             yield f"{path}: {_brief(a)} against {_brief(b)}"
         pending.extend(reversed(inner))

@@ -19,7 +19,9 @@ def in_torch(family, dtype, folder, start_up_step):
     model.save_pretrained(folder)
     model = models.from_pretrained(folder).float()
     logits = models.logits(model, BATCHES[0])
-    groups = [{"params": [p for p in model.parameters() if p.dim() == dim], "weight_decay": 0.1 * (dim - 1)} for dim in (2, 1)]
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() == dim], "weight_decay": 0.1 * (dim - 1)} for dim in (2, 1)
+    ]
     optimizer, losses = torch.optim.AdamW(groups, lr=LR, betas=(0.9, 0.95)), []
     if start_up_step:
         for group in optimizer.param_groups:
@@ -58,6 +60,5 @@ def test_an_import_gives_the_logits_and_follows_torch(family, dtype, stage, tole
     logits, losses = once(in_torch, family, dtype, folder / "model", stage == 0)
     result = once(megatron_ext.import_model, folder / "model", folder / "out", tp=2, pp=2, zero_stage=stage)
     found = job(4, fine_tune, result, family)[0]
-    print("GAP", family, [round(a - b, 5) for a, b in zip(found[1], losses)], losses)
     torch.testing.assert_close(found[0], logits, atol=1e-4, rtol=0)
     assert found[1] == pytest.approx(losses, abs=tolerance)

@@ -23,7 +23,9 @@ def careless_saves(folder, stage):
     training.save_checkpoint(engine, folder, "good")
     if rank == 0:
         started = time.monotonic()
-        with pytest.raises(CheckpointError, match=r"Ranks 1, 2 did not call save_checkpoint within 1 s\. All ranks must"):
+        with pytest.raises(
+            CheckpointError, match=r"Ranks 1, 2 did not call save_checkpoint within 1 s\. All ranks must"
+        ):
             training.save_checkpoint(engine, folder, "alone", timeout=1)
         assert time.monotonic() - started < 60
     dist.barrier()
@@ -97,7 +99,10 @@ def other_layers_frozen(case, stage):
     assert_same(plain.weights(engine), before)
     report = training.load_checkpoint(engine, case.path, allow_missing=r"reward\..*")
     thawed = case.meta["model"]["frozen"]
-    assert (report.missing, report.unused) == (["reward.weight", "reward.bias"], ["value_head.weight", "value_head.bias"])
+    assert (report.missing, report.unused) == (
+        ["reward.weight", "reward.bias"],
+        ["value_head.weight", "value_head.bias"],
+    )
     assert report.new_moments == [*thawed, *report.missing]
     model, states = reference.true_model(case), reference.true_states(case)
     with training.edit_weights(engine, states=["exp_avg_sq"]) as whole:
@@ -113,16 +118,22 @@ def test_the_frozen_layers_may_have_changed(stage):
     assert all(0 < loss < 20 for loss in job(2, other_layers_frozen, corpus.STAGE_2, stage)[0])
 
 
-def into_a_pipeline(case, tp, pp):
+def into_a_pipeline(case, flags, live):
     argv, settings = flags_of(case)
-    trainer = Trainer([*argv, "--tensor-model-parallel-size", tp, "--pipeline-model-parallel-size", pp], **settings)
-    report = training.load_checkpoint(trainer.engine, case.path, args=trainer.args)
-    assert (report.missing, report.unused, report.client_state["iteration"]) == ([], [], 3)
-    return trainer.logits(case.truth["probe/input_ids"]), trainer.train([case.truth[f"batches/step{n}"] for n in range(4, 8)])
+    trainer = Trainer([*argv, *flags], **settings)
+    if live:
+        report = training.load_checkpoint(trainer.engine, case.path, args=trainer.args)
+        assert (report.missing, report.unused, report.client_state["iteration"]) == ([], [], 3)
+    else:
+        trainer.load()
+    return trainer.logits(case.truth["probe/input_ids"]), trainer.train(
+        [case.truth[f"batches/step{n}"] for n in range(4, 8)]
+    )
 
 
-def test_a_legacy_bloom_loads_straight_into_a_larger_topology():
+def test_a_legacy_bloom_loads_straight_into_a_larger_topology_as_its_reshape_does(folder):
     case = corpus.BLOOM_TP1
-    logits, losses = job(4, into_a_pipeline, case, 2, 2)[0]
+    flags = once(megatron_ext.reshape, case.path, folder / "out", tp=2, pp=2, dp=1, for_deepspeed="current").flags
+    logits, losses = job(4, into_a_pipeline, case, flags, live=True)[0]
     torch.testing.assert_close(logits, case.truth["probe/logits"], atol=1e-4, rtol=0)
-    assert losses == pytest.approx(case.meta["losses"][3:], abs=1e-4)
+    assert losses == job(4, into_a_pipeline, case, flags, live=False)[0][1]

@@ -64,7 +64,11 @@ def test_an_edit_shows_at_once_and_survives_a_step_and_a_reload(stage, precision
 def snapshot(engine):
     with training.edit_weights(engine, states=["exp_avg", "exp_avg_sq"]) as whole:
         states = {(name, state): t for state, own in whole.states.items() for name, t in own.items()}
-        return states | {(name, "fp32"): t for name, t in whole.items()} | {(n, "weight"): t for n, t in plain.weights(engine).items()}
+        return (
+            states
+            | {(name, "fp32"): t for name, t in whole.items()}
+            | {(n, "weight"): t for n, t in plain.weights(engine).items()}
+        )
 
 
 def every_way(folder, stage):
@@ -81,12 +85,12 @@ def every_way(folder, stage):
 
     def double(name, tensor, exp_avg):
         seen.append(name)
-        exp_avg.fill_(0.25)
+        exp_avg.fill_(1e-4)
         return 2 * tensor
 
     training.map_weights(engine, double, r"blocks\.0\.fc1\.w.*", states=["exp_avg"])
     assert seen == [FC1]
-    expect(FC1, 2 * expected[FC1, "fp32"], exp_avg=torch.full((19, 13), 0.25))
+    expect(FC1, 2 * expected[FC1, "fp32"], exp_avg=torch.full((19, 13), 1e-4))
 
     with training.edit_weights(engine, "value_head.bias") as whole:  # each rank draws another value
         whole["value_head.bias"] = torch.full((2,), 1.0 + dist.get_rank())
@@ -96,14 +100,23 @@ def every_way(folder, stage):
     assert training.load_state_dict(engine, given, rename_prefix={"policy.": ""}) == ["frozen_head.0.bias"]
     expect("frozen_head.0.bias", torch.arange(13.0))
 
-    with pytest.raises(ZeroDivisionError if dist.get_rank() == 1 else CheckpointError), training.edit_weights(engine) as whole:
+    with (
+        pytest.raises(ZeroDivisionError if dist.get_rank() == 1 else CheckpointError),
+        training.edit_weights(engine) as whole,
+    ):
         whole[FC1].zero_()
         whole[FC1] += 1 // (dist.get_rank() - 1)
     with pytest.raises((ZeroDivisionError, CheckpointError)):
         training.map_weights(engine, lambda name, t: t * (1 // (name != "value_head.bias" or dist.get_rank() != 0)) + 1)
-    with pytest.raises(CheckpointError, match=r"blocks\.7"), training.edit_weights(engine, [FC1, "blocks.7.fc1.weight"]):
+    with (
+        pytest.raises(CheckpointError, match=r"blocks\.7"),
+        training.edit_weights(engine, [FC1, "blocks.7.fc1.weight"]),
+    ):
         pass
-    with pytest.raises(CheckpointError, match="different tensors"), training.edit_weights(engine, EDITED[dist.get_rank()]):
+    with (
+        pytest.raises(CheckpointError, match="different tensors"),
+        training.edit_weights(engine, EDITED[dist.get_rank()]),
+    ):
         pass
     for wrong, cause in (({"nothing": torch.ones(1)}, "has no nothing"), ({FC1: torch.ones(13, 19)}, r"\[13, 19\]")):
         with pytest.raises(CheckpointError, match=cause):
@@ -113,9 +126,15 @@ def every_way(folder, stage):
     other = plain.Model().state_dict()
     training.load_state_dict(engine, other if dist.get_rank() == 0 else None)
     gathered = training.gather_state_dict(engine)
-    path, half = training.save_model(engine, folder), training.save_model(engine, folder / "half.safetensors", dtype=torch.float16)
+    path, half = (
+        training.save_model(engine, folder),
+        training.save_model(engine, folder / "half.safetensors", dtype=torch.float16),
+    )
     if dist.get_rank() == 0:
-        kept = {n: t.to(expected[n, "weight"].dtype).to(t.dtype) if "frozen" in n or "table" in n else t for n, t in other.items()}
+        kept = {
+            n: t.to(expected[n, "weight"].dtype).to(t.dtype) if "frozen" in n or "table" in n else t
+            for n, t in other.items()
+        }
         assert_same(gathered, kept)
         assert_same(load_file(path), kept)
         assert_same(load_file(half), {n: t.half() if t.is_floating_point() else t for n, t in kept.items()})
@@ -138,7 +157,11 @@ def started(case, *flags):
 
 def edit_a_pipeline(case, folder):
     trainer = started(case, "--load", case.path).load()
-    args = vars(trainer.args) | {"checkpoint_version": 3.0} | ({"ds_sequence_parallel_fpdt": False} if trainer.args.blocked else {})
+    args = (
+        vars(trainer.args)
+        | {"checkpoint_version": 3.0}
+        | ({"ds_sequence_parallel_fpdt": False} if trainer.args.blocked else {})
+    )
     expected = reference.true_model(case)
     path = training.save_model(trainer.engine, folder, args=args)
     assert_same(load_file(path), expected)
@@ -148,7 +171,7 @@ def edit_a_pipeline(case, folder):
             expected[name] = tensor.clone()
     logits = trainer.logits(case.truth["probe/input_ids"])  # which also compares masters and weights
     assert logits[..., ::3].abs().max() == 0 < logits[..., 1::3].abs().min()
-    tag = training.save_checkpoint(trainer.engine, folder / "save")
+    tag = training.save_checkpoint(trainer.engine, folder / "save", client_state=trainer.client_state)
     assert megatron_ext.verify(tag).problems == []
     assert_same({name: torch.tensor(array) for name, array in megatron_ext.open_checkpoint(tag).items()}, expected)
     return trainer.train([case.truth["batches/step4"]])

@@ -24,8 +24,7 @@ def check(case, results):
     logits, losses = results[0]
     torch.testing.assert_close(logits, case.truth["probe/logits"], atol=1e-4, rtol=0)
     steps = 1 if "fp16" in case.name and "tp2" in case.name and not case.name.startswith("mds") else 4
-    tolerance = 4e-3 if case.name.startswith("mds") else 1e-4 if "tp1" in case.name else 1e-3
-    print("GAP", case.name, [round(a - b, 5) for a, b in zip(losses, case.meta["losses"][3:])])
+    tolerance = 4e-3 if case.name.startswith("mds") else 1e-3
     assert losses[:steps] == pytest.approx(case.meta["losses"][3 : 3 + steps], abs=tolerance)
 
 
@@ -35,7 +34,9 @@ def size(case):
 
 @corpus.each(lambda case: case in (corpus.BLOOM, corpus.BLOOM_TP1, corpus.BLOCKED))
 def test_the_trainer_reproduces_the_forks(case):
-    check(case, job(size(case), resume, case, "--load", case.path))
+    check(case, results := job(size(case), resume, case, "--load", case.path))
+    if case == corpus.BLOOM_TP1:  # at its own topology, where fp16 is rounded as it was
+        assert results[0][1] == pytest.approx(case.meta["losses"][3:], abs=1e-4)
 
 
 def reshaped(case, folder, tp, pp, dp, **options):

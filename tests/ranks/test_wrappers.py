@@ -31,7 +31,9 @@ def with_trainer(folder, seed, resume=None):
     )
     torch.manual_seed(seed)
     settings = transformers.AutoConfig.for_model("llama", **models.SETTINGS["llama"], vocab_size=37)
-    trainer = transformers.Trainer(transformers.AutoModelForCausalLM.from_config(settings), arguments, train_dataset=ONE_BATCH)
+    trainer = transformers.Trainer(
+        transformers.AutoModelForCausalLM.from_config(settings), arguments, train_dataset=ONE_BATCH
+    )
     trainer.train(resume_from_checkpoint=resume)
     assert trainer.is_deepspeed_enabled
     return [(entry["loss"], entry["learning_rate"]) for entry in trainer.state.log_history if "loss" in entry]
@@ -42,9 +44,19 @@ def test_the_trainer_resumes_on_more_processes(folder):
     once(megatron_ext.reshape, folder / "first/checkpoint-3", folder / "checkpoint-3", dp=3)
     assert (folder / "checkpoint-3/rng_state_2.pth").exists()
     found = job(3, with_trainer, folder / "second", 1, str(folder / "checkpoint-3"))[0]
-    print("GAP", found, expected)
     assert [lr for _, lr in found] == [lr for _, lr in expected]
     assert [loss for loss, _ in found] == pytest.approx([loss for loss, _ in expected], abs=plain.ACROSS_SIZES["bf16"])
+
+
+@pytest.fixture
+def lightning_on_cpu(monkeypatch):
+    """Lightning refuses DeepSpeed without CUDA, though nothing else in its strategy needs it."""
+    from lightning import fabric, pytorch
+
+    for package in (fabric, pytorch):
+        monkeypatch.setattr(package.strategies.deepspeed, "CUDAAccelerator", package.accelerators.CPUAccelerator)
+        numbered = staticmethod(lambda count: [torch.device("cpu", index) for index in range(count)])
+        monkeypatch.setattr(package.accelerators.CPUAccelerator, "get_parallel_devices", numbered)
 
 
 def with_lightning(folder, seed, stage, resume=None):
@@ -76,7 +88,7 @@ def with_lightning(folder, seed, stage, resume=None):
     return losses
 
 
-def test_lightning_resumes_on_more_processes(folder):
+def test_lightning_resumes_on_more_processes(folder, lightning_on_cpu):
     expected = job(2, with_lightning, folder / "first", 0, 3)[0]
     once(megatron_ext.reshape, folder / "first/step=3.ckpt", folder / "new.ckpt", dp=3)
     found = job(3, with_lightning, folder / "second", 1, 3, folder / "new.ckpt")[0]
@@ -86,7 +98,9 @@ def test_lightning_resumes_on_more_processes(folder):
 def with_accelerate(folder):
     import accelerate
 
-    accelerator = accelerate.Accelerator(deepspeed_plugin=accelerate.DeepSpeedPlugin(hf_ds_config=plain.config(3, "bf16")))
+    accelerator = accelerate.Accelerator(
+        deepspeed_plugin=accelerate.DeepSpeedPlugin(hf_ds_config=plain.config(3, "bf16"))
+    )
     module = plain.Model()
     model, _ = accelerator.prepare(module, plain.adam(module))
     accelerator.backward(model(plain.own_batch(0)))
@@ -106,7 +120,7 @@ def example(name, folder):
     runpy.run_path(corpus.REPOSITORY / "examples" / f"{name}.py")["main"](str(folder))
 
 
-def test_the_pruning_example(folder):
+def test_the_pruning_example(folder, lightning_on_cpu):
     job(2, example, "prune_in_fabric", folder)
     model = load_file(folder / "model.safetensors")
     assert {name: round(float((t == 0).float().mean()), 1) for name, t in model.items()} == {
@@ -117,4 +131,6 @@ def test_the_pruning_example(folder):
 
 def test_the_value_head_example(folder, capsys):
     job(2, example, "resume_with_value_head", folder)
-    assert "Resumed step 3: 4 tensors loaded, new: value_head.weight, value_head.bias" in once(lambda: capsys.readouterr().out)
+    assert "Resumed step 3: 4 tensors loaded, new: value_head.weight, value_head.bias" in once(
+        lambda: capsys.readouterr().out
+    )

@@ -117,7 +117,9 @@ def resume_old(case, folder):
 
     def optimizer(model):
         named = dict(model.named_parameters())
-        return FusedAdam([{"params": [named[n] for n in own], "weight_decay": 0.1} for own in groups], betas=(0.9, 0.95))
+        return FusedAdam(
+            [{"params": [named[n] for n in own], "weight_decay": 0.1} for own in groups], betas=(0.9, 0.95)
+        )
 
     engine = plain.start(case.meta["zero_stage"], "fp16", seed=1, optimizer=optimizer)
     engine.load_checkpoint(folder)
@@ -138,7 +140,10 @@ def continue_in_torch(case):
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     optimizer = torch.optim.AdamW(trained.values(), betas=(0.9, 0.95), weight_decay=0.1)
     for name, parameter in trained.items():
-        optimizer.state[parameter] = {"step": torch.tensor(4.0), **{s: states[name, s].clone() for s in ("exp_avg", "exp_avg_sq")}}
+        optimizer.state[parameter] = {
+            "step": torch.tensor(4.0),
+            **{s: states[name, s].clone() for s in ("exp_avg", "exp_avg_sq")},
+        }
     return plain.train_in_torch(model, optimizer, range(3, 7))
 
 

@@ -1,6 +1,7 @@
 """Runs megatron-ckpt and the scripts as a user does: in a process of their own."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,12 @@ BIN = Path(sys.executable).parent
 ENVIRONMENT = {key: value for key, value in os.environ.items() if not key.startswith(("PMI_", "MPI_LOCAL"))}
 ENVIRONMENT["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
 COMMAND = [sys.executable, "-m", "megatron_ext"]
+HALTING = [sys.executable, str(Path(__file__).with_name("halting.py"))]
+
+
+def tallies(output):
+    """What halting.py reports: each rank's changes and bytes."""
+    return [tuple(map(int, found)) for found in re.findall(r"made (\d+) changes and wrote (\d+) bytes", output)]
 
 
 def run(*words, status=0, env=None, timeout=600, **options):

@@ -314,6 +314,7 @@ class Trainer:
             options = {"load_optimizer_states": False, "load_lr_scheduler_states": False, "load_module_only": True}
         path, state = self.engine.load_checkpoint(args.load, **options)
         assert path
+        self.client_state = {key: state[key] for key in ("args", "checkpoint_version") if key in state}
         if not args.universal_checkpoint:
             saved = vars(state["args"])
             assert (saved["tensor_model_parallel_size"], saved["pipeline_model_parallel_size"]) == (args.tp, args.pp)

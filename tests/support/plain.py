@@ -61,7 +61,9 @@ def batch(step):
 
 def adam(model, lr=0.01, decay=0.1):
     trained = [p for p in model.parameters() if p.requires_grad]
-    matrices, vectors = ([p for p in trained if (len(getattr(p, "ds_shape", p.shape)) > 1) == wide] for wide in (True, False))
+    matrices, vectors = (
+        [p for p in trained if (len(getattr(p, "ds_shape", p.shape)) > 1) == wide] for wide in (True, False)
+    )
     groups = [{"params": matrices, "weight_decay": decay}, {"params": vectors, "weight_decay": 0.0}]
     return torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.95))
 
@@ -87,7 +89,9 @@ def start(stage, precision="bf16", seed=0, model=Model, optimizer=adam, schedule
     if scheduler:
         warm_up = {"warmup_min_lr": 0.005, "warmup_max_lr": 0.01, "warmup_num_steps": 10}
         settings["scheduler"] = {"type": "WarmupLR", "params": warm_up}
-    return deepspeed.initialize(model=module, optimizer=optimizer(module), config=config(stage, precision, **settings))[0]
+    return deepspeed.initialize(model=module, optimizer=optimizer(module), config=config(stage, precision, **settings))[
+        0
+    ]
 
 
 def own_batch(step):

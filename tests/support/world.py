@@ -122,6 +122,7 @@ def job(size, function, *args, **options):
         dist.distributed_c10d.default_pg_timeout = timedelta(seconds=120)
         dist.init_process_group("gloo", f"file://{folder}/store", rank=COMM.rank, world_size=size)
         deepspeed.init_distributed("gloo")
+        os.environ.update(TORCHELASTIC_RUN_ID="test", GROUP_RANK="0")  # or Lightning would ask MPI for the ranks
         return function(*args, **options)
 
     try:

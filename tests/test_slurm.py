@@ -1,0 +1,113 @@
+"""The scripts in slurm/, under real sbatch on the two nodes that .ci/slurm starts."""
+
+import os
+import re
+import shlex
+import time
+
+import pytest
+
+import megatron_ext
+from support import corpus
+from support.command import ENVIRONMENT, HALTING, run, tallies
+
+pytestmark = pytest.mark.skipif(not os.environ.get("TEST_SLURM"), reason="no test cluster: run under .ci/slurm")
+SCRIPTS = corpus.REPOSITORY / "slurm"
+DEGREES = ("--tp", 4, "--pp", 3, "--dp", 2)
+
+
+@pytest.fixture
+def submit(tmp_path):
+    """Runs a command in tmp_path, with halting.py as megatron-ckpt. Gives the last job's number."""
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/megatron-ckpt").write_text(f'#!/bin/sh\nexec {shlex.join(HALTING)} "$@"\n')
+    (tmp_path / "bin/megatron-ckpt").chmod(0o755)
+
+    def start(*words, **env):
+        done = run(*words, cwd=tmp_path, env={"PATH": f"{tmp_path}/bin:{ENVIRONMENT['PATH']}", **env})
+        return re.findall(r"\d+", done.stdout)[-1]
+
+    return start
+
+
+def until(condition):
+    deadline = time.monotonic() + 240
+    while not (found := condition()):
+        assert time.monotonic() < deadline, run("squeue", "--states=all").stdout
+        time.sleep(0.3)
+    return found
+
+
+def state(job):
+    return run("squeue", "--states=all", "--noheader", "--format=%T", "--jobs", job).stdout.strip()
+
+
+def ending(job):
+    return until(lambda: (now := state(job)) in ("COMPLETED", "FAILED", "CANCELLED") and now)
+
+
+def log(folder):
+    return "".join(path.read_text() for path in sorted(folder.glob("slurm-*.out")))
+
+
+def check(folder):
+    megatron_ext.reshape(corpus.BLOOM.path, folder / "alone", tp=4, pp=3, dp=2)
+    assert corpus.contents(folder / "out") == corpus.contents(folder / "alone")
+    assert list(folder.glob(".*")) == []
+
+
+@pytest.mark.parametrize(("script", "nodes"), [("reshape", 1), ("reshape_multinode", 2)])
+def test_a_reshape_job(script, nodes, submit, tmp_path):
+    job = submit("sbatch", "--nodes", nodes, SCRIPTS / f"{script}.sbatch", corpus.BLOOM.path, "out", *DEGREES)
+    assert ending(job) == "COMPLETED", log(tmp_path)
+    assert [nbytes > 0 for _, nbytes in tallies(log(tmp_path))] == [True] * nodes
+    check(tmp_path)
+
+
+@pytest.mark.parametrize(("tp", "outcome"), [(4, "COMPLETED"), (3, "CANCELLED")])
+def test_training_starts_only_after_a_good_reshape(tp, outcome, submit, tmp_path):
+    (tmp_path / "train.sbatch").write_text("#!/bin/sh\ncp out/latest trained\n")
+    job = submit(
+        SCRIPTS / "reshape_then_train.sh",
+        "train.sbatch",
+        corpus.BLOOM.path,
+        "out",
+        "--tp",
+        tp,
+        RESHAPE_OPTIONS="--nodes=2",
+    )
+    assert ending(job) == outcome, log(tmp_path)
+    assert (tmp_path / "trained").exists() == (tp == 4)
+
+
+def test_a_job_requeues_itself_and_continues(submit, tmp_path):
+    words = ("sbatch", "--nodes", 2, SCRIPTS / "reshape_requeue.sbatch", corpus.BLOOM.path, "out", *DEGREES)
+    job = submit(*words, HALT_AT=60, HALT_BY="wait", HALT_RANK=1, HALT_FOR=8)
+    until(lambda: "waiting" in log(tmp_path))
+    run("scancel", "--batch", "--signal=USR1", job)  # what SLURM sends before the time limit
+    until(lambda: state(job) == "PENDING")
+    assert not (tmp_path / "out").exists()
+    run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    assert ending(job) == "COMPLETED", log(tmp_path)
+    check(tmp_path)
+    assert (
+        sum(nbytes for _, nbytes in tallies(log(tmp_path))[-2:])
+        < sum(map(len, corpus.contents(tmp_path / "out").values())) / 2
+    )
+
+
+def test_the_four_step_job(submit, tmp_path):
+    """With the offline form of step 2. tests/ranks has the trainer's part."""
+    (tmp_path / "resave.sh").write_text('megatron-ckpt reshape "$1" "$2" --for-deepspeed current\n')
+    (tmp_path / "train.sh").write_text('cp "$1/latest_universal" trained\n')
+    scripts = ("work", "resave.sh", "train.sh", "--target_tp", 1, "--target_pp", 1, "--target_dp", 1)
+    job = submit(
+        "sbatch",
+        SCRIPTS / "four_steps.sbatch",
+        corpus.BLOOM.path,
+        *scripts,
+        TOOLS=corpus.REPOSITORY / "tools/checkpoint",
+    )
+    assert ending(job) == "COMPLETED", log(tmp_path)
+    assert (tmp_path / "trained").read_text() == "global_step3"
+    assert megatron_ext.diff(corpus.BLOOM.path, tmp_path / "work/universal").differences == []
