@@ -26,7 +26,8 @@ def test_mutated_files_are_refused_or_read_within_bounds(name):
         for _ in range(draw.choice([1, 1, 2, 6])):
             at, other = draw.randrange(len(data) + 1), draw.randrange(len(seed))
             pieces = [draw.randbytes(1), b"\xff" * 4, b"\0", b"9" * 3, b"", seed[other : other + draw.randrange(24)]]
-            data[at : at + draw.choice([len(piece := draw.choice(pieces)), 1])] = piece
+            piece = draw.choice(pieces)
+            data[at : at + draw.choice([len(piece), 1])] = piece
         target(bytes(data))
 
 

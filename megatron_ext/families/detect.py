@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from megatron_ext import limits
+from megatron_ext.errors import DamagedError
 from megatron_ext.families import naming
 from megatron_ext.families.megatron import BIGSCIENCE, DEEPSPEEDAI, NEOX, Model
 
@@ -15,7 +16,10 @@ _BLOCK_KEY = re.compile(r"(self_)?attention\.dense\.weight")
 
 def _layer_count(args: Mapping[str, Any], found: int) -> int:
     recorded = args.get("num_layers")
-    return recorded if type(recorded) is int and 0 < recorded <= limits.LAYERS else min(found, limits.LAYERS)
+    count = recorded if type(recorded) is int and recorded > 0 else found
+    if count > limits.LAYERS:
+        raise DamagedError(f"A model of {count} layers is over the limit of {limits.LAYERS}. Check its model files.")
+    return count
 
 
 def from_layers(layers: Mapping[int, Collection[str]], args: Mapping[str, Any]) -> Model | None:

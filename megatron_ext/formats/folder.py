@@ -11,7 +11,7 @@ from megatron_ext import limits
 from megatron_ext.containers.files import RESTORE, read_small
 from megatron_ext.errors import CheckpointError, DamagedError, some
 
-_N = r"(\d{1,6})"
+_N = r"(\d+)"
 _PATTERNS = {
     "models": rf"mp_rank_{_N}_model_states\.pt",
     "stage3_models": rf"zero_pp_rank_{_N}_mp_rank_{_N}_model_states\.pt",

@@ -17,7 +17,7 @@ from megatron_ext.formats.folder import Location
 from megatron_ext.formats.modules import Modules, StateDict, views_of
 from megatron_ext.formats.side_files import MODEL_FILES
 from megatron_ext.placement import WHOLE, Opaque, Placement
-from megatron_ext.planner.plan import Plan, check_name
+from megatron_ext.planner.plan import Plan
 from megatron_ext.release import Release
 from megatron_ext.tensors import Stored, Tensor, Value
 
@@ -52,8 +52,8 @@ def shard_files(path: Path) -> tuple[list[Path], dict[str, str]]:
     homes = read_json(path).get("weight_map")
     if not isinstance(homes, dict) or not homes or not all(isinstance(name, str) for name in homes.values()):
         raise DamagedError(f"{path} has no weight_map. Download it again.")
-    for name in homes.values():
-        check_name(name)
+    if outside := [name for name in homes.values() if "/" in name or name == ".." or not name.isprintable()]:
+        raise DamagedError(f"The index {path} names {outside[0]!r}, which is no file beside it. Download it again.")
     return [*(path.parent / name for name in dict.fromkeys(homes.values())), path], homes
 
 

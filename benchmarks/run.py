@@ -1,0 +1,163 @@
+"""Times megatron-ckpt beside cp -r and DeepSpeed's own scripts, and prints tables. docs/benchmarks.md has the method.
+
+This process imports nothing large, because a child's peak memory starts from its parent's.
+"""
+
+from __future__ import annotations
+
+import argparse
+import compileall
+import importlib.util
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+Command = Sequence[object]
+OURS = (sys.executable, "-m", "megatron_ext")
+GROW = ("--tp", 4, "--pp", 4, "--dp", 2)
+ENVIRONMENT = {**os.environ, "DS_ACCELERATOR": "cpu"}
+
+
+def installed(package: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        sys.exit(f"The benchmark needs {package}. Install tests/requirements.txt.")
+    return Path(spec.origin).parent
+
+
+def measure(command: Command) -> tuple[float, float]:
+    """Seconds, and the MB of its largest process."""
+    started = time.perf_counter()
+    words = list(map(str, command))
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=ENVIRONMENT) as child:
+        assert child.stdout
+        output = child.stdout.read()
+        _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(words)} failed:\n{output.decode()[-3000:]}")
+    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
+
+
+def files(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def evict(folder: Path) -> None:
+    for path in files(folder):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def warm(folder: Path) -> None:
+    buffer = bytearray(1 << 20)
+    for path in files(folder):
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+class Bench:
+    def __init__(self, work: Path, rounds: int) -> None:
+        self.work, self.out, self.rounds = work, work / "out", rounds
+
+    def source(self, model: str, sparse: bool = False) -> Path:
+        save = self.work / f"{model}{'-sparse' * sparse}"
+        if not (save / "latest").exists():
+            shutil.rmtree(save, ignore_errors=True)
+            measure([sys.executable, Path(__file__).with_name("generate.py"), model, save, *["--sparse"] * sparse])
+        return save / (save / "latest").read_text()
+
+    def table(
+        self, title: str, source: Path, commands: dict[str, Command], prepare: Callable[[Path], None] = warm
+    ) -> None:
+        """The commands take turns, so that a busy spell of the machine hits them all. The first is the yardstick."""
+        results: dict[str, list[tuple[float, float]]] = {name: [] for name in commands}
+        for _ in range(self.rounds):
+            for name, command in commands.items():
+                shutil.rmtree(self.out, ignore_errors=True)
+                self.out.mkdir()
+                os.sync()
+                prepare(source)
+                results[name].append(measure(command))
+        shutil.rmtree(self.out)
+        size = sum(path.stat().st_size for path in files(source)) / 1e9
+        print(f"\n{title}: {size:,.2f} GB in {len(files(source))} files\n")
+        print("| Command | Median, s | Range, s | Of the first | Peak, MB |\n|---|--:|--:|--:|--:|")
+        yardstick = statistics.median(seconds for seconds, _ in next(iter(results.values())))
+        for name, own in results.items():
+            times, peaks = zip(*own)
+            middle = statistics.median(times)
+            cells = (f"{middle:.2f}", f"{min(times):.2f}-{max(times):.2f}", f"{middle / yardstick:.2f}")
+            print(f"| {name} | {' | '.join(cells)} | {max(peaks):.0f} |", flush=True)
+
+    def ours(self, command: str, source: Path, *flags: object) -> Command:
+        return [*OURS, command, source, self.out / "result", *flags]
+
+    def copy(self) -> None:
+        source = self.source("400m")
+        commands = {
+            "cp -r": ["cp", "-r", "--reflink=never", source, self.out],
+            "reshape": self.ours("reshape", source, *GROW, "--no-fsync"),
+            "reshape --no-check-crc": self.ours("reshape", source, *GROW, "--no-fsync", "--no-check-crc"),
+            "to-universal": self.ours("to-universal", source, "--no-fsync"),
+        }
+        self.table("Warm cache, not synced", source, commands)
+
+    def synced(self) -> None:
+        source = self.source("400m")
+        commands = {
+            "cp -r, sync": ["sh", "-c", 'cp -r --reflink=never "$0" "$1" && sync', source, self.out],
+            "reshape": self.ours("reshape", source, *GROW),
+            "to-universal": self.ours("to-universal", source),
+        }
+        self.table("Warm cache, synced", source, commands)
+        self.table("Cold cache, synced", source, commands, evict)
+
+    def universal(self) -> None:
+        source, script = self.source("400m"), installed("deepspeed") / "checkpoint/ds_to_universal.py"
+        commands = {
+            "to-universal": self.ours("to-universal", source, "--no-fsync"),
+            "ds_to_universal": [sys.executable, script, "--input_folder", source, "--output_folder", self.out / "tag"],
+        }
+        self.table("Beside DeepSpeed, not synced", source, commands)
+
+    def export(self) -> None:
+        source, script = self.work / "stage-3", installed("deepspeed") / "utils/zero_to_fp32.py"
+        if not source.exists():
+            measure([*OURS, "reshape", self.source("400m"), source, "--tp", 1, "--pp", 1, "--zero-stage", 3])
+        commands = {
+            "export": self.ours("export", source, "--no-fsync"),
+            "zero_to_fp32": [sys.executable, script, source, self.out / "model", "--safe_serialization"],
+        }
+        self.table("Stage 3 to safetensors, not synced", source, commands)
+
+    def scaling(self) -> None:
+        """Synced, since the larger result fits no cache. The sources are sparse, so that the disk holds it."""
+        for model in ("400m", "4b"):
+            source = self.source(model, sparse=True)
+            self.table(f"{model}, sparse, synced", source, {"reshape": self.ours("reshape", source, *GROW)}, evict)
+
+    def bloom(self) -> None:
+        source = self.source("bloom-176b", sparse=True)
+        commands = {
+            "inspect": [*OURS, "inspect", source],
+            "reshape --dry-run": self.ours("reshape", source, "--tp", 8, "--pp", 24, "--dp", 4, "--dry-run"),
+        }
+        self.table("BLOOM-176B's shapes, sparse", source, commands, evict)
+
+
+if __name__ == "__main__":
+    parts = ("copy", "synced", "universal", "export", "bloom", "scaling")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path, help="a folder with 35 GB free, or 80 GB for scaling")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--rounds", type=int, default=5)
+    given = parser.parse_args()
+    compileall.compile_dir(installed("megatron_ext"), quiet=1)  # as pip does on installing
+    for part in given.only:
+        getattr(Bench(given.work.absolute(), given.rounds), part)()
