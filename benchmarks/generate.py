@@ -221,7 +221,7 @@ def _model_file(spec: Spec, groups: list[Shapes]) -> dict[str, Any]:
         "global_steps": 1000,
         "dp_world_size": spec.dp,
         "mp_world_size": spec.tp * spec.pp,
-        "ds_config": None,
+        "ds_config": {"bf16": {"enabled": True}, "zero_optimization": {"stage": args["zero_stage"]}},
         "ds_version": _version(spec),
         "args": instance("argparse", "Namespace", args),
         "checkpoint_version": 3.0,

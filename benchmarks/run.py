@@ -127,9 +127,10 @@ class Bench:
         self.table("Beside DeepSpeed, not synced", source, commands)
 
     def export(self) -> None:
-        source, script = self.work / "stage-3", installed("deepspeed") / "utils/zero_to_fp32.py"
+        source = self.work / "stage-3"
         if not source.exists():
             measure([*OURS, "reshape", self.source("400m"), source, "--tp", 1, "--pp", 1, "--zero-stage", 3])
+        script = shutil.copy(installed("deepspeed") / "utils/zero_to_fp32.py", source)  # where DeepSpeed puts it
         commands = {
             "export": self.ours("export", source, "--no-fsync"),
             "zero_to_fp32": [sys.executable, script, source, self.out / "model", "--safe_serialization"],

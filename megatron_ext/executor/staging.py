@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -55,11 +56,11 @@ class Staging:
     fsync: bool
     locks: ExitStack = field(default_factory=ExitStack)
 
-    @property
+    @cached_property
     def root(self) -> Path:
         return self.target.with_name(f".{self.target.name}.partial")
 
-    @property
+    @cached_property
     def data(self) -> Path:
         return self.root / "data"
 
@@ -138,13 +139,15 @@ class Staging:
             folder.mkdir(parents=True, exist_ok=True)
         reserve = _reserves_quickly(self.data)
         for name, file in self.plan.files.items():
-            with open(self.data / name, "xb") as handle:
+            with open(os.path.join(self.data, name), "xb", buffering=0) as handle:
                 if reserve and file.nbytes > 1 << 20:
                     os.posix_fallocate(handle.fileno(), 0, file.nbytes)
-                handle.truncate(file.nbytes)
+                else:
+                    handle.truncate(file.nbytes)
 
     def folders(self) -> list[Path]:
-        return sorted({self.data / parent for name in self.plan.files for parent in Path(name).parents})
+        leaves = {os.path.dirname(name) for name in self.plan.files}
+        return sorted({self.data / folder for leaf in leaves for folder in (Path(leaf), *Path(leaf).parents)})
 
     def publish(self) -> None:
         """One rename, if it can be. Into a folder that is in use: old markers out first, new ones in last."""
