@@ -31,7 +31,8 @@ def test_inspect_tells_what_the_trainer_recorded():
 
 
 def test_the_offline_commands_import_no_training_stack(tmp_path):
-    code = "import sys; sys.modules.update(dict.fromkeys(sys.argv.pop(1).split())); from megatron_ext.cli.main import main; main()"
+    code = "import sys; sys.modules.update(dict.fromkeys(sys.argv.pop(1).split()))\n"
+    code += "from megatron_ext.cli.main import main; main()"
     barred = (sys.executable, "-c", code, "torch deepspeed transformers megatron apex safetensors mpi4py")
     assert "No differences" in run(*barred, "demo").stdout
     run(*barred, "export", corpus.LLAMA.path, tmp_path / "model", "--format", "hf")
@@ -166,7 +167,7 @@ def test_the_old_scripts_take_their_old_arguments(tmp_path):
 
 
 def test_a_checkpoints_own_averaging_patterns_are_honoured(tmp_path):
-    save, folder = corpus.DRIFTED.copy(tmp_path / "save")
+    _, folder = corpus.DRIFTED.copy(tmp_path / "save")
     for path in folder.glob("mp_rank_*"):
         with changing(path) as saved:
             patterns = [r".*norm\.(weight|bias)", r"\d+\.(weight|bias)", r".*(dense|4h_to_h)\.bias"]

@@ -89,7 +89,7 @@ def test_masters_equal_the_weights_and_moments_are_zero(tmp_path):
     command.script("hf_to_deepspeed", "--input", tmp_path / "model", "--output", tmp_path / "out", "--target_tp", 2)
     folder = corpus.tag_folder(tmp_path / "out")
     shards, weights = reference.zero_shards(folder, 2), reference.weight_shards(folder)
-    assert {key for key in shards} == {(name, state) for name in weights for state in ("fp32", "exp_avg", "exp_avg_sq")}
+    assert set(shards) == {(name, state) for name in weights for state in ("fp32", "exp_avg", "exp_avg_sq")}
     for (name, state), by_rank in shards.items():
         for rank, tensor in by_rank.items():
             assert reference.same(tensor, weights[name][rank].float() if state == "fp32" else torch.zeros_like(tensor))

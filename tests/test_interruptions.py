@@ -112,8 +112,8 @@ def test_a_disk_that_is_full_or_fills(whole, tmp_path):
         mount -t tmpfs -o size=4m none disk
         head -c 3500000 /dev/zero > disk/filler
         {command} 2> full.log; echo "exit $?"; ls -A disk; rm disk/filler
-        HALT_AT={whole["reshape"][1] // 2} HALT_BY=fill HALT_FILE=disk/filler {command} 2> fills.log; echo "exit $?"; ls disk
-        rm disk/filler
+        HALT_AT={whole["reshape"][1] // 2} HALT_BY=fill HALT_FILE=disk/filler {command} 2> fills.log
+        echo "exit $?"; ls disk; rm disk/filler
         {command} > last.log && cp -r disk kept
     """
     lines = run(*private, "sh", "-c", steps, cwd=tmp_path).stdout.splitlines()

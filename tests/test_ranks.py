@@ -1,4 +1,4 @@
-"""Starts the tests in tests/ranks under mpirun. To run some by hand: mpirun -n 12 pytest --with-mpi tests/ranks -k ..."""
+"""Starts the tests in tests/ranks under mpirun."""
 
 import sys
 
