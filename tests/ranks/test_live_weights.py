@@ -187,7 +187,8 @@ def mend_drift(case, save):
     gaps = {}
     for key, first in case.truth.items():
         if key.startswith("tp0/") and first.dim() == 1 and "query" not in key and "to_4h" not in key:
-            if gap := float((first.double() - case.truth[key.replace("tp0/", "tp1/")].double()).abs().max()):
+            gap = float((first.double() - case.truth[key.replace("tp0/", "tp1/")].double()).abs().max())
+            if gap:
                 gaps.setdefault(key.split("/")[1], {})[key.split("/")[2]] = gap
     assert gaps and training.measure_drift(trainer.engine, args=args) == gaps
     assert training.sync_replicas(trainer.engine, "average", args=args) == gaps
