@@ -41,7 +41,7 @@ class Architecture:
         for key in ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocabulary", "max_positions"):
             value = getattr(self, key)
             if type(value) is not int or not 0 < value <= (limits.LAYERS if key in ("layers", "heads") else 1 << 31):
-                raise CheckpointError(f"The model's {key} is given as {str(value)[:40]}. Check its configuration.")
+                raise CheckpointError(f"The model's {key} is {repr(value)[:40]}, not a count. Check its configuration.")
         for key in ("rotary_base", "rotary_fraction", "epsilon"):
             if type(getattr(self, key)) not in (int, float) or not 0 < getattr(self, key) < 1e30:
                 raise CheckpointError(f"The model's {key} is not a positive number. Check its configuration.")
