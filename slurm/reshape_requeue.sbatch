@@ -14,8 +14,8 @@ set -uo pipefail
 out_of_time() {
     scancel --signal=TERM "$SLURM_JOB_ID" # reaches the ranks, and not this script
     if wait "$step"; then exit 0; fi
-    scontrol requeue "$SLURM_JOB_ID"
-    exit 1 # no job that depends on this one may start yet
+    scontrol requeue "$SLURM_JOB_ID" && sleep 100 # SLURM ends this turn
+    exit 1
 }
 trap out_of_time USR1
 

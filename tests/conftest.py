@@ -17,3 +17,8 @@ def large_folder(tmp_path):
     """pytest would keep it after the run."""
     yield tmp_path
     shutil.rmtree(tmp_path)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that the others run beside them."""
+    items.sort(key=lambda item: item.path.name != "test_ranks.py")

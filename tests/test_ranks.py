@@ -2,15 +2,20 @@
 
 import sys
 
+import pytest
+
 from support.command import run
 from support.corpus import REPOSITORY
 
-RANKS = 12  # TP4 PP3
+FILES = sorted(path.name for path in REPOSITORY.glob("tests/ranks/test_*.py"))
 
 
-def test_real_deepspeed_jobs():
-    pytest = (sys.executable, "-m", "pytest", "--with-mpi", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/ranks")
+@pytest.mark.parametrize("name", FILES)
+def test_real_deepspeed_jobs(name):
+    """One launch for each file: every job leaves gloo threads behind, which slow the later ones."""
+    ranks, path = 12 if name == "test_pipeline.py" else 4, f"tests/ranks/{name}"
+    words = (sys.executable, "-m", "pytest", "--with-mpi", "-q", "--tb=short", "-p", "no:cacheprovider", path)
     silent = ("sh", "-c", 'exec "$@" > /dev/null 2>&1', "sh")  # every rank gets the same results
-    done = run("mpirun", "-n", 1, *pytest, ":", "-n", RANKS - 1, *silent, *pytest, cwd=REPOSITORY, timeout=3000)
+    done = run("mpirun", "-n", 1, *words, ":", "-n", ranks - 1, *silent, *words, cwd=REPOSITORY, timeout=3000)
     summary = done.stdout.splitlines()[-1]
     assert " passed" in summary and "skipped" not in summary

@@ -87,6 +87,7 @@ def test_a_job_requeues_itself_and_continues(submit, tmp_path):
     run("scancel", "--batch", "--signal=USR1", job)  # what SLURM sends before the time limit
     until(lambda: state(job) == "PENDING")
     assert not (tmp_path / "out").exists()
+    time.sleep(3)  # a node refuses a job that starts in the same second in which it was ended
     run("scontrol", "update", f"JobId={job}", "StartTime=now")
     assert ending(job) == "COMPLETED", log(tmp_path)
     check(tmp_path)

@@ -62,7 +62,9 @@ def _entries(checkpoint: Checkpoint, dtype: DType) -> dict[str, Entry]:
             cast_value(parameter.value(parameter.best), held if keeps else dtype, name), parameter.placement
         )
     order = checkpoint.modules.module.names if checkpoint.modules.module else []
-    found = ((name, checkpoint.aliases.get(name, name)) for name in dict.fromkeys([*order, *own, *checkpoint.aliases]))
+    listed = {checkpoint.aliases.get(name) for name in order}  # the optimizer may have another name for them
+    names = dict.fromkeys([*order, *(name for name in own if name not in listed), *checkpoint.aliases])
+    found = ((name, checkpoint.aliases.get(name, name)) for name in names)
     return {name: own[source] for name, source in found if source in own}
 
 

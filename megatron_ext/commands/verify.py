@@ -18,10 +18,10 @@ from megatron_ext.containers.checksums import Span, Spans
 from megatron_ext.containers.reader import Reader, Stamp, stamp
 from megatron_ext.containers.records import Storage, View, walk
 from megatron_ext.dtypes import is_float
-from megatron_ext.errors import DamagedError
+from megatron_ext.errors import DamagedError, some
 from megatron_ext.executor.resources import given_cpus
 from megatron_ext.executor.run import in_threads
-from megatron_ext.formats import folder, side_files, state_dict
+from megatron_ext.formats import folder, side_files, state_dict, steps
 from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Kind, Parameter
 from megatron_ext.geometry import Box
 from megatron_ext.tensors import Cast, cast
@@ -132,6 +132,9 @@ def verify(
                 problems.append(Problem("file", str(path), str(error)))
         source = reading.read(checkpoint, options)
         notes = _notes(source)
+        if late := steps.ahead(source):
+            text = f"The optimizer of {some(late, 3)} is at step {max(late.values())}, and the model files at "
+            problems.append(Problem("structure", next(iter(late)), f"{text}{source.run['global_steps']}."))
     except DamagedError as error:
         if all(str(error) != problem.message for problem in problems):
             problems.append(Problem("structure", str(checkpoint), str(error)))

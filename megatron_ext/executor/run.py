@@ -182,7 +182,7 @@ class _Run:
         def close_file(name: str) -> None:
             file, crcs = self.plan.files[name], []
             for byte_offset, storage in file.extents:
-                spans = covered.get((name, byte_offset), [Span(0, 0, 0)])
+                spans = covered.get((name, byte_offset), []) if storage.nbytes else [Span(0, 0, 0)]
                 if [span[:2] for span in spans] != [(0, storage.nbytes)]:
                     raise CheckpointError(f"{name} was not written exactly once at {byte_offset}. Run it again.")
                 crcs.append(spans[0].crc)

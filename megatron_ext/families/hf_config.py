@@ -46,7 +46,8 @@ def to_architecture(config: Mapping[str, Any], family: Family, strict: bool = Tr
     values = {key: allowed[0] for key, allowed in family.limits.items() if key in _FIELDS and len(allowed) == 1}
     values |= {name: config.get(key, default) for name, (key, default) in family.keys.items()}
     if values["positions"] == "rotary":
-        nested = {**{key: config[key] for key in _ROTARY if config.get(key)}, **(config.get("rope_parameters") or {})}
+        nested = {key: config[key] for key in _ROTARY if config.get(key)}
+        nested |= config.get("rope_scaling") or config.get("rope_parameters") or {}
         values |= {name: nested[key] for key, name in _ROTARY.items() if nested.get(key)}
     values["activation"] = ACTIVATIONS.get(values["activation"], values["activation"])
     values["kv_heads"] = values.get("kv_heads") or values["heads"]

@@ -88,6 +88,12 @@ GPT2 = Family(
     },
     trainer="deepspeedai",
     neutral={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
+    older_keys={
+        "hidden_size": "n_embd",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+        "max_position_embeddings": "n_positions",
+    },
     derived=r".*\.attn\.(masked_)?bias",
 )
 

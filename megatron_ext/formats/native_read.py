@@ -181,7 +181,7 @@ def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
         rank: weights.shape_lists(files[0].get("param_shapes") or (saves[rank][0].param_shapes if saves else None))
         for rank, files in ranks.states.items()
     }
-    names = {name for lists in recorded.values() for shapes in lists for name in shapes}
+    names = {n: shape for lists in reversed(recorded.values()) for shapes in lists for n, shape in shapes.items()}
     first = saves[0, 0][0] if saves else None
     zero_stage = config.stage(ranks, first.form if first else None, first.stage if first else None)
     found = weights.read(listing, ranks, names, zero_stage, hints)

@@ -15,7 +15,7 @@ from megatron_ext.errors import CheckpointError, DamagedError, some
 from megatron_ext.formats import folder, run_state
 from megatron_ext.formats.checkpoint import Hints, RankStates, Topology
 from megatron_ext.formats.folder import Listing
-from megatron_ext.release import Release
+from megatron_ext.release import CURRENT, Release
 
 CONFIGS = "configs"  # GPT-NeoX copies its YAML files there
 # They hold only what differs from its defaults. Without them, none of these may be assumed.
@@ -114,6 +114,18 @@ def _check_steps(loaded: dict[Path, dict[str, Any]]) -> None:
             raise DamagedError(f"The files are from different steps: {key} is {found}. Restore one whole save.")
 
 
+def _release(first: dict[str, Any], listing: Listing, hints: Hints, notes: list[str]) -> Release:
+    """The model file of an MoE leaves the version out."""
+    text = first.get("ds_version")
+    if text is None and "num_experts" in first:
+        others = [*listing.optimizers.values()][:1] or list(listing.folder.glob("zero/optimizer_state.pt"))
+        text = next((load_dict(path, hints).get("ds_version") for path in others), None)
+        if text is None and "data_sampler" in first:  # from 0.8.0
+            text = CURRENT
+            notes.append(f"The DeepSpeed release is not recorded. It is taken to be {text}; see --for-deepspeed.")
+    return Release.recorded(text)
+
+
 def read(listing: Listing, hints: Hints) -> Ranks:
     stage3 = not listing.models and bool(listing.stage3_models)
     paths: dict[tuple[int, ...], Path] = (
@@ -149,5 +161,5 @@ def read(listing: Listing, hints: Hints) -> Ranks:
         states.setdefault(divmod(m, tp), []).append(state)
         loaded[paths[d, m]] = state
     _check_steps(loaded)
-    release = Release.recorded(first.get("ds_version"))
+    release = _release(first, listing, hints, notes)
     return Ranks(states, Topology(tp, mp // tp, dp), release, _arguments(first, listing, release, hints), stage3, notes)

@@ -72,14 +72,19 @@ def _rng_files(plan: Plan, paths: list[Path], ranks: int) -> None:
 
 
 def copy_tag_folder(plan: Plan, checkpoint: Checkpoint, prefix: str) -> None:
-    """GPT-NeoX's configs get the new degrees, since its own tools read them there."""
+    """GPT-NeoX's configs get the new degrees and padding, since its own tools read them there."""
     root, topology = checkpoint.location.folder, checkpoint.topology
+    numbers = {"model_parallel_size": topology.tp, "pipe_parallel_size": topology.pp}
+    numbers |= {
+        key: checkpoint.args[key] for key in ["make_vocab_size_divisible_by"] if type(checkpoint.args.get(key)) is int
+    }
     for path in in_tag_folder(checkpoint.location):
         name = prefix + path.relative_to(root).as_posix()
         if path.parent == root / CONFIGS and path.suffix in (".yml", ".yaml", ".json"):
             text = read_small(path)
-            for key, degree in ((b"model", topology.tp), (b"pipe", topology.pp)):
-                text = re.sub(rb"\b(%s[-_]parallel[-_]size[\"']?\s*:\s*)[1-9]\d*" % key, rb"\g<1>%d" % degree, text)
+            for key, number in numbers.items():
+                pattern = rb"\b(%s[\"']?\s*:\s*)[1-9]\d*" % key.replace("_", "[-_]").encode()
+                text = re.sub(pattern, rb"\g<1>%d" % number, text)
             plan.add(name, output.literal(text))
         else:
             plan.copy_file(name, path)

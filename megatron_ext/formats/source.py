@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from megatron_ext.errors import DamagedError
-from megatron_ext.formats import folder, native_read
+from megatron_ext.formats import folder, native_read, steps
 from megatron_ext.formats.checkpoint import Checkpoint, Hints
 
 DEBUG = "MEGATRON_EXT_DEBUG"
@@ -46,4 +46,5 @@ def read(path: Path, hints: Hints) -> Checkpoint:
         read_format = universal_read.read
     with well_formed(location.folder):
         checkpoint = read_format(location, listing, hints)
+        steps.check_stages(checkpoint)
     return checkpoint.noting(*filter(None, [location.note]))

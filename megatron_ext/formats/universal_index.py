@@ -125,7 +125,7 @@ def read(listing: Listing, ranks: Ranks, state: dict[str, Any], hints: Hints) ->
     form = Form.ZERO3 if ranks.stage3 else Form.ZERO if "loss_scaler" in state else Form.BF16
     stage = config.stage(ranks, form, stage_number(state.get("zero_stage")))
     if isinstance(ranks.first.get("module"), dict):
-        found = weights.read(listing, ranks, set(shapes), stage, hints)
+        found = weights.read(listing, ranks, {name: by_rank[0] for name, by_rank in shapes.items()}, stage, hints)
     else:
         found = _pipeline(list(shapes), ranks)
     dtypes = found.placeholders | {name: shards[0].dtype for name, shards in found.shards.items()}

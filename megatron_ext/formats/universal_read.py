@@ -166,6 +166,8 @@ def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
         parameters = {
             n: replace(p, scalars={"step": step}) if p.kind == Kind.TRAINABLE else p for n, p in parameters.items()
         }
+    if any(p.scalars for p in parameters.values()):
+        listing.refuse_missing([f"zero/{n}/step.pt" for n, p in parameters.items() if p.moments and not p.scalars])
     stage_groups = _groups(state, ranks, index, parameters)
     optimizer = None
     if index.form:

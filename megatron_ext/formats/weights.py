@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
@@ -21,6 +21,7 @@ from megatron_ext.formats.folder import ABSENT, Listing
 from megatron_ext.formats.modules import Modules, StateDict, views_of
 from megatron_ext.formats.ranks import Ranks, load_dict
 from megatron_ext.geometry import Shape
+from megatron_ext.measure import same_views
 from megatron_ext.tensors import Flat, Stored, Stripes, Tensor
 
 TIED_MODULES = "tied_modules."
@@ -54,23 +55,47 @@ def _by_rank(trees: list[Any], prefix: str, paths: list[str]) -> dict[str, list[
     return {name: [Stored(found[name]) for found in views] for name in views[0]}
 
 
-def _tied_prefix(index: int, keys: Iterable[str], recorded: set[str]) -> str | None:
+def _tied_prefix(index: int, views: dict[str, View], recorded: Shapes) -> str | None:
     """A tied module is saved under its layer's number, but trained as tied_modules.<key>."""
-    keys = list(keys)
-    if any(f"{index}.{key}" in recorded for key in keys):
+    if any(f"{index}.{key}" in recorded for key in views):
         return None
     prefixes = sorted({".".join(n.split(".")[:2]) + "." for n in recorded if n.startswith(TIED_MODULES)})
+    shapes = {key: view.shape for key, view in views.items()}
     fitting = [
         prefix
         for prefix in prefixes
-        if all(name[len(prefix) :] in keys for name in recorded if name.startswith(prefix))
+        if all(shapes.get(n[len(prefix) :]) == shape for n, shape in recorded.items() if n.startswith(prefix))
     ]
     if len(fitting) > 1:
         raise CheckpointError(f"Layer {index} could be any of the tied modules {some(fitting)}. It is not supported.")
     return fitting[0] if fitting else None
 
 
-def _from_layer_files(listing: Listing, ranks: Ranks, recorded: set[str], hints: Hints) -> Weights:
+def _check_ties(views: dict[int, dict[str, View]], prefixes: dict[int, str]) -> None:
+    """A frozen layer has no name in the optimizer either, and may have the shapes of a tied module."""
+    first: dict[str, int] = {}
+    for index, prefix in prefixes.items():
+        other = views[first.setdefault(prefix, index)]
+        if other is not views[index] and not any(
+            k in other and same_views(v, other[k]) for k, v in views[index].items()
+        ):
+            raise CheckpointError(
+                f"Layers {first[prefix]} and {index} differ, and either could be {prefix[:-1]}. If one is frozen, "
+                "save once with it unfrozen. If they are tied, restore both files from one save."
+            )
+
+
+def _check_width(views: dict[int, dict[str, View]], ranks: Ranks) -> None:
+    """Without model files, only the attention's width can tell that the last TP ranks' files are gone."""
+    for key, view in (item for own in views.values() for item in own.items()):
+        if key.endswith("attention.dense.weight") and view.shape[1] * ranks.topology.tp != view.shape[0]:
+            raise DamagedError(
+                f"{key} is {list(view.shape)} in {ranks.topology.tp} TP ranks, so the layer files of other ranks are "
+                "missing. Restore them or, if the heads do not fill the hidden size, give --arg kv_channels=N."
+            )
+
+
+def _from_layer_files(listing: Listing, ranks: Ranks, recorded: Shapes, hints: Hints) -> Weights:
     named = not any(rank == ABSENT for _, rank in listing.layers)
     tp_ranks = list(range(ranks.topology.tp)) if named else [ABSENT]
     present = {index for index, _ in listing.layers}
@@ -82,13 +107,16 @@ def _from_layer_files(listing: Listing, ranks: Ranks, recorded: set[str], hints:
     numbered = {int(found[1]) for name in recorded if (found := re.match(r"(\d{1,6})\.", name, re.ASCII))}
     refuse_missing(present | numbered)
     trees = {i: [load_dict(listing.layers[i, rank], hints) for rank in tp_ranks] for i in sorted(present)}
-    keys = {index: list(views_of(files[0])) for index, files in trees.items()}
-    model = detect.from_layers(keys, ranks.args)
-    prefixes = {index: _tied_prefix(index, keys[index], recorded) or f"{index}." for index in trees}
+    views = {index: views_of(files[0]) for index, files in trees.items()}
+    model = detect.from_layers(views, ranks.args)
+    prefixes = {index: _tied_prefix(index, views[index], recorded) or f"{index}." for index in trees}
+    _check_ties(views, prefixes)
+    if model and not ranks.states and "kv_channels" not in ranks.args:
+        _check_width(views, ranks)
     if model and model.naming.skeleton:
         at = naming.indices(model.naming.skeleton, model.naming.layers)
         refuse_missing(at.with_files(model.tied))
-        if not recorded:
+        if not any(name.startswith((TIED_MODULES, f"{at.embedding}.")) for name in recorded):  # perhaps frozen
             prefixes[at.embedding] = model.naming.embedding
         elif prefixes[at.embedding] != model.naming.embedding:
             refuse_missing(at.with_files(False) if model.tied else set())
@@ -118,9 +146,9 @@ def _aliases(shards: dict[str, list[Tensor]], stated: Any, recorded: set[str], s
         if view.numel or stage3:
             same.setdefault((view.storage, view.offset, view.shape, view.strides), []).append(name)
     aliases: dict[str, str] = {}
-    for names in same.values():
+    for (_, _, shape, _), names in same.items():
         known = [name for name in names if name in recorded]
-        if len(known) == 1 or (not known and not stage3):
+        if len(known) == 1 or not (known or (stage3 and shape in ((0,), (1,)))):
             aliases |= {name: (known or names)[0] for name in names if name != (known or names)[0]}
     for alias, name in stated.items() if isinstance(stated, dict) else ():
         fits = alias in shards and name in shards and shards[alias][0].shape == shards[name][0].shape
@@ -153,7 +181,7 @@ def _add_experts(weights: Weights, listing: Listing, ranks: Ranks, hints: Hints)
     return state_dicts
 
 
-def _take_fragments(weights: Weights, ranks: Ranks, recorded: set[str]) -> None:
+def _take_fragments(weights: Weights, ranks: Ranks, recorded: Shapes) -> None:
     """In stage 3 `module` has placeholders for parameters: empty, or of one element up to 0.5.10."""
     buffers = ranks.first.get("buffer_names") or ()
     for name, tensors in list(weights.shards.items()):
@@ -191,8 +219,14 @@ def _excluded(weights: Weights, ranks: Ranks, zero_stage: int | None) -> tuple[s
     return (*bases, *(f"{module}.*" for module in modules if module not in occupied))
 
 
-def read(listing: Listing, ranks: Ranks, recorded: set[str], zero_stage: int | None, hints: Hints) -> Weights:
-    """`recorded` holds the names that the optimizer is known to train."""
+def _wrapped(saved: Collection[str], known: set[str]) -> dict[str, str]:
+    """torch's checkpoint_wrapper takes its own name out of the state_dict's keys, and not out of the optimizer's."""
+    pairs = ((name.replace("_checkpoint_wrapped_module.", ""), name) for name in sorted(known) if name not in saved)
+    return {key: name for key, name in pairs if key in saved and key not in known}
+
+
+def read(listing: Listing, ranks: Ranks, recorded: Shapes, zero_stage: int | None, hints: Hints) -> Weights:
+    """`recorded` holds what the optimizer is known to train, with TP rank 0's shapes."""
     if not isinstance(ranks.first.get("module"), dict):
         if not listing.layers:
             raise DamagedError(f"{listing.folder} is a pipeline's save with no layer_* files. Restore them.")
@@ -201,10 +235,14 @@ def read(listing: Listing, ranks: Ranks, recorded: set[str], zero_stage: int | N
     trees = [ranks.states[0, rank][0]["module"] for rank in range(tp)]
     shards = _by_rank(trees, "", [folder.model_file(rank) for rank in range(tp)])
     module = StateDict.emptied(trees[0])
-    frozen = set(ranks.first.get("frozen_param_shapes") or ())
-    aliases = _aliases(shards, ranks.first.get("shared_params"), recorded | frozen, ranks.stage3)
+    known = {*recorded, *(ranks.first.get("frozen_param_shapes") or ())}
+    wrapped = _wrapped(shards, known)
+    shards = {wrapped.get(name, name): tensors for name, tensors in shards.items()}
+    aliases = _aliases(shards, ranks.first.get("shared_params"), known, ranks.stage3)
+    aliases |= {key: aliases.get(name, name) for key, name in wrapped.items()}
+    order = [wrapped.get(name, name) for name in module.names]
     shards = {name: tensors for name, tensors in shards.items() if name not in aliases}
-    weights = Weights(Modules(), detect.from_names(module.names, ranks.args), shards, aliases, order=module.names)
+    weights = Weights(Modules(), detect.from_names(module.names, ranks.args), shards, aliases, order=order)
     weights.modules = Modules(module, experts=_add_experts(weights, listing, ranks, hints))
     if ranks.stage3:
         _take_fragments(weights, ranks, recorded)

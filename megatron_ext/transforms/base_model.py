@@ -32,6 +32,7 @@ def completed(checkpoint: Checkpoint, base: Mapping[str, Tensor]) -> Checkpoint:
     modules = {*listed, *(name.rpartition(".")[0] for name in (*present, *checkpoint.missing))}
     modules |= {module.removesuffix(".base_layer") for module in modules}
     prefix = _prefix(modules, base)
+    may_lack = checkpoint.excluded is not None or (checkpoint.zero_stage or 0) < 2  # there it leaves no trace
     taken, unplaced = {}, []
     for name, tensor in base.items():
         module, _, leaf = (prefix + name).rpartition(".")
@@ -43,7 +44,7 @@ def completed(checkpoint: Checkpoint, base: Mapping[str, Tensor]) -> Checkpoint:
                     f"{own} is {list(found)} here and {list(tensor.shape)} in the base. Give the right one."
                 )
         elif own in checkpoint.placeholders or (
-            own not in present and checkpoint.excluded is not None and (module in modules or not listed)
+            own not in present and (module in modules if listed else checkpoint.excluded is not None) and may_lack
         ):
             taken[own] = Parameter(Kind.FROZEN, Opaque((tensor.shape,)), {WEIGHT: [[{WHOLE: tensor}]]})
         elif own not in present:

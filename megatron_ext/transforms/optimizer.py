@@ -205,6 +205,8 @@ def for_stage(checkpoint: Checkpoint, stage: int | None, writer: Release, sub_gr
                 f"Stage 3 of DeepSpeed {writer} has no place for frozen weights, so {some(frozen)} would be lost. "
                 "Pass --for-deepspeed 0.9.1 or later."
             )
+        if frozen and checkpoint.zero_stage != 3:
+            notes.append(f"Stage 3 restores {some(frozen, 3)} only if your job sets requires_grad=False on them.")
         if unsure := [name for name, kind in kinds.items() if kind == Kind.UNTRAINED]:
             notes.append(f"{some(unsure)}: taken for buffers. If any is a frozen parameter, use 'edit --freeze'.")
     if form != optimizer.form and form in (Form.FLAT, Form.SHAPED):
@@ -213,7 +215,7 @@ def for_stage(checkpoint: Checkpoint, stage: int | None, writer: Release, sub_gr
     if checkpoint.dtype == FLOAT16 and scale is None:
         scale = loss_scale.from_config(run_state.config_of(checkpoint.run))
     elif checkpoint.dtype != FLOAT16 and stage == 0 and form != optimizer.form:
-        scale = None
+        scale = {"cur_scale": 1.0, "dynamic": False} if form == Form.SHAPED else None  # its loader wants one
     keeps_empty = form in (Form.ZERO3, Form.PLAIN)
     groups = [
         [g for g in own if keeps_empty or any(kinds[n] == Kind.TRAINABLE for n in g.names)] for own in checkpoint.groups

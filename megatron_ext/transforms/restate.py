@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_ext import release
+from megatron_ext.containers.records import Record
 from megatron_ext.errors import CheckpointError
 from megatron_ext.families.megatron import FPDT
 from megatron_ext.formats import rng, run_state, universal_info
@@ -32,7 +33,7 @@ LAYOUT_ARGS = (
         "pipeline_model_parallel_size",
         "data_parallel_size",
     ),
-    *("transformer_pipeline_model_parallel_size", "world_size", "rank", "local_rank", "zero_stage"),
+    *("transformer_pipeline_model_parallel_size", "world_size", "rank", "local_rank", "zero_stage", "qkv_layout"),
     *(
         "moe_expert_parallel_size",
         "enable_expert_tensor_parallelism",
@@ -73,7 +74,7 @@ def _config(config: Any, source: Checkpoint, target: Checkpoint) -> Any:
 
 
 def _args(state: dict[str, Any], source: Checkpoint, target: Checkpoint, stage: int, tp_rank: int) -> dict[str, Any]:
-    """Only keys that the trainer has are changed: GPT-NeoX compares every one on loading."""
+    """GPT-NeoX's dict gets no new keys, since it compares every one on loading."""
     args, topology = run_state.args_of(state), target.topology
     rank = stage * topology.dp * topology.tp + tp_rank
     changes = {
@@ -97,8 +98,9 @@ def _args(state: dict[str, Any], source: Checkpoint, target: Checkpoint, stage: 
         changes |= {"enable_expert_tensor_parallelism": True} if topology.tp > 1 else {}
     for key in ("deepspeed_configuration", "deepspeed_config_dict"):
         changes[key] = _config(args.get(key), source, target)
-    args = {key: changes.get(key, value) for key, value in args.items() if not key.startswith(FPDT)}
-    return args | {key: value for key, value in target.args.items() if key.startswith(FPDT)}
+    qkv = (FPDT, "qkv_layout") if isinstance(state.get("args"), Record) else FPDT  # also as the user gave it
+    args = {key: changes.get(key, value) for key, value in args.items() if not key.startswith(qkv)}
+    return args | {key: value for key, value in target.args.items() if key.startswith(qkv)}
 
 
 def described(checkpoint: Checkpoint) -> dict[str, Any]:

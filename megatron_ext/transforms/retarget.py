@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from megatron_ext import limits, release
-from megatron_ext.errors import CheckpointError, choices
+from megatron_ext.errors import CheckpointError, choices, some
 from megatron_ext.formats.checkpoint import Checkpoint, Settings, Topology
 from megatron_ext.formats.experts import Experts
 from megatron_ext.formats.zero.write import trained
@@ -72,6 +72,16 @@ def _check_optimizer(checkpoint: Checkpoint) -> None:
         raise CheckpointError(checkpoint.optimizer.obstacle)
 
 
+def _check_experts(checkpoint: Checkpoint, ep: int) -> None:
+    experts, trainable = Experts(checkpoint.parameters), [n for n, p in checkpoint.parameters.items() if p.moments]
+    local = [{experts.local(name, ep, rank) for name in experts.held(trainable, ep, rank)} for rank in range(ep)]
+    if odd := sorted(name for own in local for name in own ^ local[0]):
+        raise CheckpointError(
+            f"Only some EP ranks would train their {some(odd, 2)}, and DeepSpeed saves one layout for all. "
+            "Freeze the same experts on every rank, or choose --ep 1."
+        )
+
+
 def for_universal(checkpoint: Checkpoint, qkv_layout: str | None) -> Checkpoint:
     """The model files keep the source's topology, as DeepSpeed's converter has them. Experts are all listed."""
     _check_optimizer(checkpoint)
@@ -97,6 +107,10 @@ def retarget(checkpoint: Checkpoint, target: Target) -> Checkpoint:
         )
     if checkpoint.ranks and writer != checkpoint.release and target.for_deepspeed is None:
         checkpoint = checkpoint.noting(f"DeepSpeed {checkpoint.release} is older than we write: writing for {writer}.")
+    if writer.version > Release.recorded(release.CURRENT).version:
+        checkpoint = checkpoint.noting(f"DeepSpeed {writer} is newer than we know: writing as for {release.CURRENT}.")
+    if checkpoint.optimizer is None:
+        checkpoint = checkpoint.noting("The source has no optimizer state, so only the weights are written.")
     checkpoint = tensor_parallel.with_qkv_layout(checkpoint, target.qkv_layout)
     checkpoint = vocabulary.repad(checkpoint, topology.tp, target.padded_vocab_size, target.new_rows)
     checkpoint = optimizer.with_settings(checkpoint, target.group_settings)
@@ -106,6 +120,7 @@ def retarget(checkpoint: Checkpoint, target: Target) -> Checkpoint:
             way = "Choose --pp 1 too, or stage 0 or 1." if pipeline.can_switch(checkpoint) else "Choose 0 or 1."
             raise CheckpointError(f"DeepSpeed's pipeline engine does not run under ZeRO stage {stage}. {way}")
         checkpoint = pipeline.switched(checkpoint)
+    _check_experts(checkpoint, topology.ep)
     checkpoint = regroup.for_experts(checkpoint, topology.tp, topology.ep)
     checkpoint = optimizer.for_stage(checkpoint, stage, writer, target.sub_group_size)
     return restate(source, replace(checkpoint, topology=topology, release=writer))

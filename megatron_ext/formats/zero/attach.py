@@ -131,6 +131,17 @@ def _per_parameter(saved: Saved, clues: Clues, ep: int, ep_rank: int, result: At
         found = dict(enumerate(listed)), None
     for pool in clues.pools:
         found = found or unnamed.assign(groups, decayed, clues.experts.held(pool, ep, ep_rank), fits)
+    assumed = found[0].values() if found and found[0] != dict(enumerate(listed)) and saved.form == Form.PLAIN else ()
+    if len({clues.shapes[name] for name in assumed}) < len(assumed) and any(buffer.views for buffer in buffers):
+        result.notes.append(
+            "The optimizer's entries have no names, so each group is taken to be in the model's order. If yours "
+            f"was not (sorted by name, say), parameters of one shape get each other's state. {_LIST_THEM}"
+        )
+    if not found and saved.form == Form.SHAPED:  # in any order, if the masters' values leave no doubt
+        pool = clues.experts.held(clues.pools[-1], ep, ep_rank)
+        options = [[name for name in pool if fits(entry, name)] for entry in range(len(buffers))]
+        if len({own[0] for own in options if len(own) == 1}) == len(buffers):
+            found = {entry: own[0] for entry, own in enumerate(options)}, None
     if not found:
         problem = f"{clues.label} numbers its optimizer's entries, and they match the parameters in no one way."
         if saved.form == Form.SHAPED:
