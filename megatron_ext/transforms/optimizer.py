@@ -173,12 +173,13 @@ def _moment_scale(checkpoint: Checkpoint, stage: int, writer: Release) -> list[s
         own == 0 and by.since(release.UNSCALED_STAGE_0)
         for own, by in ((checkpoint.zero_stage, checkpoint.release), (stage, writer))
     )
-    if source == target or checkpoint.dtype != FLOAT16 or checkpoint.modules.layers:
+    if source == target or checkpoint.dtype != FLOAT16:
         return []
+    remedy = "'edit --reset-moments' starts them afresh." if source else "--zero-stage 1 avoids that."
     return [
         f"At stage 0 in fp16, DeepSpeed {checkpoint.release if source else writer} divides gradients by a loss scale "
         f"that it never applied. Unless that scale is 1, the moments are too {'small' if source else 'large'} for the "
-        "target and its first updates will be off. 'edit --reset-moments' starts them afresh."
+        f"target and its updates will be off. {remedy}"
     ]
 
 

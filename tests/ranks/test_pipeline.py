@@ -64,10 +64,26 @@ def test_a_reshaped_checkpoint_resumes(case, degrees, folder):
     check(case, job(degrees[0] * degrees[1] * degrees[2], resume, case, *result.flags, config=advised_config(result)))
 
 
-@corpus.each(lambda case: case.name.startswith(("bloom", "mds-gpt")) and "drift" not in case.name)
+@corpus.each(lambda case: case.name.startswith(("bloom", "mds-gpt")) and not case.name.startswith("bloom-bf16"))
 def test_every_case_resumes_at_tp1_pp2_dp2(case, folder):
     result = reshaped(case, folder, 1, 2, 2)
+    if "fp16-z0" in case.name:
+        assert any("--zero-stage 1 avoids that" in note for note in result.notes)
+        result = reshaped(case, folder / "advised", 1, 2, 2, zero_stage=1)
     check(case, job(4, resume, case, *result.flags, config=advised_config(result)))
+
+
+@corpus.each(lambda case: case.name.startswith("bloom-bf16"))
+def test_a_bf16_bloom_resumes_alike_at_two_topologies(case, folder):
+    """By step 6, bf16 rounding takes even the real fork 0.0014 from its own record. So two runs are compared."""
+    runs = []
+    for tp, pp, dp in ((2, 2, 1), (1, 2, 2)):
+        result = reshaped(case, folder / str(tp), tp, pp, dp, **case.options)
+        runs.append(job(4, resume, case, *result.flags, config=advised_config(result))[0])
+    assert runs[1][1] == pytest.approx(runs[0][1], abs=1e-3)
+    if case != corpus.DRIFTED:
+        torch.testing.assert_close(runs[1][0], case.truth["probe/logits"], atol=1e-4, rtol=0)
+        assert runs[1][1][:2] == pytest.approx(case.meta["losses"][3:5], abs=1e-3)
 
 
 def test_a_converted_qkv_layout_suits_the_other_commit(folder):
