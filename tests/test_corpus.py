@@ -85,6 +85,8 @@ def test_reshape_equals_the_truth(case, tmp_path):
     groups = megatron_ext.inspect(case.path).optimizer["groups"]
     for index, target in enumerate(targets(case)):
         target = {"zero_stage": 1, **target}
+        if "moe" in case.name:  # the trainer's own files have no param_shapes for the reference to go by
+            target["for_deepspeed"] = "current"
         if target["zero_stage"] == 3:
             target["for_deepspeed"] = "current"
             if groups[0]["lr"] is None:  # an elastic save
