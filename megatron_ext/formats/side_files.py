@@ -75,9 +75,8 @@ def copy_tag_folder(plan: Plan, checkpoint: Checkpoint, prefix: str) -> None:
     """GPT-NeoX's configs get the new degrees and padding, since its own tools read them there."""
     root, topology = checkpoint.location.folder, checkpoint.topology
     numbers = {"model_parallel_size": topology.tp, "pipe_parallel_size": topology.pp}
-    numbers |= {
-        key: checkpoint.args[key] for key in ["make_vocab_size_divisible_by"] if type(checkpoint.args.get(key)) is int
-    }
+    if type(divisor := checkpoint.args.get("make_vocab_size_divisible_by")) is int:
+        numbers["make_vocab_size_divisible_by"] = divisor
     for path in in_tag_folder(checkpoint.location):
         name = prefix + path.relative_to(root).as_posix()
         if path.parent == root / CONFIGS and path.suffix in (".yml", ".yaml", ".json"):

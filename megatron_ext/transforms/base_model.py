@@ -32,7 +32,8 @@ def completed(checkpoint: Checkpoint, base: Mapping[str, Tensor]) -> Checkpoint:
     modules = {*listed, *(name.rpartition(".")[0] for name in (*present, *checkpoint.missing))}
     modules |= {module.removesuffix(".base_layer") for module in modules}
     prefix = _prefix(modules, base)
-    may_lack = checkpoint.excluded is not None or (checkpoint.zero_stage or 0) < 2  # there it leaves no trace
+    # Below stage 2 an exclusion leaves no trace, and only the list of modules tells what belongs to the model.
+    may_lack = checkpoint.excluded is not None or (bool(listed) and (checkpoint.zero_stage or 0) < 2)
     taken, unplaced = {}, []
     for name, tensor in base.items():
         module, _, leaf = (prefix + name).rpartition(".")
@@ -43,9 +44,7 @@ def completed(checkpoint: Checkpoint, base: Mapping[str, Tensor]) -> Checkpoint:
                 raise CheckpointError(
                     f"{own} is {list(found)} here and {list(tensor.shape)} in the base. Give the right one."
                 )
-        elif own in checkpoint.placeholders or (
-            own not in present and (module in modules if listed else checkpoint.excluded is not None) and may_lack
-        ):
+        elif own in checkpoint.placeholders or (may_lack and own not in present and (module in modules or not listed)):
             taken[own] = Parameter(Kind.FROZEN, Opaque((tensor.shape,)), {WEIGHT: [[{WHOLE: tensor}]]})
         elif own not in present:
             unplaced.append(name)
