@@ -38,6 +38,10 @@ class Tensor(ABC):
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
         """Fills `out` with the non-empty `box`. It is valid once the reader is flushed."""
 
+    def seams(self, dim: int) -> set[int]:
+        """The indices at which one shard ends and the next begins. Only speed depends on them."""
+        return set()
+
     def read(self, reader: Reader, box: Box | None = None, out: Array | None = None) -> Array:
         box = Box.whole(self.shape) if box is None else box
         out = reader.scratch(box.shape, self.dtype) if out is None else out
@@ -141,6 +145,9 @@ class Mosaic(Tensor):
         super().__init__(shape, dtype)
         self.sources = sources
 
+    def seams(self, dim: int) -> set[int]:
+        return {tile.start[dim] for _, moves in self.sources for tile, _ in moves}
+
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
         covered = 0
         for source, moves in self.sources:
@@ -192,6 +199,9 @@ class Cast(Tensor):
         super().__init__(source.shape, dtype)
         self.source, self.label = source, label
 
+    def seams(self, dim: int) -> set[int]:
+        return self.source.seams(dim)
+
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
         values = self.source.read(reader, box)
         if values.itemsize == out.itemsize:  # float16 and bfloat16 have no direct cast
@@ -213,7 +223,8 @@ class Reduced(Tensor):
         self.copies, self.divisor = copies, divisor
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
-        first = self.copies[0].read(reader, box, out)
+        first = self.copies[0].read(reader, box)
+        np.copyto(bits(out), bits(first))
         total = first.astype(np.float64 if self.dtype.itemsize > 4 else FLOAT32)
         changed = np.full(box.shape, self.divisor != len(self.copies))
         other = reader.scratch(box.shape, self.dtype)
@@ -232,6 +243,9 @@ class Same(Tensor):
     def __init__(self, copies: Sequence[Tensor], complaint: str) -> None:
         super().__init__(copies[0].shape, copies[0].dtype)
         self.copies, self.complaint = copies, complaint
+
+    def seams(self, dim: int) -> set[int]:
+        return self.copies[0].seams(dim)
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
         self.copies[0].read(reader, box, out)

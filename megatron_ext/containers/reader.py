@@ -9,7 +9,7 @@ from math import prod
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from isal.isal_zlib import crc32
+from isal.isal_zlib import crc32, crc32_combine
 
 from megatron_ext.containers.checksums import Span, Spans, disjoint, gaps, joined
 from megatron_ext.containers.files import RESTORE
@@ -90,21 +90,18 @@ def transfer(call: Callable[..., int], descriptor: int, buffers: list[Array], by
     return True
 
 
-def span_of_buffers(start: int, buffers: list[Array]) -> Span:
-    crc, stop = 0, start
-    for buffer in buffers:
-        crc, stop = crc32(buffer.data, crc), stop + len(buffer)
-    return Span(start, stop, crc)
-
-
 class Reader:
-    """One thread's access to source files. Requested arrays are valid after `flush`."""
+    """One thread's access to source files. Requested arrays are valid after `flush`.
+
+    Scratch memory that was read into must stay as it is until `recycle`, since its CRC serves the writer too.
+    """
 
     def __init__(self, scratch_bytes: int = 0, open_files: int = 64) -> None:
         self.files = Descriptors(os.O_RDONLY, open_files)
         self.spans: Spans[Stamp] = Spans()
         self._arena = np.empty(scratch_bytes, np.uint8)
         self._used = 0
+        self._crcs: dict[tuple[int, int], int] = {}  # by address and length, of pieces of the arena
         self._reads: list[tuple[Storage, int, Array]] = []
         self._copies: list[tuple[Array, Array]] = []
 
@@ -124,6 +121,21 @@ class Reader:
 
     def recycle(self) -> None:
         self._used = 0
+        self._crcs.clear()
+
+    def span(self, start: int, buffers: list[Array], just_read: bool = False) -> Span:
+        """Of the buffers end to end. Bytes that are only passing through are summed once."""
+        crc, stop = 0, start
+        for buffer in buffers:
+            if buffer.base is self._arena:
+                key = (buffer.ctypes.data, len(buffer))
+                if just_read or key not in self._crcs:
+                    self._crcs[key] = crc32(buffer.data)
+                crc = crc32_combine(crc, self._crcs[key], len(buffer)) if crc else self._crcs[key]
+            else:
+                crc = crc32(buffer.data, crc)
+            stop += len(buffer)
+        return Span(start, stop, crc)
 
     def request(self, view: View, out: Array) -> None:
         if not view.contiguous:
@@ -139,7 +151,7 @@ class Reader:
         for storage, start, buffers in adjacent(reads):
             self._read(storage.path, storage.byte_offset + start, buffers)
             if key := stamp(storage):
-                self.spans.add(key, span_of_buffers(start, buffers))
+                self.spans.add(key, self.span(start, buffers, just_read=True))
         for out, landing in copies:
             np.copyto(bits(out), bits(landing))
 

@@ -7,7 +7,7 @@ reading them.
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from isal.isal_zlib import crc32
@@ -54,24 +54,29 @@ def _end(count: int, nbytes: int, byte_offset: int) -> bytes:
     )
 
 
+def _lay_out(records: Iterable[tuple[str, int, int]], position: int) -> tuple[Patches, bytes, int]:
+    """Of (name, nbytes, crc) records from `position` on: their headers, their directory, and where they end."""
+    headers, directory = [], []
+    for name, nbytes, crc in records:
+        record = (f"archive/{name}".encode(), nbytes, crc, position)
+        header = _local_header(*record)
+        headers.append((position, header))
+        directory.append(_directory_entry(*record))
+        position += len(header) + nbytes
+    return headers, b"".join(directory), position
+
+
 def archive(root: Any) -> Output:
     pickled, storages = pickler.dump(root)
     small = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}
-    sizes = [*map(len, small.values()), *(storage.nbytes for storage in storages)]
+    headers, listed, start = _lay_out(((name, len(raw), crc32(raw)) for name, raw in small.items()), 0)
+    head = b"".join(header + raw for (_, header), raw in zip(headers, small.values()))
+    count = len(small) + len(storages)
 
-    def lay_out(crcs: Sequence[int]) -> tuple[Patches, list[int]]:
-        names = [*small, *(f"data/{index}" for index in range(len(storages)))]
-        patches, starts, directory, position = [], [], [], 0
-        for name, nbytes, crc in zip(names, sizes, [*map(crc32, small.values()), *crcs]):
-            record = (f"archive/{name}".encode(), nbytes, crc, position)
-            header = _local_header(*record)
-            patches.append((position, header + small.get(name, b"")))
-            directory.append(_directory_entry(*record))
-            starts.append(position + len(header))
-            position += len(header) + nbytes
-        joined = b"".join(directory)
-        patches.append((position, joined + _end(len(names), len(joined), position)))
-        return patches, starts[len(small) :]
+    def frame(crcs: Sequence[int]) -> Patches:
+        records = ((f"data/{index}", storage.nbytes, crcs[index]) for index, storage in enumerate(storages))
+        headers, directory, stop = _lay_out(records, start)
+        return [(0, head), *headers, (stop, listed + directory + _end(count, len(listed) + len(directory), stop))]
 
-    patches, starts = lay_out([0] * len(storages))
-    return Output(patches[-1][0] + len(patches[-1][1]), list(zip(starts, storages)), lambda crcs: lay_out(crcs)[0])
+    *starts, nbytes = (position + len(content) for position, content in frame([0] * len(storages))[1:])
+    return Output(nbytes, list(zip(starts, storages)), frame)

@@ -186,13 +186,16 @@ class _Run:
                 if [span[:2] for span in spans] != [(0, storage.nbytes)]:
                     raise CheckpointError(f"{name} was not written exactly once at {byte_offset}. Run it again.")
                 crcs.append(spans[0].crc)
-            with open(self.staging.data / name, "r+b") as handle:
+            descriptor = os.open(os.path.join(self.staging.data, name), os.O_WRONLY)
+            try:
                 for byte_offset, content in file.frame(crcs):
-                    handle.seek(byte_offset)
-                    handle.write(content)
-                handle.flush()
+                    while content:
+                        done = os.pwrite(descriptor, content, byte_offset)
+                        byte_offset, content = byte_offset + done, content[done:]
                 if self.settings.fsync:
-                    os.fsync(handle.fileno())
+                    os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
         workers = self.resources.workers
         in_threads(check_source, read.drain(), workers)

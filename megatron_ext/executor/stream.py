@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from megatron_ext.containers.checksums import Span, Spans
-from megatron_ext.containers.reader import Descriptors, Reader, Stamp, adjacent, span_of_buffers, transfer
+from megatron_ext.containers.reader import Descriptors, Reader, Stamp, adjacent, transfer
 from megatron_ext.containers.records import Storage, View
 from megatron_ext.dtypes import Array, as_bytes, bits
 from megatron_ext.executor.resources import Resources
@@ -66,7 +66,7 @@ class _Worker:
                 runs.extend(_runs(view, data))
         for storage, start, buffers in adjacent(runs):
             path, byte_offset = sink = self.sinks[storage]
-            self.written.add(sink, span_of_buffers(start, buffers))
+            self.written.add(sink, reader.span(start, buffers))
             transfer(os.pwritev, self.files[os.path.join(self.folder, path)], buffers, byte_offset + start)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise, product
 from typing import NamedTuple
 
 from megatron_ext.containers.records import View
@@ -42,6 +43,27 @@ def _width(job: Job) -> int:
     return max(4, dtype_of(job.value).itemsize)
 
 
+def _tiles(region: Window) -> list[dict[str, Box]]:
+    """A matrix, cut at the edges of shards so that most windows are written just as they were read.
+
+    Columns are cut only where both sides have an edge, since any other cut would scatter the reads or the writes.
+    """
+    job, (part, box), *others = region.job, *region.boxes.items()
+    if others or len(box.start) != 2:
+        return [region.boxes]
+    tensor = job.value[part]
+    wanted = [block.box for blocks, _ in job.destinations for block in blocks if block.part == part]
+    rows = tensor.seams(0) | {block.start[0] for block in wanted}
+    columns = {at for at in tensor.seams(1) if not any(block.start[1] < at < block.stop[1] for block in wanted)}
+    edges = (
+        [start, *sorted(at for at in cuts if start < at < stop), stop]
+        for start, stop, cuts in zip(box.start, box.stop, (rows, columns))
+    )
+    return [
+        {part: Box((top, left), (bottom, right))} for (top, bottom), (left, right) in product(*map(pairwise, edges))
+    ]
+
+
 @dataclass
 class Batch:
     index: int
@@ -52,9 +74,10 @@ class Batch:
         """Lists of windows of at most window_bytes in all. Small tensors travel together."""
         load: list[Window] = []
         nbytes = 0
-        for job, region in self.regions:
-            for boxes in bands(region, max(1, window_bytes // _width(job))):
-                window = Window(job, boxes)
+        for region in self.regions:
+            max_numel = max(1, window_bytes // _width(region.job))
+            for boxes in (band for tile in _tiles(region) for band in bands(tile, max_numel)):
+                window = Window(region.job, boxes)
                 if load and nbytes + window.nbytes > window_bytes:
                     yield load
                     load, nbytes = [], 0
