@@ -9,6 +9,7 @@ import argparse
 import compileall
 import importlib.util
 import os
+import random
 import shutil
 import statistics
 import subprocess
@@ -77,8 +78,9 @@ class Bench:
     ) -> None:
         """The commands take turns, so that a busy spell of the machine hits them all. The first is the yardstick."""
         results: dict[str, list[tuple[float, float]]] = {name: [] for name in commands}
+        order = random.Random(0)  # a command's time depends on what ran before it
         for _ in range(self.rounds):
-            for name, command in commands.items():
+            for name, command in order.sample(list(commands.items()), len(commands)):
                 shutil.rmtree(self.out, ignore_errors=True)
                 self.out.mkdir()
                 os.sync()

@@ -23,16 +23,6 @@ _MARK = b'"synced"\n'
 _SYNC_SECONDS = 30
 
 
-def _start_writeback(path: Path) -> None:
-    """Lets the disk work while we do, so that little is left for the final sync."""
-    if hasattr(os, "posix_fadvise"):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        finally:
-            os.close(descriptor)
-
-
 class Journal:
     def __init__(self, path: Path, data: Path, fsync: bool) -> None:
         self.file = open(path, "xb")  # noqa: SIM115 (closed by close)
@@ -44,9 +34,6 @@ class Journal:
     def record(self, receipt: Receipt) -> None:
         line = json.dumps([receipt.batch, receipt.written, receipt.read], separators=(",", ":"))
         paths = {path for (path, _), _ in receipt.written}
-        if self.fsync:
-            for path in paths:
-                _start_writeback(self.data / path)
         with self.lock:
             self.file.write(line.encode() + b"\n")
             self.file.flush()

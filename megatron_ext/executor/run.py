@@ -20,6 +20,7 @@ from megatron_ext.errors import CheckpointError, DamagedError
 from megatron_ext.executor import journal, resources, team
 from megatron_ext.executor.staging import VERSION, Staging
 from megatron_ext.executor.stream import Receipt, Sink, stream
+from megatron_ext.executor.writeback import Writeback
 from megatron_ext.planner import windows
 from megatron_ext.planner.plan import Plan
 
@@ -142,7 +143,7 @@ class _Run:
         total, left, share = (sum(batch.nbytes for batch in some) for some in (self.batches, todo, mine))
         sinks = {storage: (name, at) for name, file in self.plan.files.items() for at, storage in file.extents}
         log = journal.Journal(staging.journals / uuid.uuid4().hex, staging.data, self.settings.fsync)
-        done = 0
+        writeback, done = Writeback(staging.data), 0
 
         def report() -> None:
             if self.settings.progress:  # the other ranks are taken to be as far as this one
@@ -150,6 +151,7 @@ class _Run:
 
         def record(batch: windows.Batch, receipt: Receipt) -> None:
             nonlocal done
+            writeback.follow(receipt)
             log.record(receipt)
             with log.lock:
                 done += batch.nbytes
@@ -159,6 +161,7 @@ class _Run:
             report()
             stream(mine, str(staging.data), sinks, self.resources, record)
         finally:
+            writeback.close()
             log.close()
 
     def seal(self) -> None:

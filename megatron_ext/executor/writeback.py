@@ -1,0 +1,46 @@
+"""Sends output to the disk while the rest is being made, and frees its page cache for reuse.
+
+Little is then left for the final sync, and a job's memory does not fill with bytes that nobody will read.
+It is only advice to the kernel: the writers never wait for it, and its failures change nothing.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from megatron_ext.executor.stream import Receipt
+
+_LAG_BATCHES = 4  # time for the disk: only pages that are on it can be freed
+_SMALLEST_BYTES = 256 << 10
+
+
+class Writeback:
+    def __init__(self, data: Path) -> None:
+        self.data = data
+        self.thread = ThreadPoolExecutor(1)
+        self.started: deque[Receipt] = deque()
+
+    def follow(self, receipt: Receipt) -> None:
+        if hasattr(os, "posix_fadvise"):
+            self.thread.submit(self._advance, receipt)
+
+    def _advance(self, receipt: Receipt) -> None:
+        """The same advice starts the writing of dirty pages, and later frees them."""
+        self._advise(receipt)
+        self.started.append(receipt)
+        if len(self.started) > _LAG_BATCHES:
+            self._advise(self.started.popleft())
+
+    def _advise(self, receipt: Receipt) -> None:
+        for (path, byte_offset), spans in receipt.written:
+            for start, stop, _ in spans:
+                if stop - start >= _SMALLEST_BYTES:
+                    with suppress(OSError), open(self.data / path, "rb", buffering=0) as file:
+                        os.posix_fadvise(file.fileno(), byte_offset + start, stop - start, os.POSIX_FADV_DONTNEED)
+
+    def close(self) -> None:
+        self.thread.shutdown(cancel_futures=True)
