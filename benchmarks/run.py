@@ -9,7 +9,6 @@ import argparse
 import compileall
 import importlib.util
 import os
-import random
 import shutil
 import statistics
 import subprocess
@@ -78,14 +77,19 @@ class Bench:
     ) -> None:
         """The commands take turns, so that a busy spell of the machine hits them all. The first is the yardstick."""
         results: dict[str, list[tuple[float, float]]] = {name: [] for name in commands}
-        order = random.Random(0)  # a command's time depends on what ran before it
+
+        def run(command: Command) -> tuple[float, float]:
+            shutil.rmtree(self.out, ignore_errors=True)
+            self.out.mkdir()
+            os.sync()
+            prepare(source)
+            return measure(command)
+
         for _ in range(self.rounds):
-            for name, command in order.sample(list(commands.items()), len(commands)):
-                shutil.rmtree(self.out, ignore_errors=True)
-                self.out.mkdir()
-                os.sync()
-                prepare(source)
-                results[name].append(measure(command))
+            for name, command in commands.items():
+                if len(commands) > 1:
+                    run(command)  # not timed: what ran just before can halve or double a command's time
+                results[name].append(run(command))
         shutil.rmtree(self.out)
         size = sum(path.stat().st_size for path in files(source)) / 1e9
         print(f"\n{title}: {size:,.2f} GB in {len(files(source))} files\n")

@@ -7,7 +7,8 @@ reading them.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from isal.isal_zlib import crc32
@@ -68,15 +69,21 @@ def _lay_out(records: Iterable[tuple[str, int, int]], position: int) -> tuple[Pa
 
 def archive(root: Any) -> Output:
     pickled, storages = pickler.dump(root)
+    nbytes, starts, frame = _archive(pickled, tuple(storage.nbytes for storage in storages))
+    return Output(nbytes, list(zip(starts, storages)), frame)
+
+
+@lru_cache(maxsize=32)  # most files of a universal checkpoint differ only in their data
+def _archive(pickled: bytes, sizes: tuple[int, ...]) -> tuple[int, list[int], Callable[[Sequence[int]], Patches]]:
     small = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}
     headers, listed, start = _lay_out(((name, len(raw), crc32(raw)) for name, raw in small.items()), 0)
     head = b"".join(header + raw for (_, header), raw in zip(headers, small.values()))
-    count = len(small) + len(storages)
+    count = len(small) + len(sizes)
 
     def frame(crcs: Sequence[int]) -> Patches:
-        records = ((f"data/{index}", storage.nbytes, crcs[index]) for index, storage in enumerate(storages))
+        records = ((f"data/{index}", nbytes, crcs[index]) for index, nbytes in enumerate(sizes))
         headers, directory, stop = _lay_out(records, start)
         return [(0, head), *headers, (stop, listed + directory + _end(count, len(listed) + len(directory), stop))]
 
-    *starts, nbytes = (position + len(content) for position, content in frame([0] * len(storages))[1:])
-    return Output(nbytes, list(zip(starts, storages)), frame)
+    *starts, nbytes = (position + len(content) for position, content in frame([0] * len(sizes))[1:])
+    return nbytes, starts, frame

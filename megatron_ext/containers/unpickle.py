@@ -7,6 +7,8 @@ import struct
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from megatron_ext import limits
@@ -97,21 +99,23 @@ class _Machine:
         self.memo: dict[int, Any] = {}
         self.decoded: dict[int, tuple[str, Any]] = {}
 
-    def take(self, count: int) -> bytes:
+    def spend(self, count: int) -> None:
         self.budget -= count
         if self.budget < 0:
             raise MalformedError(f"the pickle is over the limit of {limits.PICKLE_BYTES >> 20} MiB")
+
+    def take(self, count: int) -> bytes:
+        self.spend(count)
         raw = self.read(count)
         if len(raw) != count:
             raise MalformedError("the pickle ends early")
         return raw
 
     def line(self) -> str:
-        raw = bytearray()
-        while (byte := self.take(1)) != b"\n":
-            raw += byte
-            if len(raw) > 1024:
-                raise MalformedError("a name is longer than 1024 bytes")
+        raw = b"".join(islice(iter(partial(self.read, 1), b"\n"), 1025))
+        if len(raw) > 1024:
+            raise MalformedError("a name is longer than 1024 bytes")
+        self.spend(len(raw) + 1)
         return raw.decode()
 
     def since_mark(self) -> list[Any]:

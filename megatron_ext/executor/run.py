@@ -44,6 +44,8 @@ class Settings:
 
 
 def in_threads(function: Callable[[Item], Any], items: Iterable[Item], workers: int) -> list[Any]:
+    if workers == 1:
+        return list(map(function, items))
     pool = ThreadPoolExecutor(workers)
     try:
         return list(pool.map(function, items))
@@ -204,7 +206,9 @@ class _Run:
         in_threads(check_source, read.drain(), workers)
         if snapshot(self.sources) != self.identity["source"]:
             raise CheckpointError("The source changed while it was read. Wait for its writer, and run it again.")
-        in_threads(close_file, [name for name in self.plan.files if name not in self.plan.markers], workers)
+        waits = self.settings.fsync or not self.staging.is_local  # if not, threads only contend for the interpreter
+        others = [name for name in self.plan.files if name not in self.plan.markers]
+        in_threads(close_file, others, workers if waits else 1)
         in_threads(close_file, self.plan.markers, 1)
         if self.settings.fsync:
             in_threads(sync, self.staging.folders(), workers)

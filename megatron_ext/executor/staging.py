@@ -39,16 +39,6 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _reserves_quickly(folder: Path) -> bool:
-    """On ext4 and XFS, reserving blocks nearly halves the cost of writing. Elsewhere it may write every block."""
-    device = folder.stat().st_dev
-    try:
-        mounts = Path("/proc/self/mountinfo").read_text(errors="replace")
-    except OSError:
-        return False
-    return re.search(rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (ext4|xfs) ", mounts, re.M) is not None
-
-
 @dataclass
 class Staging:
     target: Path
@@ -67,6 +57,16 @@ class Staging:
     @property
     def journals(self) -> Path:
         return self.root / "journal"
+
+    @cached_property
+    def is_local(self) -> bool:
+        """Whether the file system is known to be ext4 or XFS."""
+        device = self.root.stat().st_dev
+        try:
+            mounts = Path("/proc/self/mountinfo").read_text(errors="replace")
+        except OSError:
+            return False
+        return bool(re.search(rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (ext4|xfs) ", mounts, re.M))
 
     def _sync(self, path: Path) -> None:
         if self.fsync:
@@ -137,10 +137,10 @@ class Staging:
         self.journals.mkdir()
         for folder in self.folders():
             folder.mkdir(parents=True, exist_ok=True)
-        reserve = _reserves_quickly(self.data)
         for name, file in self.plan.files.items():
             with open(os.path.join(self.data, name), "xb", buffering=0) as handle:
-                if reserve and file.nbytes > 1 << 20:
+                # Reserving blocks nearly halves the cost of writing. Other file systems may do it by writing them.
+                if self.is_local and file.nbytes > 1 << 20:
                     os.posix_fallocate(handle.fileno(), 0, file.nbytes)
                 else:
                     handle.truncate(file.nbytes)
