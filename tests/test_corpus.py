@@ -119,11 +119,12 @@ def test_upstreams_universal_is_read(case, tmp_path):
     check_reshape(case, case.root / "universal_upstream", tmp_path / "out", tp=4, pp=2, dp=2, zero_stage=1)
 
 
-@corpus.each(lambda case: case in (corpus.BLOOM, corpus.STAGE_3, corpus.TRAINER))
+@corpus.each(lambda case: case in (corpus.BLOOM, corpus.DRIFTED, corpus.STAGE_3, corpus.TRAINER))
 def test_files_have_right_crcs_and_can_be_mapped(case, tmp_path):
-    megatron_ext.reshape(case.path, tmp_path / "native", dp=5)
-    megatron_ext.to_universal(case.path, tmp_path / "universal")
-    megatron_ext.export(case.path, tmp_path / "model", format="torch")
+    options = {"replicas": "average"} if case == corpus.DRIFTED else {}
+    megatron_ext.reshape(case.path, tmp_path / "native", dp=5, **options)
+    megatron_ext.to_universal(case.path, tmp_path / "universal", **options)
+    megatron_ext.export(case.path, tmp_path / "model", format="torch", **options)
     paths = [*tmp_path.rglob("*_states.pt"), *tmp_path.glob("universal/zero/**/*.pt"), *tmp_path.glob("model/*.bin")]
     assert len(paths) > 20
     for path in paths:

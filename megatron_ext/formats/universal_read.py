@@ -169,6 +169,10 @@ def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
     if any(p.scalars for p in parameters.values()):
         listing.refuse_missing([f"zero/{n}/step.pt" for n, p in parameters.items() if p.moments and not p.scalars])
     stage_groups = _groups(state, ranks, index, parameters)
+    notes = list(ranks.notes)
+    amsgrad = any((group.settings or {}).get("amsgrad") is True for own in stage_groups for group in own)
+    if amsgrad and any(p.moments and "max_exp_avg_sq" not in p.moments for p in parameters.values()):
+        notes.append("The run used AMSGrad, and DeepSpeed's converter dropped max_exp_avg_sq. Use the original save.")
     optimizer = None
     if index.form:
         saved, zero = zero_read.start(index.form, state, []), config.zero_section(ranks)
@@ -196,4 +200,4 @@ def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
         placeholders={name: dtype for name, dtype in found.placeholders.items() if name not in parameters},
         excluded=found.excluded,
         files=tuple(files),
-    ).noting(*ranks.notes)
+    ).noting(*notes)

@@ -216,6 +216,16 @@ def local_tensors(engine: Any) -> tuple[dict[str, Local], dict[str, str]]:
     return found, aliases
 
 
+def tied_layers(engine: Any) -> dict[str, str]:
+    """A pipeline's tied weights, by the names that they have in the files of the layers that share them."""
+    return {
+        f"{index}.{attribute}": f"tied_modules.{spec.key}.{attribute}"
+        for index, spec in enumerate(getattr(engine.module, "_layer_specs", ()))
+        if (tied := getattr(spec, "tied_weight_attr", None))
+        for attribute in ([tied] if isinstance(tied, str) else tied)
+    }
+
+
 def tensor_parallel(engine: Any) -> tuple[int, int]:
     """This rank's TP rank, and the degree."""
     mpu = engine.mpu

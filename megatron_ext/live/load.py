@@ -22,6 +22,7 @@ from megatron_ext.formats import run_state
 from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Kind, Parameter
 from megatron_ext.geometry import flat_boxes
 from megatron_ext.live import restore
+from megatron_ext.live.engine import tied_layers
 from megatron_ext.live.model import Arguments, Changes, LiveModel
 from megatron_ext.live.objects import materialised, to_torch
 from megatron_ext.live.together import agreed, from_all
@@ -58,6 +59,9 @@ def _match(model: LiveModel, checkpoint: Checkpoint, changes: Mapping[str, str])
                 f"Both {offered[found]} and {name} would be loaded into {found}. Change the prefixes."
             )
     matched = {model.aliases[name]: own for name, own in offered.items() if name in model.aliases} | offered
+    for in_file, name in tied_layers(model.engine).items():  # only the optimizer names them, and not if frozen
+        if in_file in checkpoint.parameters and in_file not in matched:
+            matched.setdefault(name, in_file)
     return {name: matched[name] for name in model.entries if name in matched}
 
 

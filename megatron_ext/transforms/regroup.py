@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import prod
 
 from megatron_ext.errors import CheckpointError
-from megatron_ext.formats.checkpoint import Checkpoint, Group
+from megatron_ext.formats.checkpoint import Checkpoint, Group, Kind
 from megatron_ext.formats.experts import Experts, is_expert
 
 Scheme = Callable[[Sequence[str]], list[Group]]
@@ -15,18 +15,23 @@ _EXPERT_GROUP_NUMEL = 178_956_971  # DeepSpeed starts another group of experts p
 
 
 def _schemes(checkpoint: Checkpoint) -> list[Scheme]:
-    """Groups by their settings; matrices and vectors; and BLOOM's, which cuts the matrices in two by count."""
+    """Groups by their settings; matrices and vectors; and BLOOM's, which cuts the matrices in two by count.
+
+    BLOOM's trainer counts the frozen matrices too. DeepSpeed takes them out of the groups afterwards.
+    """
     group_of = {name: group for stage in reversed(checkpoint.groups) for group in stage for name in group.names}
+    frozen = {name for name, p in checkpoint.parameters.items() if p.kind in (Kind.FROZEN, Kind.UNTRAINED)}
     distinct: list[object] = []
     for stage in sorted(checkpoint.groups, key=len, reverse=True):
         distinct += [group.settings for group in stage if group.settings not in distinct]
 
     def grouped(names: Sequence[str], key: Callable[[str], int], halve: bool = False) -> list[Group]:
-        names = [name for name in names if name in group_of]
+        names = [name for name in names if name in group_of or (halve and name in frozen)]
         lists = [[name for name in names if key(name) == k] for k in sorted(set(map(key, names)))]
         if halve and lists and key(lists[0][0]) == 0:
             lists[:1] = lists[0][: len(lists[0]) // 2], lists[0][len(lists[0]) // 2 :]
-        return [Group(group_of[held[0]].settings, tuple(held)) for held in lists if held]
+        trained = (tuple(name for name in held if name in group_of) for held in lists)
+        return [Group(group_of[held[0]].settings, held) for held in trained if held]
 
     def is_vector(name: str) -> int:
         return checkpoint.parameters[name].ndim < 2

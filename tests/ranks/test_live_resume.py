@@ -2,9 +2,11 @@
 
 import time
 
+import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from torch import nn
 
 import megatron_ext
@@ -116,6 +118,27 @@ def other_layers_frozen(case, stage):
 @pytest.mark.parametrize("stage", [1, 3])
 def test_the_frozen_layers_may_have_changed(stage):
     assert all(0 < loss < 20 for loss in job(2, other_layers_frozen, corpus.STAGE_2, stage)[0])
+
+
+def frozen_tie(folder, stages, seed):
+    torch.manual_seed(seed)
+    tied = TiedLayerSpec("shared", nn.Linear, 6, 6, bias=False)
+    layers = [tied, LayerSpec(nn.Linear, 6, 7), LayerSpec(nn.Linear, 7, 6), tied]
+    module = PipelineModule(layers, stages, loss_fn=nn.MSELoss(), partition_method="uniform")
+    module.tied_modules.requires_grad_(False)
+    config = plain.config(1, "bf16", train_micro_batch_size_per_gpu=6)
+    engine = deepspeed.initialize(model=module, optimizer=plain.adam(module), config=config)[0]
+    if (folder / "latest").exists():
+        report = training.load_checkpoint(engine, folder)
+        assert (report.missing, report.unused) == ([], ["3.weight"])
+    else:
+        training.save_checkpoint(engine, folder)
+    return module.tied_modules["shared"].weight.detach()
+
+
+def test_a_frozen_tied_layer_of_a_custom_pipeline_is_restored(folder):
+    saved = job(2, frozen_tie, folder, stages=2, seed=0)[0]
+    assert all(reference.same(saved, weight) for weight in job(2, frozen_tie, folder, stages=1, seed=1))
 
 
 def into_a_pipeline(case, flags, live):
