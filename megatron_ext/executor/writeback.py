@@ -14,7 +14,7 @@ from pathlib import Path
 
 from megatron_ext.executor.stream import Receipt
 
-_LAG_BATCHES = 4  # time for the disk: only pages that are on it can be freed
+_PASSES = 5  # over each batch, since only pages that have reached the disk can be freed
 _SMALLEST_BYTES = 256 << 10
 
 
@@ -22,7 +22,7 @@ class Writeback:
     def __init__(self, data: Path) -> None:
         self.data = data
         self.thread = ThreadPoolExecutor(1)
-        self.started: deque[Receipt] = deque()
+        self.recent: deque[Receipt] = deque(maxlen=_PASSES)
 
     def follow(self, receipt: Receipt) -> None:
         if hasattr(os, "posix_fadvise"):
@@ -30,10 +30,9 @@ class Writeback:
 
     def _advance(self, receipt: Receipt) -> None:
         """The same advice starts the writing of dirty pages, and later frees them."""
-        self._advise(receipt)
-        self.started.append(receipt)
-        if len(self.started) > _LAG_BATCHES:
-            self._advise(self.started.popleft())
+        self.recent.append(receipt)
+        for recent in self.recent:
+            self._advise(recent)
 
     def _advise(self, receipt: Receipt) -> None:
         for (path, byte_offset), spans in receipt.written:
