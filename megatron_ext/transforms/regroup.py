@@ -17,16 +17,16 @@ _EXPERT_GROUP_NUMEL = 178_956_971  # DeepSpeed starts another group of experts p
 def _schemes(checkpoint: Checkpoint) -> list[Scheme]:
     """Groups by their settings; matrices and vectors; and BLOOM's, which cuts the matrices in two by count.
 
-    BLOOM's trainer counts the frozen matrices too. DeepSpeed takes them out of the groups afterwards.
+    BLOOM's trainer counts frozen matrices too, and DeepSpeed takes them out of the groups afterwards. So `halve`
+    holds the kinds that are counted though they are in no group.
     """
     group_of = {name: group for stage in reversed(checkpoint.groups) for group in stage for name in group.names}
-    frozen = {name for name, p in checkpoint.parameters.items() if p.kind in (Kind.FROZEN, Kind.UNTRAINED)}
     distinct: list[object] = []
     for stage in sorted(checkpoint.groups, key=len, reverse=True):
         distinct += [group.settings for group in stage if group.settings not in distinct]
 
-    def grouped(names: Sequence[str], key: Callable[[str], int], halve: bool = False) -> list[Group]:
-        names = [name for name in names if name in group_of or (halve and name in frozen)]
+    def grouped(names: Sequence[str], key: Callable[[str], int], halve: tuple[Kind, ...] = ()) -> list[Group]:
+        names = [name for name in names if name in group_of or checkpoint.parameters[name].kind in halve]
         lists = [[name for name in names if key(name) == k] for k in sorted(set(map(key, names)))]
         if halve and lists and key(lists[0][0]) == 0:
             lists[:1] = lists[0][: len(lists[0]) // 2], lists[0][len(lists[0]) // 2 :]
@@ -39,7 +39,8 @@ def _schemes(checkpoint: Checkpoint) -> list[Scheme]:
     return [
         lambda names: grouped(names, lambda name: distinct.index(group_of[name].settings)),
         lambda names: grouped(names, is_vector),
-        lambda names: grouped(names, is_vector, halve=True),
+        lambda names: grouped(names, is_vector, halve=(Kind.FROZEN,)),
+        lambda names: grouped(names, is_vector, halve=(Kind.FROZEN, Kind.UNTRAINED)),  # these may be buffers
     ]
 
 
