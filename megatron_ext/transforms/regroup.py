@@ -17,8 +17,8 @@ _EXPERT_GROUP_NUMEL = 178_956_971  # DeepSpeed starts another group of experts p
 def _schemes(checkpoint: Checkpoint) -> list[Scheme]:
     """Groups by their settings; matrices and vectors; and BLOOM's, which cuts the matrices in two by count.
 
-    BLOOM's trainer counts frozen matrices too, and DeepSpeed takes them out of the groups afterwards. So `halve`
-    holds the kinds that are counted though they are in no group.
+    `halve` holds the kinds that are counted. BLOOM's own trainer counts frozen matrices too, and DeepSpeed takes
+    them out of the groups afterwards; a changed one may leave them out first.
     """
     group_of = {name: group for stage in reversed(checkpoint.groups) for group in stage for name in group.names}
     distinct: list[object] = []
@@ -39,8 +39,8 @@ def _schemes(checkpoint: Checkpoint) -> list[Scheme]:
     return [
         lambda names: grouped(names, lambda name: distinct.index(group_of[name].settings)),
         lambda names: grouped(names, is_vector),
-        lambda names: grouped(names, is_vector, halve=(Kind.FROZEN,)),
-        lambda names: grouped(names, is_vector, halve=(Kind.FROZEN, Kind.UNTRAINED)),  # these may be buffers
+        lambda names: grouped(names, is_vector, halve=(Kind.TRAINABLE, Kind.FROZEN, Kind.UNTRAINED)),
+        lambda names: grouped(names, is_vector, halve=(Kind.TRAINABLE,)),
     ]
 
 
