@@ -56,7 +56,8 @@ def gap(tensors: Sequence[Tensor], boxes: Iterable[Box], reader: Reader) -> Gap:
     found = Gap()
     for box in boxes:
         reader.recycle()
-        first, other = tensors[0].read(reader, box), reader.scratch(box.shape, tensors[0].dtype)
+        first, other = (reader.scratch(box.shape, tensors[0].dtype) for _ in range(2))
+        tensors[0].gather(box, first, reader)
         for tensor in tensors[1:]:
             found.add(first, tensor.read(reader, box, other))
     return found

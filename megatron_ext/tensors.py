@@ -165,7 +165,7 @@ class Zeros(Tensor):
     __slots__ = ()
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
-        bits(out).fill(0)
+        reader.then(lambda zeros: zeros.fill(0), (bits(out),), ())
 
 
 class InMemory(Tensor):
@@ -203,7 +203,11 @@ class Cast(Tensor):
         return self.source.seams(dim)
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
-        values = self.source.read(reader, box)
+        values = reader.scratch(box.shape, self.source.dtype)
+        self.source.gather(box, values, reader)
+        reader.then(self._convert, (out,), (values,))
+
+    def _convert(self, out: Array, values: Array) -> None:
         if values.itemsize == out.itemsize:  # float16 and bfloat16 have no direct cast
             values = values.astype(FLOAT32)
         with np.errstate(all="ignore"):
@@ -248,12 +252,18 @@ class Same(Tensor):
         return self.copies[0].seams(dim)
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
-        self.copies[0].read(reader, box, out)
-        other = reader.scratch(box.shape, self.dtype)
-        for copy in self.copies[1:]:
-            if not np.array_equal(bits(copy.read(reader, box, other)), bits(out)):
+        def check(a: Array, b: Array) -> None:
+            if not np.array_equal(a, b):
                 reader.check_touched()  # damage is the better explanation, if there is any
                 raise CheckpointError(self.complaint)
+
+        self.copies[0].gather(box, out, reader)
+        other = reader.scratch(box.shape, self.dtype)
+        for index, copy in enumerate(self.copies[1:]):
+            if index:
+                reader.flush()  # before `other` is filled again
+            copy.gather(box, other, reader)
+            reader.then(check, (), (bits(out), bits(other)))
 
 
 def cast(tensor: Tensor, dtype: DType, label: str = "") -> Tensor:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from megatron_ext.errors import CheckpointError, size_text
 
@@ -11,6 +14,8 @@ DEFAULT_MEMORY = 128 << 20
 _LARGEST_WINDOW = 6 << 20
 _SMALLEST_WINDOW = 256 << 10
 _WINDOWS_PER_THREAD = 6  # three in the arena, and room for casts and sums
+_BURST = 1 << 20  # fits the cache of one core
+_LOCAL = {"ext4", "xfs", "tmpfs", "overlay", "zfs", "f2fs"}  # where a call costs little, however small it is
 _OPEN_FILES = 512  # half of the usual limit
 
 
@@ -18,6 +23,7 @@ _OPEN_FILES = 512  # half of the usual limit
 class Resources:
     workers: int
     window_bytes: int
+    burst_bytes: int | None  # how much of a window is in work at a time, if not all
 
     @property
     def scratch_bytes(self) -> int:
@@ -40,8 +46,19 @@ def given_cpus(neighbours: int = 1) -> int:
     return max(1, min(shared, int(on_node) // neighbours)) if on_node.isdigit() else shared
 
 
-def choose(workers: int | None, memory: int | None, neighbours: int = 1) -> Resources:
-    """`memory` bounds the buffers of all threads together."""
+def file_systems(paths: Iterable[Path]) -> set[str]:
+    """The types of those that hold the paths, or will. '' stands for an unknown one."""
+    try:
+        devices = {next(p for p in (path, *path.parents) if p.exists()).stat().st_dev for path in paths}
+        mounts = Path("/proc/self/mountinfo").read_text(errors="replace")
+    except OSError:
+        return {""}
+    types = dict(re.findall(r"^\d+ \d+ (\d+:\d+) .* - (\S+) ", mounts, re.M))
+    return {types.get(f"{os.major(device)}:{os.minor(device)}", "") for device in devices}
+
+
+def choose(workers: int | None, memory: int | None, neighbours: int, paths: Iterable[Path]) -> Resources:
+    """`memory` bounds the buffers of all threads together. `paths` are read or written."""
     memory = DEFAULT_MEMORY if memory is None else memory
     if workers is not None and not 1 <= workers <= _OPEN_FILES // 2:
         raise CheckpointError(f"--workers must be from 1 to {_OPEN_FILES // 2}, not {workers}.")
@@ -51,4 +68,5 @@ def choose(workers: int | None, memory: int | None, neighbours: int = 1) -> Reso
     window_bytes = memory // (_WINDOWS_PER_THREAD * workers)
     if window_bytes < 64:
         raise CheckpointError(f"--memory {size_text(memory)} is too little for {workers} threads. Try 128MB.")
-    return Resources(workers, min(window_bytes, _LARGEST_WINDOW if memory <= DEFAULT_MEMORY else 64 << 20))
+    window_bytes = min(window_bytes, _LARGEST_WINDOW if memory <= DEFAULT_MEMORY else 64 << 20)
+    return Resources(workers, window_bytes, min(window_bytes, _BURST) if file_systems(paths) <= _LOCAL else None)

@@ -88,7 +88,9 @@ class _Run:
     def __init__(self, plan: Plan, target: Path, sources: Sequence[Path], request: str, settings: Settings):
         self.plan, self.sources, self.settings = plan, sources, settings
         self.staging = Staging(target, plan, settings.fsync)
-        self.resources = resources.choose(settings.workers, settings.memory, settings.launch.neighbours)
+        self.resources = resources.choose(
+            settings.workers, settings.memory, settings.launch.neighbours, [target, *sources]
+        )
         self.batches = windows.batches(plan, windows.BATCH_BYTES)
         self.identity = {"source": snapshot(sources), "request": _fingerprint(plan, request, self.batches)}
         self.owned = False  # whether the staging folder holds only what this run may throw away

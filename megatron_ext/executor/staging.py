@@ -17,6 +17,7 @@ from typing import Any
 
 from megatron_ext.containers.files import read_json, sync
 from megatron_ext.errors import CheckpointError, size_text
+from megatron_ext.executor.resources import file_systems
 from megatron_ext.planner.plan import Plan
 
 VERSION = 1  # of job.json and of the journal beside it
@@ -61,12 +62,7 @@ class Staging:
     @cached_property
     def is_local(self) -> bool:
         """Whether the file system is known to be ext4 or XFS."""
-        device = self.root.stat().st_dev
-        try:
-            mounts = Path("/proc/self/mountinfo").read_text(errors="replace")
-        except OSError:
-            return False
-        return bool(re.search(rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (ext4|xfs) ", mounts, re.M))
+        return file_systems([self.root]) <= {"ext4", "xfs"}
 
     def _sync(self, path: Path) -> None:
         if self.fsync:

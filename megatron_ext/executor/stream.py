@@ -8,16 +8,17 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
+from megatron_ext.containers.agenda import Agenda, Loop, Piece
 from megatron_ext.containers.checksums import Span, Spans
-from megatron_ext.containers.reader import Descriptors, Reader, Stamp, adjacent, transfer
+from megatron_ext.containers.descriptors import Descriptors, transfer
+from megatron_ext.containers.reader import Reader, Stamp
 from megatron_ext.containers.records import Storage, View
-from megatron_ext.dtypes import Array, as_bytes, bits
+from megatron_ext.dtypes import Array
 from megatron_ext.executor.resources import Resources
 from megatron_ext.planner.windows import Batch, Window, divide
 
 Sink = tuple[str, int]  # a target storage: path inside the target folder, and byte offset
+_AHEAD = 16
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,10 @@ class Receipt:
     read: list[tuple[Stamp, list[Span]]]
 
 
-def _runs(view: View, data: Array) -> Iterator[tuple[Storage, int, Array]]:
+def _runs(view: View, data: Array) -> Iterator[Piece]:
     """Contiguous data as the runs of bytes that it becomes in the view's storage."""
     if view.contiguous:
-        yield view.storage, view.offset * view.dtype.itemsize, as_bytes(data)
+        yield Piece(view.storage, view.offset * view.dtype.itemsize, data)
         return
     for index in range(view.shape[0]):
         offset = view.offset + index * view.strides[0]
@@ -40,34 +41,59 @@ def _runs(view: View, data: Array) -> Iterator[tuple[Storage, int, Array]]:
 
 
 class _Worker:
+    """One thread's access to the target files."""
+
     def __init__(self, folder: str, sinks: Mapping[Storage, Sink], resources: Resources) -> None:
-        self.folder, self.sinks = folder, sinks
+        self.folder, self.sinks, self.resources = folder, sinks, resources
         self.reader = Reader(resources.scratch_bytes, resources.open_files)
         self.files = Descriptors(os.O_WRONLY, resources.open_files)
         self.written: Spans[Sink] = Spans()
 
-    def move(self, windows: list[Window]) -> None:
+    def loops(self, batch: Batch) -> Iterator[Loop]:
+        """Each must be run before the next is asked for.
+
+        Those that depend on nothing in memory are made several at a time, because moving data evicts the
+        interpreter from the processor's cache.
+        """
+        window_bytes, burst_bytes = self.resources.window_bytes, self.resources.burst_bytes
+        ready: list[Loop] = []
+        for windows in batch.windows(window_bytes, burst_bytes or window_bytes):
+            agenda = self._agenda(windows)
+            if burst_bytes and (loops := agenda.in_bursts(self.reader, self, burst_bytes)):
+                ready += loops
+            else:
+                yield Loop(agenda, self.reader, self)
+            if len(ready) >= _AHEAD:
+                yield from ready
+                ready = []
+        yield from ready
+
+    def _agenda(self, windows: list[Window]) -> Agenda:
         reader = self.reader
         reader.recycle()
-        gathered = []
-        for job, boxes in windows:
+        writes: list[Piece] = []
+        for window in windows:
+            job, boxes = window
             arrays = {part: reader.scratch(box.shape, job.value[part].dtype) for part, box in boxes.items()}
             for part, box in boxes.items():
                 job.value[part].gather(box, arrays[part], reader)
-            gathered.append(arrays)
-        reader.flush()
-        runs: list[tuple[Storage, int, Array]] = []
-        for window, arrays in zip(windows, gathered):
             for part, box, view in window.writes():
-                data = arrays[part][box.within(window.boxes[part])]
+                data = arrays[part][box.within(boxes[part])]
                 if not data.flags.c_contiguous:
                     data, strided = reader.scratch(data.shape, data.dtype), data
-                    np.copyto(bits(data), bits(strided))
-                runs.extend(_runs(view, data))
-        for storage, start, buffers in adjacent(runs):
-            path, byte_offset = sink = self.sinks[storage]
-            self.written.add(sink, reader.span(start, buffers))
-            transfer(os.pwritev, self.files[os.path.join(self.folder, path)], buffers, byte_offset + start)
+                    reader.copy(data, strided)
+                writes.extend(_runs(view, data))
+        return reader.take()._replace(writes=writes)
+
+    def move(self, storage: Storage, start: int, buffers: list[memoryview]) -> None:
+        path, byte_offset = self.sinks[storage]
+        transfer(os.pwritev, self.files[f"{self.folder}/{path}"], buffers, byte_offset + start)
+
+    def wants_crc(self, storage: Storage) -> bool:
+        return True
+
+    def note(self, storage: Storage, span: Span) -> None:
+        self.written.add(self.sinks[storage], span)
 
 
 def stream(
@@ -87,14 +113,13 @@ def stream(
             longest = max(lanes, key=len)
             return lane.popleft() if lane else longest.pop() if longest else None
 
-    def work(lane: deque[Batch], ended: threading.Event) -> None:
-        worker = _Worker(folder, sinks, resources)
+    def work(worker: _Worker, lane: deque[Batch], ended: threading.Event) -> None:
         try:
             while batch := take(lane):
-                for windows in batch.windows(resources.window_bytes):
+                for loop in worker.loops(batch):
                     if stop.is_set():
                         return
-                    worker.move(windows)
+                    loop.run()
                 record(batch, Receipt(batch.index, worker.written.drain(), worker.reader.spans.drain()))
             worker.files.close()  # network file systems report failed writes here
         except BaseException as error:
@@ -111,8 +136,8 @@ def stream(
     endings = []
     try:
         for lane in lanes[: len(todo)]:
-            ended = threading.Event()
-            threading.Thread(target=work, args=(lane, ended)).start()
+            worker, ended = _Worker(folder, sinks, resources), threading.Event()
+            threading.Thread(target=work, args=(worker, lane, ended)).start()
             endings.append(ended)
         for ended in endings:
             ended.wait()

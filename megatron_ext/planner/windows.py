@@ -70,15 +70,15 @@ class Batch:
     regions: list[Window] = field(default_factory=list)
     nbytes: int = 0  # written
 
-    def windows(self, window_bytes: int) -> Iterator[list[Window]]:
-        """Lists of windows of at most window_bytes in all. Small tensors travel together."""
+    def windows(self, window_bytes: int, load_bytes: int) -> Iterator[list[Window]]:
+        """Windows of at most window_bytes. Small ones travel together, up to load_bytes in all."""
         load: list[Window] = []
         nbytes = 0
         for region in self.regions:
             max_numel = max(1, window_bytes // _width(region.job))
             for boxes in (band for tile in _tiles(region) for band in bands(tile, max_numel)):
                 window = Window(region.job, boxes)
-                if load and nbytes + window.nbytes > window_bytes:
+                if load and nbytes + window.nbytes > load_bytes:
                     yield load
                     load, nbytes = [], 0
                 load.append(window)

@@ -53,7 +53,7 @@ def drift(name: str, parameter: Parameter, reader: Reader, whole: bool = False) 
 
 def drifts(checkpoint: Checkpoint) -> list[Drift]:
     found: list[Drift] = []
-    with Reader(8 * measure.WINDOW) as reader:
+    with Reader(8 * measure.WINDOW, sampling=True) as reader:
         for name, parameter in checkpoint.parameters.items():
             reader.spans.drain()
             if drifted := drift(name, parameter, reader):
