@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from math import prod
 from operator import mul, sub
 from typing import Any, NamedTuple
@@ -50,6 +51,7 @@ def with_dim(shape: Shape, dim: int, size: int) -> Shape:
     return (*shape[:dim], size, *shape[dim + 1 :])
 
 
+@lru_cache(maxsize=1024)
 def strides_of(shape: Shape) -> Shape:
     """Row-major strides, in elements, as torch gives them."""
     strides, step = [], 1
@@ -69,7 +71,8 @@ def span_of(shape: Shape, strides: Shape) -> int:
 
 
 def is_contiguous(shape: Shape, strides: Shape) -> bool:
-    return 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, strides_of(shape)))
+    dense = strides_of(shape)
+    return strides == dense or 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, dense))
 
 
 def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:

@@ -23,6 +23,8 @@ from megatron_ext.errors import CheckpointError
 from megatron_ext.geometry import Box, Shape, flat_boxes, offset_of, span_of, strides_of
 from megatron_ext.placement import WHOLE, Block, Placement
 
+_LONG_RUN = 1 << 18  # elements
+
 
 class Tensor(ABC):
     __slots__ = ("dtype", "shape")
@@ -36,7 +38,7 @@ class Tensor(ABC):
 
     @abstractmethod
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
-        """Fills `out` with the non-empty `box`. It is valid once the reader is flushed."""
+        """Fills `out` with the non-empty `box`, now or by the reader's agenda. It is valid after a flush."""
 
     def seams(self, dim: int) -> set[int]:
         """The indices at which one shard ends and the next begins. Only speed depends on them."""
@@ -115,6 +117,14 @@ class Flat(Tensor):
     def __init__(self, shape: Shape, dtype: DType, line: Line, offset: int = 0) -> None:
         super().__init__(shape, dtype)
         self.line, self.offset = line, offset
+
+    def seams(self, dim: int) -> set[int]:
+        """Between storages that hold much of it each. A row that two of them share stands alone."""
+        starts = [] if dim else [run[0] - self.offset for run in self.line.runs(self.offset, self.offset + self.numel)]
+        if len(starts) * _LONG_RUN > self.numel:
+            return set()
+        row = prod(self.shape[1:])
+        return {edge for start in starts for edge in (start // row, -(-start // row))}
 
     def pieces(self, box: Box) -> Iterator[tuple[Box, View]]:
         """The non-empty box, cut where it passes from one storage to the next."""

@@ -59,11 +59,8 @@ def test_a_killed_run_continues_to_the_same_bytes(seed, whole, tmp_path):
 
 
 def stop_midway(folder, whole, source=None):
-    run(
-        *words("reshape", folder, source),
-        env={"HALT_AT": whole["reshape"][1] * 2 // 3, "HALT_BY": "SIGKILL"},
-        status=-9,
-    )
+    halt = {"HALT_AT_BYTE": whole["reshape"][2] * 2 // 3, "HALT_BY": "SIGKILL"}
+    run(*words("reshape", folder, source), env=halt, status=-9)
 
 
 def test_finished_work_is_kept_unless_it_does_not_read_back(whole, tmp_path):

@@ -139,7 +139,8 @@ def export(
             export_hf.write_side_files(plan, settings, kind, files)
             used += [*files.values(), *filter(None, [config_path])]
         else:
-            entries = _entries(tensor_parallel.coarsened(checkpoint), kind)
+            best = {name: replace(p, copies={p.best: p.copies[p.best]}) for name, p in checkpoint.parameters.items()}
+            entries = _entries(tensor_parallel.coarsened(replace(checkpoint, parameters=best)), kind)
         state_dict.write(plan, entries, "torch" if format == "torch" else "safetensors", max_shard_size)
     request = ("export", format, kind.name, max_shard_size, changes, allow_missing, exclude_frozen)
     return writing.finish(

@@ -61,6 +61,7 @@ class Reader:
         self.spans: Spans[Stamp] = Spans()
         self._arena = _arena(scratch_bytes) if scratch_bytes else bytearray()
         self._used = 0
+        self.spilled = False  # whether scratch had to be allocated since `recycle`
         self._agenda = Agenda([], [], [])
 
     def __enter__(self) -> Reader:
@@ -73,12 +74,13 @@ class Reader:
         """An array that lasts until `recycle`. Reusing memory spares a page fault for every 4 KiB."""
         start, stop = self._used, self._used + prod(shape) * dtype.itemsize
         if not start < stop <= len(self._arena):
+            self.spilled = True
             return np.empty(shape, dtype)
         self._used = stop + -stop % 64
         return np.ndarray(shape, dtype, self._arena, start)
 
     def recycle(self) -> None:
-        self._used = 0
+        self._used, self.spilled = 0, False
 
     def request(self, view: View, out: Array) -> None:
         if not view.contiguous:

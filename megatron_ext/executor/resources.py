@@ -11,7 +11,7 @@ from pathlib import Path
 from megatron_ext.errors import CheckpointError, size_text
 
 DEFAULT_MEMORY = 128 << 20
-_LARGEST_WINDOW = 6 << 20
+_LARGEST_WINDOW = 64 << 20
 _SMALLEST_WINDOW = 256 << 10
 _WINDOWS_PER_THREAD = 6  # three in the arena, and room for casts and sums
 _BURST = 1 << 20  # fits the cache of one core
@@ -68,5 +68,5 @@ def choose(workers: int | None, memory: int | None, neighbours: int, paths: Iter
     window_bytes = memory // (_WINDOWS_PER_THREAD * workers)
     if window_bytes < 64:
         raise CheckpointError(f"--memory {size_text(memory)} is too little for {workers} threads. Try 128MB.")
-    window_bytes = min(window_bytes, _LARGEST_WINDOW if memory <= DEFAULT_MEMORY else 64 << 20)
+    window_bytes = min(window_bytes, _LARGEST_WINDOW)
     return Resources(workers, window_bytes, min(window_bytes, _BURST) if file_systems(paths) <= _LOCAL else None)

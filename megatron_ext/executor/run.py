@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from megatron_ext.containers.checksums import Span, Spans
+from megatron_ext.containers.descriptors import transfer
 from megatron_ext.containers.files import sync
 from megatron_ext.containers.reader import Reader, Stamp
 from megatron_ext.errors import CheckpointError, DamagedError
@@ -196,9 +197,7 @@ class _Run:
             descriptor = os.open(os.path.join(self.staging.data, name), os.O_WRONLY)
             try:
                 for byte_offset, content in file.frame(crcs):
-                    while content:
-                        done = os.pwrite(descriptor, content, byte_offset)
-                        byte_offset, content = byte_offset + done, content[done:]
+                    transfer(os.pwritev, descriptor, [memoryview(content)], byte_offset)
                 if self.settings.fsync:
                     os.fsync(descriptor)
             finally:

@@ -142,8 +142,9 @@ class Staging:
                     handle.truncate(file.nbytes)
 
     def folders(self) -> list[Path]:
-        leaves = {os.path.dirname(name) for name in self.plan.files}
-        return sorted({self.data / folder for leaf in leaves for folder in (Path(leaf), *Path(leaf).parents)})
+        """Parents first."""
+        names = {name[:at] for name in self.plan.files for at in range(len(name)) if name[at] == "/"}
+        return [self.data / name for name in sorted({"", *names})]
 
     def publish(self) -> None:
         """One rename, if it can be. Into a folder that is in use: old markers out first, new ones in last."""

@@ -63,7 +63,7 @@ class _Worker:
                 ready += loops
             else:
                 yield Loop(agenda, self.reader, self)
-            if len(ready) >= _AHEAD:
+            if len(ready) >= _AHEAD or self.reader.spilled:  # the arena is the only memory that they may hold
                 yield from ready
                 ready = []
         yield from ready

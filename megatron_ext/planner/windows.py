@@ -24,11 +24,6 @@ class Window(NamedTuple):
     def numel(self) -> int:
         return sum(box.numel for box in self.boxes.values())
 
-    @property
-    def nbytes(self) -> int:
-        """In memory. Narrow types count as four bytes, since they may be cast from float32."""
-        return self.numel * _width(self.job)
-
     def writes(self) -> Iterator[tuple[str, Box, View]]:
         """(part, box of it, where it goes) for every piece of the window that the target wants."""
         for blocks, target in self.job.destinations:
@@ -40,6 +35,7 @@ class Window(NamedTuple):
 
 
 def _width(job: Job) -> int:
+    """Bytes per element in memory. Narrow types count as four, since they may be cast from float32."""
     return max(4, dtype_of(job.value).itemsize)
 
 
@@ -75,14 +71,15 @@ class Batch:
         load: list[Window] = []
         nbytes = 0
         for region in self.regions:
-            max_numel = max(1, window_bytes // _width(region.job))
-            for boxes in (band for tile in _tiles(region) for band in bands(tile, max_numel)):
+            width = _width(region.job)
+            for boxes in (band for tile in _tiles(region) for band in bands(tile, max(1, window_bytes // width))):
                 window = Window(region.job, boxes)
-                if load and nbytes + window.nbytes > load_bytes:
+                more = window.numel * width
+                if load and nbytes + more > load_bytes:
                     yield load
                     load, nbytes = [], 0
                 load.append(window)
-                nbytes += window.nbytes
+                nbytes += more
         if load:
             yield load
 

@@ -1,6 +1,7 @@
 """megatron-ckpt with small batches, and with something going wrong at the HALT_AT-th change to the file system.
 
 HALT_BY is a signal's name, "wait", or "fill" to use up the disk. HALT_RANK limits it to one rank.
+HALT_AT_BYTE counts bytes of tensors in place of changes.
 """
 
 import itertools
@@ -16,11 +17,13 @@ from megatron_ext.planner import windows
 
 _CHANGES = ("os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.truncate")
 _RANK = os.environ.get("PMI_RANK") or os.environ.get("SLURM_PROCID", "0")
+_LAST_BYTE = float(os.environ.get("HALT_AT_BYTE", "inf"))
 _count, _writes, _pwritev = itertools.count(1), [], os.pwritev
 
 
 def _change():
-    if next(_count) != int(os.environ.get("HALT_AT", 0)) or os.environ.get("HALT_RANK", _RANK) != _RANK:
+    due = next(_count) == int(os.environ.get("HALT_AT", 0)) or sum(_writes) >= _LAST_BYTE
+    if not due or os.environ.get("HALT_RANK", _RANK) != _RANK:
         return
     how = os.environ["HALT_BY"]
     if how == "wait" and "SLURM_RESTART_COUNT" not in os.environ:
@@ -35,7 +38,9 @@ def _change():
 
 def _write(descriptor, buffers, offset):
     _change()
-    _writes.append(written := _pwritev(descriptor, buffers, offset))
+    written = _pwritev(descriptor, buffers, offset)
+    if not buffers[0].readonly:  # tensor data, not the headers that the first rank adds at the end
+        _writes.append(written)
     return written
 
 
