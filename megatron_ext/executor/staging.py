@@ -138,6 +138,7 @@ class Staging:
                 # Reserving blocks nearly halves the cost of writing. Other file systems may do it by writing them.
                 if self.is_local and file.nbytes > 1 << 20:
                     os.posix_fallocate(handle.fileno(), 0, file.nbytes)
+                    handle.write(b"\0")  # or the header shares a large page with data, which writeback cannot free
                 else:
                     handle.truncate(file.nbytes)
 

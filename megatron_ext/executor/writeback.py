@@ -12,20 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from megatron_ext.containers.descriptors import Descriptors
 from megatron_ext.executor.stream import Receipt
 
-_PASSES = 5  # over each batch, since only pages that have reached the disk can be freed
+_AGES = (1, 2, 3, 5, 8, 13, 21)  # in batches. Only pages that have reached the disk can be freed, and it may lag
 _SMALLEST_BYTES = 256 << 10
-_OPEN_FILES = 128
 
 
 class Writeback:
     def __init__(self, data: Path) -> None:
         self.data = str(data)
         self.thread = ThreadPoolExecutor(1)
-        self.files = Descriptors(os.O_RDONLY, _OPEN_FILES)
-        self.recent: deque[list[tuple[str, int, int]]] = deque(maxlen=_PASSES)
+        self.recent: deque[list[tuple[str, int, int]]] = deque(maxlen=max(_AGES))
 
     def follow(self, receipt: Receipt) -> None:
         if hasattr(os, "posix_fadvise"):
@@ -41,11 +38,10 @@ class Writeback:
                 if stop - start >= _SMALLEST_BYTES
             ]
         )
-        with suppress(OSError):
-            for ranges in self.recent:
-                for path, start, nbytes in ranges:
-                    os.posix_fadvise(self.files[path], start, nbytes, os.POSIX_FADV_DONTNEED)
+        for age in reversed(_AGES):
+            for path, start, nbytes in self.recent[-age] if age <= len(self.recent) else ():
+                with suppress(OSError), open(path, "rb", buffering=0) as file:
+                    os.posix_fadvise(file.fileno(), start, nbytes, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
         self.thread.shutdown(cancel_futures=True)
-        self.files.close()
