@@ -85,7 +85,7 @@ def execute(plan, source, burst_bytes):
 
 
 def place(plan, value, array, how):
-    """A target tensor, and what it must hold: the array, its right half, or the array in the left of a wider one."""
+    """A target tensor, and what it must hold: the array, its right half, or two of it side by side."""
     rows, columns = array.shape
     if how == "half":
         box = Box((0, columns // 2), array.shape)

@@ -1,6 +1,6 @@
 """Reads, elementwise steps and writes that are waiting, and the order in which they are carried out.
 
-Each byte passes through memory three to five times: read, checksum, join, write. That costs half as much while it
+Each byte passes through memory three to five times: read, checksum, join, write. That costs less while it
 stays in the processor's cache, so an agenda that treats all rows alike can be run a few rows at a time.
 """
 

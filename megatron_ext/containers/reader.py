@@ -83,6 +83,8 @@ class Reader:
         self._used, self.spilled = 0, False
 
     def request(self, view: View, out: Array) -> None:
+        if key := stamp(view.storage):
+            self.spans.extend(key, ())  # touched: what gets no span is read again by the check
         if not view.contiguous:
             self._read_strided(view, out)
         elif out.size:
@@ -110,13 +112,7 @@ class Reader:
         self._read(storage.path, storage.byte_offset + start, buffers)
 
     def wants_crc(self, storage: Storage) -> bool:
-        self._touch(storage)
         return storage.crc is not None and not self.sampling
-
-    def _touch(self, storage: Storage) -> None:
-        """What gets no span is read again by the check."""
-        if key := stamp(storage):
-            self.spans.extend(key, ())
 
     def note(self, storage: Storage, span: Span) -> None:
         if key := stamp(storage):
@@ -138,7 +134,6 @@ class Reader:
             self.move(view.storage, view.offset * itemsize, [as_bytes(landing).data])
             strides = [stride * itemsize for stride in view.strides]
             np.copyto(bits(out), np.lib.stride_tricks.as_strided(bits(landing), view.shape, strides))
-            self._touch(view.storage)
             return
         dim = max(range(len(view.shape)), key=lambda d: view.strides[d] * (view.shape[d] > 1))
         whole, middle = Box.whole(view.shape), view.shape[dim] // 2

@@ -73,7 +73,7 @@ def archive(root: Any) -> Output:
     return Output(nbytes, list(zip(starts, storages)), frame)
 
 
-@lru_cache(maxsize=32)  # many files differ only in their data
+@lru_cache(maxsize=32)  # most files of a universal checkpoint differ only in their data
 def _archive(pickled: bytes, sizes: tuple[int, ...]) -> tuple[int, list[int], Callable[[Sequence[int]], Patches]]:
     small = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}
     headers, listed, start = _lay_out(((name, len(raw), crc32(raw)) for name, raw in small.items()), 0)

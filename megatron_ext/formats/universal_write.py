@@ -7,10 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_ext import release
-from megatron_ext.containers import torch_write
-from megatron_ext.containers.output import Output
-from megatron_ext.containers.records import View, instance
-from megatron_ext.dtypes import FLOAT32, DType, is_float
+from megatron_ext.containers.records import instance
+from megatron_ext.dtypes import FLOAT32, is_float
 from megatron_ext.formats import folder, native_write, run_state, side_files, steps, universal_info
 from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Form, Group, Kind, Scalar, cast_value
 from megatron_ext.formats.zero import loss_scale
@@ -36,20 +34,12 @@ def _hints(placement: Placement) -> dict[str, Any]:
     return hints | ({"vocab_tensor": True} if placement.role == "vocabulary" and placement.dim == 0 else {})
 
 
-def _archive(view: View, placement: Placement, rows: int | None) -> Output:
-    hints = _hints(placement)
-    if rows and hints.get("vocab_tensor"):  # as DeepSpeed does it: the rest stays in the file
-        view = replace(view, shape=(rows, *view.shape[1:]))
-    return torch_write.archive({**hints, "param": view})
-
-
 def _step(checkpoint: Checkpoint, name: str, count: int) -> Any:
     """As it was saved. A count from the group becomes a tensor, the one type that every Adam accepts."""
     return saved_scalar(checkpoint.parameters[name].scalars.get("step", Scalar(count, FLOAT32)))
 
 
 def _tensors(plan: Plan, checkpoint: Checkpoint, counts: dict[str, int], rows: int | None) -> None:
-    archives: dict[tuple[Placement, DType], Output] = {}  # most files differ only in their data
     for name in (*checkpoint.parameters, *checkpoint.aliases):
         parameter = checkpoint.parameters.get(checkpoint.aliases.get(name, name))
         if parameter is None:
@@ -62,11 +52,10 @@ def _tensors(plan: Plan, checkpoint: Checkpoint, counts: dict[str, int], rows: i
             values |= {state: parameter.value(state) for state in parameter.moments}
         for state, value in values.items():
             check_name(f"{state}.pt")
-            view = plan.shard(value, parameter.placement)
-            if (key := (parameter.placement, view.dtype)) not in archives:
-                archives[key] = _archive(view, parameter.placement, rows)
-            ((byte_offset, _),) = archives[key].extents
-            plan.add(f"zero/{name}/{state}.pt", replace(archives[key], extents=[(byte_offset, view.storage)]))
+            hints, view = _hints(parameter.placement), plan.shard(value, parameter.placement)
+            if rows and hints.get("vocab_tensor"):  # as DeepSpeed does it: the rest stays in the file
+                view = replace(view, shape=(rows, *view.shape[1:]))
+            plan.save(f"zero/{name}/{state}.pt", {**hints, "param": view})
         if name in counts:
             plan.save(f"zero/{name}/step.pt", _step(checkpoint, name, counts[name]))
 
