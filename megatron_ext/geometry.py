@@ -9,6 +9,7 @@ from operator import mul, sub
 from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
+_remembered = lru_cache(maxsize=1024)  # layer after layer and state after state, the same boxes come again
 
 
 class Box(NamedTuple):
@@ -18,22 +19,27 @@ class Box(NamedTuple):
     stop: Shape
 
     @staticmethod
+    @_remembered
     def whole(shape: Shape) -> Box:
         return Box((0,) * len(shape), tuple(shape))
 
     @property
+    @_remembered
     def shape(self) -> Shape:
         return tuple(map(sub, self.stop, self.start))
 
     @property
+    @_remembered
     def numel(self) -> int:
         return prod(map(sub, self.stop, self.start))
 
+    @_remembered
     def intersect(self, other: Box) -> Box | None:
         """The common elements, or None if there are none."""
         start, stop = tuple(map(max, self.start, other.start)), tuple(map(min, self.stop, other.stop))
         return Box(start, stop) if all(map(int.__lt__, start, stop)) else None
 
+    @_remembered
     def moved(self, old_origin: Shape, new_origin: Shape) -> Box:
         """This box after the shift that takes old_origin to new_origin."""
         shift = tuple(map(sub, old_origin, new_origin))
@@ -42,6 +48,7 @@ class Box(NamedTuple):
     def along(self, dim: int, start: int, stop: int) -> Box:
         return Box(with_dim(self.start, dim, start), with_dim(self.stop, dim, stop))
 
+    @_remembered
     def within(self, outer: Box) -> tuple[Any, ...]:
         """The index of this box in an array that holds `outer`. Gives a view for scalars too."""
         return (..., *(slice(a - o, b - o) for a, b, o in zip(self.start, self.stop, outer.start)))
@@ -51,7 +58,7 @@ def with_dim(shape: Shape, dim: int, size: int) -> Shape:
     return (*shape[:dim], size, *shape[dim + 1 :])
 
 
-@lru_cache(maxsize=1024)
+@_remembered
 def strides_of(shape: Shape) -> Shape:
     """Row-major strides, in elements, as torch gives them."""
     strides, step = [], 1
@@ -65,11 +72,13 @@ def offset_of(index: Shape, strides: Shape) -> int:
     return sum(map(mul, index, strides))
 
 
+@_remembered
 def span_of(shape: Shape, strides: Shape) -> int:
     """How many elements lie from the first to the last of a strided view."""
     return 0 if 0 in shape else 1 + offset_of(shape, strides) - sum(strides)
 
 
+@_remembered
 def is_contiguous(shape: Shape, strides: Shape) -> bool:
     dense = strides_of(shape)
     return strides == dense or 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, dense))

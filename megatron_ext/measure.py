@@ -10,9 +10,9 @@ import numpy as np
 from megatron_ext.containers.reader import Reader
 from megatron_ext.containers.records import View
 from megatron_ext.dtypes import Array, bits, is_float
-from megatron_ext.geometry import Box, Shape, bands, flat_boxes
+from megatron_ext.geometry import Box, bands
 from megatron_ext.placement import WHOLE
-from megatron_ext.tensors import Stored, Tensor
+from megatron_ext.tensors import Ranges, Stored, Tensor
 
 WINDOW = 1 << 18  # elements
 
@@ -21,14 +21,21 @@ def windows(box: Box) -> Iterator[Box]:
     return (band[WHOLE] for band in bands({WHOLE: box}, WINDOW))
 
 
-def sample(shape: Shape, numel: int, starts: Iterable[int] = ()) -> Iterator[Box]:
-    """The first and last `numel` elements, and as many at each flat index in `starts`. Small tensors whole."""
-    total = Box.whole(shape).numel
-    position = 0
+def _samples(total: int, numel: int, starts: Iterable[int]) -> Iterator[Ranges]:
+    """In sets that fit a window."""
+    ranges: list[tuple[int, int]] = []
+    position = held = 0
     for start in sorted({0, *starts, max(0, total - numel)}):
         start, position = max(start, position), min(total, start + numel)
-        for box in flat_boxes(shape, start, position):
-            yield from windows(box)
+        for first in range(start, position, WINDOW):
+            count = min(WINDOW, position - first)
+            if held + count > WINDOW:
+                yield ranges
+                ranges, held = [], 0
+            ranges.append((first, first + count))
+            held += count
+    if ranges:
+        yield ranges
 
 
 @dataclass
@@ -40,7 +47,7 @@ class Gap:
 
     def add(self, a: Array, b: Array) -> None:
         differ = bits(a) != bits(b)
-        if not differ.any():
+        if not np.count_nonzero(differ):
             return
         wide = np.complex128 if a.dtype.kind == "c" else np.float64
         with np.errstate(all="ignore"):
@@ -60,6 +67,17 @@ def gap(tensors: Sequence[Tensor], boxes: Iterable[Box], reader: Reader) -> Gap:
         tensors[0].gather(box, first, reader)
         for tensor in tensors[1:]:
             found.add(first, tensor.read(reader, box, other))
+    return found
+
+
+def sampled_gap(tensors: Sequence[Tensor], numel: int, reader: Reader, starts: Iterable[int] = ()) -> Gap:
+    """In the first and last `numel` elements, and in as many at each flat index in `starts`."""
+    found = Gap()
+    for ranges in _samples(tensors[0].numel, numel, starts):
+        reader.recycle()
+        first = tensors[0].sample(reader, ranges)
+        for tensor in tensors[1:]:
+            found.add(first, tensor.sample(reader, ranges))
     return found
 
 

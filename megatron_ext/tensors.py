@@ -24,6 +24,7 @@ from megatron_ext.geometry import Box, Shape, flat_boxes, offset_of, span_of, st
 from megatron_ext.placement import WHOLE, Block, Placement
 
 _LONG_RUN = 1 << 18  # elements
+Ranges = Sequence[tuple[int, int]]  # non-empty, of flat indices
 
 
 class Tensor(ABC):
@@ -52,6 +53,11 @@ class Tensor(ABC):
             reader.flush()
         return out
 
+    def sample(self, reader: Reader, ranges: Ranges) -> Array:
+        """The elements of the ranges, end to end."""
+        boxes = (box for start, stop in ranges for box in flat_boxes(self.shape, start, stop))
+        return np.concatenate([self.read(reader, box).reshape(-1) for box in boxes])
+
 
 Value = Mapping[str, Tensor]  # the parts of a parameter in one state
 
@@ -69,6 +75,11 @@ class Stored(Tensor):
         view = self.view
         offset = view.offset + offset_of(box.start, view.strides)
         reader.request(View(view.storage, view.dtype, offset, box.shape, view.strides), out)
+
+    def sample(self, reader: Reader, ranges: Ranges) -> Array:
+        if not self.view.contiguous:
+            return super().sample(reader, ranges)
+        return reader.peek([(self.view, start, stop - start) for start, stop in ranges], self.dtype)
 
 
 class Line(Protocol):
@@ -141,6 +152,10 @@ class Flat(Tensor):
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
         for piece, view in self.pieces(box):
             reader.request(view, out if piece is box else out[piece.within(box)])
+
+    def sample(self, reader: Reader, ranges: Ranges) -> Array:
+        runs = (run for start, stop in ranges for run in self.line.runs(self.offset + start, self.offset + stop))
+        return reader.peek([(view, inside, stop - start) for start, stop, view, inside in runs], self.dtype)
 
 
 Move = tuple[Box, Shape]  # fills the box from the source, starting at this index of it
@@ -216,6 +231,12 @@ class Cast(Tensor):
         values = reader.scratch(box.shape, self.source.dtype)
         self.source.gather(box, values, reader)
         reader.then(self._convert, (out,), (values,))
+
+    def sample(self, reader: Reader, ranges: Ranges) -> Array:
+        values = self.source.sample(reader, ranges)
+        out = np.empty(len(values), self.dtype)
+        self._convert(out, values)
+        return out
 
     def _convert(self, out: Array, values: Array) -> None:
         if values.itemsize == out.itemsize:  # float16 and bfloat16 have no direct cast

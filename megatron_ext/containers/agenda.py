@@ -7,6 +7,7 @@ stays in the processor's cache, so an agenda that treats all rows alike can be r
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from ctypes import addressof, c_char
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -22,8 +23,11 @@ _VECTORS = 1024  # IOV_MAX
 class Port(Protocol):
     """The source files, or the target files."""
 
-    def move(self, storage: Storage, start: int, buffers: list[memoryview]) -> None:
-        """Fills the buffers from this byte of the storage on, or writes them there."""
+    def locate(self, storage: Storage) -> tuple[str, int]:
+        """Its file, and the byte at which it begins there."""
+
+    def move(self, path: str, byte_offset: int, nbytes: int, buffers: list[memoryview]) -> None:
+        """Fills the buffers, `nbytes` in all, from this byte of the file on, or writes them there."""
 
     def wants_crc(self, storage: Storage) -> bool: ...
 
@@ -64,6 +68,10 @@ def _adjacent(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield run
 
 
+def _address(buffer: memoryview) -> int:
+    return addressof(c_char.from_buffer(buffer))
+
+
 class _Sum:
     """The CRC of all that has been in a buffer, end to end."""
 
@@ -76,19 +84,20 @@ class _Sum:
 class _Transfer(NamedTuple):
     """One system call."""
 
-    port: Port
-    storage: Storage
-    start: int
+    move: Callable[[str, int, int, list[memoryview]], None]
+    path: str
+    byte_offset: int
     nbytes: int
     buffers: list[memoryview]
-    sums: list[_Sum]
 
 
 class Loop:
     """An agenda, ready to be carried out `times` times. Each time, every piece moves on by its own length."""
 
     def __init__(self, agenda: Agenda, source: Port, target: Port | None = None, times: int = 1) -> None:
-        self.steps, self.times = agenda.steps, times
+        self.times = times
+        self.steps = [(function, outputs + inputs) for function, outputs, inputs in agenda.steps]
+        self.summed: list[tuple[Port, Storage, int, int, list[_Sum]]] = []
         self.sums: dict[tuple[int, int], _Sum] = {}  # by address and length: what passes through is summed once
         self.reads = [self._transfer(source, run) for run in self._runs(agenda.reads)]
         self.writes = [self._transfer(target, run) for run in self._runs(agenda.writes)] if target else []
@@ -99,28 +108,30 @@ class Loop:
     def _transfer(self, port: Port, run: list[Piece]) -> _Transfer:
         storage, start, _ = run[0]
         buffers = [as_bytes(piece.array).data for piece in run]
-        sums = [
-            self.sums.setdefault((piece.array.ctypes.data, len(buffer)), _Sum(buffer))
-            for piece, buffer in (zip(run, buffers) if port.wants_crc(storage) else ())
-        ]
-        return _Transfer(port, storage, start, sum(map(len, buffers)), buffers, sums)
+        nbytes = sum(map(len, buffers))
+        if port.wants_crc(storage):
+            sums = [self.sums.setdefault((_address(buffer), len(buffer)), _Sum(buffer)) for buffer in buffers]
+            self.summed.append((port, storage, start, nbytes, sums))
+        path, byte_offset = port.locate(storage)
+        return _Transfer(port.move, path, byte_offset + start, nbytes, buffers)
 
     def run(self) -> None:
+        """Every turn evicts the interpreter from the processor's cache, so as little as possible is left to do."""
+        totals = list(self.sums.values())
         for turn in range(self.times):
-            for port, storage, start, nbytes, buffers, _ in self.reads:
-                port.move(storage, start + turn * nbytes, buffers)
-            for function, outputs, inputs in self.steps:
-                function(*outputs, *inputs)
-            for total in self.sums.values():
+            for move, path, byte_offset, nbytes, buffers in self.reads:
+                move(path, byte_offset + turn * nbytes, nbytes, buffers)
+            for function, arrays in self.steps:
+                function(*arrays)
+            for total in totals:
                 total.crc = crc32(total.buffer, total.crc)
-            for port, storage, start, nbytes, buffers, _ in self.writes:
-                port.move(storage, start + turn * nbytes, buffers)
-        for port, storage, start, nbytes, _, sums in (*self.reads, *self.writes):
-            if sums:
-                crc = sums[0].crc
-                for later in sums[1:]:
-                    crc = crc32_combine(crc, later.crc, len(later.buffer))
-                port.note(storage, Span(start, start + self.times * nbytes, crc))
+            for move, path, byte_offset, nbytes, buffers in self.writes:
+                move(path, byte_offset + turn * nbytes, nbytes, buffers)
+        for port, storage, start, nbytes, sums in self.summed:
+            crc = sums[0].crc
+            for later in sums[1:]:
+                crc = crc32_combine(crc, later.crc, len(later.buffer))
+            port.note(storage, Span(start, start + self.times * nbytes, crc))
 
 
 class Agenda(NamedTuple):

@@ -21,6 +21,11 @@ class Output:
     extents: Sequence[tuple[int, Storage]]
     frame: Callable[[Sequence[int]], Patches]
 
+    def holding(self, *storages: Storage) -> Output:
+        """The same file around other data, of the same types and sizes."""
+        extents = [(byte_offset, new) for (byte_offset, _), new in zip(self.extents, storages, strict=True)]
+        return Output(self.nbytes, extents, self.frame)
+
 
 def literal(content: bytes) -> Output:
     return Output(len(content), (), lambda crcs: [(0, content)])

@@ -50,13 +50,9 @@ def _arena(nbytes: int) -> mmap.mmap:
 
 
 class Reader:
-    """One thread's access to source files. Requested arrays are valid after `flush`.
+    """One thread's access to source files. Requested arrays are valid after `flush`."""
 
-    One that is `sampling` sums nothing as it reads, since a check has to read nearly everything again anyway.
-    """
-
-    def __init__(self, scratch_bytes: int = 0, open_files: int = 64, sampling: bool = False) -> None:
-        self.sampling = sampling
+    def __init__(self, scratch_bytes: int = 0, open_files: int = 64) -> None:
         self.files = Descriptors(os.O_RDONLY, open_files)
         self.spans: Spans[Stamp] = Spans()
         self._arena = _arena(scratch_bytes) if scratch_bytes else bytearray()
@@ -83,8 +79,7 @@ class Reader:
         self._used, self.spilled = 0, False
 
     def request(self, view: View, out: Array) -> None:
-        if key := stamp(view.storage):
-            self.spans.extend(key, ())  # touched: what gets no span is read again by the check
+        self._touch(view.storage)
         if not view.contiguous:
             self._read_strided(view, out)
         elif out.size:
@@ -92,6 +87,22 @@ class Reader:
             self._agenda.reads.append(Piece(view.storage, view.offset * view.dtype.itemsize, landing))
             if landing is not out:
                 self.copy(out, landing)
+
+    def peek(self, runs: list[tuple[View, int, int]], dtype: DType) -> Array:
+        """(contiguous view, first element, count) end to end, at once. A sample is too little to be worth summing."""
+        content = bytearray(sum([count for _, _, count in runs]) * dtype.itemsize)
+        rest = memoryview(content)
+        for view, first, count in runs:
+            storage, nbytes = view.storage, count * dtype.itemsize
+            self._touch(storage)
+            start = (view.offset + first) * dtype.itemsize
+            self.move(storage.path, storage.byte_offset + start, nbytes, [rest[:nbytes]])
+            rest = rest[nbytes:]
+        return np.frombuffer(content, dtype)
+
+    def _touch(self, storage: Storage) -> None:
+        if key := stamp(storage):
+            self.spans.extend(key, ())  # what gets no span is read again by the check
 
     def then(self, function: Callable[..., object], outputs: tuple[Array, ...], inputs: tuple[Array, ...]) -> None:
         """Calls an elementwise function once its inputs are valid, perhaps for a few rows at a time."""
@@ -108,19 +119,19 @@ class Reader:
     def flush(self) -> None:
         Loop(self.take(), self).run()
 
-    def move(self, storage: Storage, start: int, buffers: list[memoryview]) -> None:
-        self._read(storage.path, storage.byte_offset + start, buffers)
+    def locate(self, storage: Storage) -> tuple[str, int]:
+        return storage.path, storage.byte_offset
 
     def wants_crc(self, storage: Storage) -> bool:
-        return storage.crc is not None and not self.sampling
+        return storage.crc is not None
 
     def note(self, storage: Storage, span: Span) -> None:
         if key := stamp(storage):
             self.spans.add(key, span)
 
-    def _read(self, path: str, byte_offset: int, buffers: list[memoryview]) -> None:
+    def move(self, path: str, byte_offset: int, nbytes: int, buffers: list[memoryview]) -> None:
         try:
-            whole = transfer(os.preadv, self.files[path], buffers, byte_offset)
+            whole = transfer(os.preadv, self.files[path], buffers, byte_offset, nbytes)
         except OSError as error:
             raise DamagedError(f"Cannot read {path}: {error.strerror}. {RESTORE}") from error
         if not whole:
@@ -131,7 +142,8 @@ class Reader:
         span = span_of(view.shape, view.strides)
         if span * itemsize <= max(_SKIP_BYTES, min(4 * out.nbytes, _CHUNK_BYTES)):
             landing = np.empty(span, view.dtype)
-            self.move(view.storage, view.offset * itemsize, [as_bytes(landing).data])
+            path, byte_offset = self.locate(view.storage)
+            self.move(path, byte_offset + view.offset * itemsize, landing.nbytes, [as_bytes(landing).data])
             strides = [stride * itemsize for stride in view.strides]
             np.copyto(bits(out), np.lib.stride_tricks.as_strided(bits(landing), view.shape, strides))
             return
@@ -146,7 +158,7 @@ class Reader:
         buffer, crc = np.empty(min(_CHUNK_BYTES, stop - start), np.uint8), 0
         for position in range(start, stop, _CHUNK_BYTES):
             chunk = buffer[: stop - position].data
-            self._read(path, byte_offset + position, [chunk])
+            self.move(path, byte_offset + position, len(chunk), [chunk])
             crc = crc32(chunk, crc)
         return Span(start, stop, crc)
 

@@ -7,8 +7,7 @@ reading them.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from isal.isal_zlib import crc32
@@ -69,12 +68,7 @@ def _lay_out(records: Iterable[tuple[str, int, int]], position: int) -> tuple[Pa
 
 def archive(root: Any) -> Output:
     pickled, storages = pickler.dump(root)
-    nbytes, starts, frame = _archive(pickled, tuple(storage.nbytes for storage in storages))
-    return Output(nbytes, list(zip(starts, storages)), frame)
-
-
-@lru_cache(maxsize=32)  # most files of a universal checkpoint differ only in their data
-def _archive(pickled: bytes, sizes: tuple[int, ...]) -> tuple[int, list[int], Callable[[Sequence[int]], Patches]]:
+    sizes = [storage.nbytes for storage in storages]
     small = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}
     headers, listed, start = _lay_out(((name, len(raw), crc32(raw)) for name, raw in small.items()), 0)
     head = b"".join(header + raw for (_, header), raw in zip(headers, small.values()))
@@ -86,4 +80,4 @@ def _archive(pickled: bytes, sizes: tuple[int, ...]) -> tuple[int, list[int], Ca
         return [(0, head), *headers, (stop, listed + directory + _end(count, len(listed) + len(directory), stop))]
 
     *starts, nbytes = (position + len(content) for position, content in frame([0] * len(sizes))[1:])
-    return nbytes, starts, frame
+    return Output(nbytes, list(zip(starts, storages)), frame)

@@ -31,8 +31,8 @@ class Resources:
 
     @property
     def open_files(self) -> int:
-        """Per thread, for reading and again for writing."""
-        return max(1, _OPEN_FILES // (2 * self.workers))
+        """Per thread, for reading and again for writing. Writeback takes as many."""
+        return max(1, _OPEN_FILES // (2 * self.workers + 1))
 
 
 def given_cpus(neighbours: int = 1) -> int:

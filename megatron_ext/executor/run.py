@@ -10,12 +10,14 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from megatron_ext.containers.checksums import Span, Spans
 from megatron_ext.containers.descriptors import transfer
 from megatron_ext.containers.files import sync
+from megatron_ext.containers.output import Patches
 from megatron_ext.containers.reader import Reader, Stamp
 from megatron_ext.errors import CheckpointError, DamagedError
 from megatron_ext.executor import journal, resources, team
@@ -75,11 +77,14 @@ def snapshot(sources: Sequence[Path]) -> str:
 
 
 def _fingerprint(plan: Plan, request: str, todo: list[windows.Batch]) -> str:
+    @lru_cache(maxsize=32)  # many files may share a frame
+    def blank(frame: Callable[[Sequence[int]], Patches], extents: int) -> bytes:
+        return b"".join(content for _, content in frame([0] * extents))
+
     def facts() -> Iterable[Any]:
         yield request
         for name, file in plan.files.items():
-            yield name
-            yield from (content for _, content in file.frame([0] * len(file.extents)))
+            yield from (name, blank(file.frame, len(file.extents)))
         yield from (batch.nbytes for batch in todo)
 
     return _digest(facts())
@@ -148,7 +153,7 @@ class _Run:
         total, left, share = (sum(batch.nbytes for batch in some) for some in (self.batches, todo, mine))
         sinks = {storage: (name, at) for name, file in self.plan.files.items() for at, storage in file.extents}
         log = journal.Journal(staging.journals / uuid.uuid4().hex, staging.data, self.settings.fsync)
-        writeback, done = Writeback(staging.data), 0
+        writeback, done = Writeback(staging.data, self.resources.open_files), 0
 
         def report() -> None:
             if self.settings.progress:  # the other ranks are taken to be as far as this one
@@ -197,7 +202,7 @@ class _Run:
             descriptor = os.open(os.path.join(self.staging.data, name), os.O_WRONLY)
             try:
                 for byte_offset, content in file.frame(crcs):
-                    transfer(os.pwritev, descriptor, [memoryview(content)], byte_offset)
+                    transfer(os.pwritev, descriptor, [memoryview(content)], byte_offset, len(content))
                 if self.settings.fsync:
                     os.fsync(descriptor)
             finally:

@@ -134,7 +134,7 @@ class Staging:
         for folder in self.folders():
             folder.mkdir(parents=True, exist_ok=True)
         for name, file in self.plan.files.items():
-            with open(os.path.join(self.data, name), "xb", buffering=0) as handle:
+            with open(f"{self.data}/{name}", "xb", buffering=0) as handle:
                 # Reserving blocks nearly halves the cost of writing. Other file systems may do it by writing them.
                 if self.is_local and file.nbytes > 1 << 20:
                     os.posix_fallocate(handle.fileno(), 0, file.nbytes)
@@ -144,8 +144,11 @@ class Staging:
 
     def folders(self) -> list[Path]:
         """Parents first."""
-        names = {name[:at] for name in self.plan.files for at in range(len(name)) if name[at] == "/"}
-        return [self.data / name for name in sorted({"", *names})]
+        names = {""}
+        for name in self.plan.files:
+            while (name := name.rpartition("/")[0]) not in names:
+                names.add(name)
+        return [self.data / name for name in sorted(names)]
 
     def publish(self) -> None:
         """One rename, if it can be. Into a folder that is in use: old markers out first, new ones in last."""

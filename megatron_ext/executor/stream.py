@@ -85,9 +85,12 @@ class _Worker:
                 writes.extend(_runs(view, data))
         return reader.take()._replace(writes=writes)
 
-    def move(self, storage: Storage, start: int, buffers: list[memoryview]) -> None:
+    def locate(self, storage: Storage) -> tuple[str, int]:
         path, byte_offset = self.sinks[storage]
-        transfer(os.pwritev, self.files[f"{self.folder}/{path}"], buffers, byte_offset + start)
+        return f"{self.folder}/{path}", byte_offset
+
+    def move(self, path: str, byte_offset: int, nbytes: int, buffers: list[memoryview]) -> None:
+        transfer(os.pwritev, self.files[path], buffers, byte_offset, nbytes)
 
     def wants_crc(self, storage: Storage) -> bool:
         return True

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from megatron_ext.containers.descriptors import Descriptors
 from megatron_ext.executor.stream import Receipt
 
 _AGES = (1, 2, 3, 5, 8, 13, 21)  # in batches. Only pages that have reached the disk can be freed, and it may lag
@@ -19,7 +20,8 @@ _SMALLEST_BYTES = 256 << 10
 
 
 class Writeback:
-    def __init__(self, data: Path) -> None:
+    def __init__(self, data: Path, open_files: int) -> None:
+        self.files = Descriptors(os.O_RDONLY, open_files)
         self.data = str(data)
         self.thread = ThreadPoolExecutor(1)
         self.recent: deque[list[tuple[str, int, int]]] = deque(maxlen=max(_AGES))
@@ -40,8 +42,9 @@ class Writeback:
         )
         for age in reversed(_AGES):
             for path, start, nbytes in self.recent[-age] if age <= len(self.recent) else ():
-                with suppress(OSError), open(path, "rb", buffering=0) as file:
-                    os.posix_fadvise(file.fileno(), start, nbytes, os.POSIX_FADV_DONTNEED)
+                with suppress(OSError):
+                    os.posix_fadvise(self.files[path], start, nbytes, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
         self.thread.shutdown(cancel_futures=True)
+        self.files.close()

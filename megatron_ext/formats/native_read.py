@@ -105,7 +105,7 @@ def _attach_all(
             pools=[[n for n in pool if n not in buffers and (n in shards or n in own)] for pool in pools],
             experts=experts,
         )
-        with Reader(sampling=True) as reader:
+        with Reader() as reader:
             attached[stage, tp_rank], ep = attach(saved, clues, reader)
             if attached[stage, tp_rank].mismatched and not any(a.mismatched for a in list(attached.values())[:-1]):
                 reader.check_touched()  # a wrong CRC says more

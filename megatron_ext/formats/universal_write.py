@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from megatron_ext import release
+from megatron_ext.containers import torch_write
+from megatron_ext.containers.output import Output
 from megatron_ext.containers.records import instance
-from megatron_ext.dtypes import FLOAT32, is_float
+from megatron_ext.dtypes import FLOAT32, DType, is_float
 from megatron_ext.formats import folder, native_write, run_state, side_files, steps, universal_info
 from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Form, Group, Kind, Scalar, cast_value
 from megatron_ext.formats.zero import loss_scale
 from megatron_ext.formats.zero.read import INNER
 from megatron_ext.formats.zero.write import RankWriter, saved_scalar, saved_settings
 from megatron_ext.placement import Placement, Sliced
-from megatron_ext.planner.plan import Plan, check_name
+from megatron_ext.planner.plan import Plan, blank, check_name
 from megatron_ext.release import Release
 
 MANIFEST_VERSION = 1
@@ -39,7 +42,15 @@ def _step(checkpoint: Checkpoint, name: str, count: int) -> Any:
     return saved_scalar(checkpoint.parameters[name].scalars.get("step", Scalar(count, FLOAT32)))
 
 
+def _tensor_file(placement: Placement, dtype: DType, rows: int | None) -> Output:
+    hints, view = _hints(placement), blank(placement.shard_shape(0, 1), dtype)
+    if rows and hints.get("vocab_tensor"):  # as DeepSpeed does it: the rest stays in the file
+        view = replace(view, shape=(rows, *view.shape[1:]))
+    return torch_write.archive({**hints, "param": view})
+
+
 def _tensors(plan: Plan, checkpoint: Checkpoint, counts: dict[str, int], rows: int | None) -> None:
+    tensor_file = cache(_tensor_file)  # most differ only in their data
     for name in (*checkpoint.parameters, *checkpoint.aliases):
         parameter = checkpoint.parameters.get(checkpoint.aliases.get(name, name))
         if parameter is None:
@@ -52,10 +63,9 @@ def _tensors(plan: Plan, checkpoint: Checkpoint, counts: dict[str, int], rows: i
             values |= {state: parameter.value(state) for state in parameter.moments}
         for state, value in values.items():
             check_name(f"{state}.pt")
-            hints, view = _hints(parameter.placement), plan.shard(value, parameter.placement)
-            if rows and hints.get("vocab_tensor"):  # as DeepSpeed does it: the rest stays in the file
-                view = replace(view, shape=(rows, *view.shape[1:]))
-            plan.save(f"zero/{name}/{state}.pt", {**hints, "param": view})
+            view = plan.shard(value, parameter.placement)
+            file = tensor_file(parameter.placement, view.dtype, rows)
+            plan.add(f"zero/{name}/{state}.pt", file.holding(view.storage))
         if name in counts:
             plan.save(f"zero/{name}/step.pt", _step(checkpoint, name, counts[name]))
 

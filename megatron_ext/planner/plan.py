@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -89,7 +89,7 @@ class Plan:
             check_name(name)
         if path in self.files:
             raise CheckpointError(f"Two files of the target would be named {path}. Move the source's away.")
-        self.files[path] = replace(file, extents=[(at, self._filled(storage)) for at, storage in file.extents])
+        self.files[path] = file.holding(*[self._filled(storage) for _, storage in file.extents])
 
     def _filled(self, storage: Storage) -> Storage:
         shape = (storage.numel,)

@@ -44,8 +44,11 @@ def drift(name: str, parameter: Parameter, reader: Reader, whole: bool = False) 
         sets = [] if _is_summed(parameter, state) else [(False, stage) for stage in stages]
         for between_stages, values in [*sets, *((True, list(same_rank)) for same_rank in zip(*stages))]:
             for part, tensor in values[0].items() if len(values) > 1 else ():
-                boxes = measure.windows(Box.whole(tensor.shape)) if whole else measure.sample(tensor.shape, _SAMPLE)
-                gap = measure.gap([value[part] for value in values], boxes, reader)
+                tensors = [value[part] for value in values]
+                if whole:
+                    gap = measure.gap(tensors, measure.windows(Box.whole(tensor.shape)), reader)
+                else:
+                    gap = measure.sampled_gap(tensors, _SAMPLE, reader)
                 if gap.count:
                     largest[state], across = max(largest.get(state, 0), gap.largest), across or between_stages
     return Drift(name, largest, across) if largest else None
@@ -53,7 +56,7 @@ def drift(name: str, parameter: Parameter, reader: Reader, whole: bool = False) 
 
 def drifts(checkpoint: Checkpoint) -> list[Drift]:
     found: list[Drift] = []
-    with Reader(8 * measure.WINDOW, sampling=True) as reader:
+    with Reader(8 * measure.WINDOW) as reader:
         for name, parameter in checkpoint.parameters.items():
             reader.spans.drain()
             if drifted := drift(name, parameter, reader):

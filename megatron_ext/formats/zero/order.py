@@ -17,7 +17,7 @@ from megatron_ext.formats.checkpoint import MASTER
 from megatron_ext.formats.experts import is_expert
 from megatron_ext.formats.zero.read import Buffer
 from megatron_ext.geometry import Shape
-from megatron_ext.measure import gap, sample
+from megatron_ext.measure import sampled_gap
 from megatron_ext.tensors import Chain, Flat, Stored, Tensor, cast
 
 Order = list[list[str]]  # the names in each buffer
@@ -45,7 +45,7 @@ def offsets(names: Sequence[str], shapes: Mapping[str, Shape], gaps: Sequence[in
 def agrees(master: Tensor, weight: Tensor, reader: Reader, starts: Sequence[int] = ()) -> bool:
     if master.shape != weight.shape or not is_float(weight.dtype):
         return False
-    return not gap([cast(master, weight.dtype), weight], sample(master.shape, SAMPLE, starts), reader).count
+    return not sampled_gap([cast(master, weight.dtype), weight], SAMPLE, reader, starts).count
 
 
 @dataclass
