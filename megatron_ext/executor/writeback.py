@@ -23,7 +23,7 @@ class Writeback:
     def __init__(self, data: Path, open_files: int) -> None:
         self.files = Descriptors(os.O_RDONLY, open_files)
         self.data = str(data)
-        self.thread = ThreadPoolExecutor(1)
+        self.thread, self.closed = ThreadPoolExecutor(1), False
         self.recent: deque[list[tuple[str, int, int]]] = deque(maxlen=max(_AGES))
 
     def follow(self, receipt: Receipt) -> None:
@@ -42,9 +42,12 @@ class Writeback:
         )
         for age in reversed(_AGES):
             for path, start, nbytes in self.recent[-age] if age <= len(self.recent) else ():
+                if self.closed:  # advice waits while the disk's queue is full
+                    return
                 with suppress(OSError):
                     os.posix_fadvise(self.files[path], start, nbytes, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
+        self.closed = True
         self.thread.shutdown(cancel_futures=True)
         self.files.close()
