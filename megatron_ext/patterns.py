@@ -6,19 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from math import prod
-from typing import TYPE_CHECKING
+
+import regex
 
 from megatron_ext import limits
 from megatron_ext.errors import CheckpointError
 
-if TYPE_CHECKING:
-    import regex
-
 
 @lru_cache(maxsize=8192)
 def compiled(pattern: str) -> regex.Pattern[str]:
-    import regex
-
     # regex unrolls counted repeats while compiling, where its timeout does not apply.
     counts = regex.findall(r"\{\s*(\d{1,9})", pattern[:4096])
     if len(pattern) > 4096 or prod(max(1, int(count)) for count in counts) > 10_000:

@@ -3,9 +3,11 @@
 import os
 import zipfile
 
+import pytest
 import torch
 
 import megatron_ext
+from megatron_ext.containers.descriptors import transfer
 from support import corpus, reference, synthetic
 from support.damage import changing
 from support.reference import assert_same
@@ -62,3 +64,15 @@ def test_a_pickle_is_never_run_and_is_handed_on_as_it_was(tmp_path):
     client = reference.load(corpus.tag_folder(tmp_path / "out") / "mp_rank_00_model_states.pt")["client"]
     assert (tmp_path / "sprung").exists()
     assert client["set"] == {1} and reference.same(client["tensor"], saved["client"]["tensor"])
+
+
+@pytest.mark.parametrize("most", [1, 3, 4, 100])
+def test_short_transfers_are_continued(most, tmp_path):
+    def short(descriptor, buffers, byte_offset):
+        return os.preadv(descriptor, [buffers[0][:most], *buffers[1:] * (len(buffers[0]) < most)], byte_offset)
+
+    (tmp_path / "file").write_bytes(content := bytes(range(12)))
+    buffers = [memoryview(bytearray(nbytes)) for nbytes in (4, 1, 5)]
+    with open(tmp_path / "file", "rb") as file:
+        assert transfer(short, file.fileno(), buffers, 2, 10) and b"".join(buffers) == content[2:]
+        assert not transfer(short, file.fileno(), buffers, 3, 10)

@@ -90,15 +90,15 @@ class Reader:
 
     def peek(self, runs: list[tuple[View, int, int]], dtype: DType) -> Array:
         """(contiguous view, first element, count) end to end, at once. A sample is too little to be worth summing."""
-        content = bytearray(sum([count for _, _, count in runs]) * dtype.itemsize)
-        rest = memoryview(content)
+        out = self.scratch((sum(count for _, _, count in runs),), dtype)
+        rest = as_bytes(out).data
         for view, first, count in runs:
             storage, nbytes = view.storage, count * dtype.itemsize
             self._touch(storage)
             start = (view.offset + first) * dtype.itemsize
             self.move(storage.path, storage.byte_offset + start, nbytes, [rest[:nbytes]])
             rest = rest[nbytes:]
-        return np.frombuffer(content, dtype)
+        return out
 
     def _touch(self, storage: Storage) -> None:
         if key := stamp(storage):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from math import prod
 from typing import Any
 
 from megatron_ext import patterns
+from megatron_ext.containers.torch_objects import checked_shape
 from megatron_ext.errors import CheckpointError
 from megatron_ext.families import rules
 from megatron_ext.families.rules import MisfitError, Rule
@@ -47,7 +49,7 @@ def _lookup(table: dict[str, Any], name: str) -> Any:
 
 
 def _index(address: Sequence[Any], shape: Shape, extent: Shape) -> Shape:
-    offset, strides = address
+    offset, strides = operator.index(address[0]), address[1]
     if len(extent) != len(shape) or any(n > 1 and a != b for n, a, b in zip(extent, strides, strides_of(shape))):
         raise MisfitError("its affine map is not made of plain boxes")
     index = tuple(offset // stride % max(size, 1) for stride, size in zip(strides_of(shape), shape))
@@ -57,12 +59,12 @@ def _index(address: Sequence[Any], shape: Shape, extent: Shape) -> Shape:
 
 
 def _from_affine_map(entry: dict[str, Any], shapes: Sequence[Shape]) -> Placement:
-    whole, ranks = tuple(entry["logical_shape"]), {int(rank): value for rank, value in entry["ranks"].items()}
+    whole, ranks = checked_shape(entry["logical_shape"]), {int(rank): value for rank, value in entry["ranks"].items()}
     shards = []
     for rank, shape in enumerate(shapes):
         blocks = []
         for piece in ranks[rank]["pieces"]:
-            extent = tuple(piece["shape"])
+            extent = checked_shape(piece["shape"])
             if piece.get("scale", 1) != 1:
                 raise MisfitError("its affine map scales it")
             if prod(extent):
