@@ -80,8 +80,7 @@ def span_of(shape: Shape, strides: Shape) -> int:
 
 @_remembered
 def is_contiguous(shape: Shape, strides: Shape) -> bool:
-    dense = strides_of(shape)
-    return strides == dense or 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, dense))
+    return 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, strides_of(shape)))
 
 
 def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:

@@ -117,13 +117,12 @@ class Loop:
 
     def run(self) -> None:
         """Every turn evicts the interpreter from the processor's cache, so as little as possible is left to do."""
-        totals = list(self.sums.values())
         for turn in range(self.times):
             for move, path, byte_offset, nbytes, buffers in self.reads:
                 move(path, byte_offset + turn * nbytes, nbytes, buffers)
             for function, arrays in self.steps:
                 function(*arrays)
-            for total in totals:
+            for total in self.sums.values():
                 total.crc = crc32(total.buffer, total.crc)
             for move, path, byte_offset, nbytes, buffers in self.writes:
                 move(path, byte_offset + turn * nbytes, nbytes, buffers)
