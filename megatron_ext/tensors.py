@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from math import prod
@@ -161,6 +161,15 @@ class Flat(Tensor):
 Move = tuple[Box, Shape]  # fills the box from the source, starting at this index of it
 
 
+def seams_through(tensor: Tensor, moves: Iterable[Move], dim: int) -> Iterator[int]:
+    """Where each box of the moves begins, and where the tensor's own seams fall inside it."""
+    own = tensor.seams(dim)
+    for box, origin in moves:
+        start, stop = box.start[dim], box.stop[dim]
+        yield start
+        yield from (at for seam in own if start < (at := start + seam - origin[dim]) < stop)
+
+
 class Mosaic(Tensor):
     """Boxes of other tensors, side by side. Each gather proves that they fill its box."""
 
@@ -171,7 +180,7 @@ class Mosaic(Tensor):
         self.sources = sources
 
     def seams(self, dim: int) -> set[int]:
-        return {tile.start[dim] for _, moves in self.sources for tile, _ in moves}
+        return {seam for source, moves in self.sources for seam in seams_through(source, moves, dim)}
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
         covered = 0

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_ext import CheckpointError
+from megatron_ext import CheckpointError, tensors
 from megatron_ext.containers import torch_read
 from megatron_ext.containers.agenda import Agenda, Piece
 from megatron_ext.containers.reader import Reader
@@ -19,7 +19,7 @@ from megatron_ext.executor import resources, run
 from megatron_ext.geometry import Box
 from megatron_ext.placement import WHOLE, Block, whole_block
 from megatron_ext.planner.plan import Plan, blank
-from megatron_ext.tensors import Chain, Mosaic, Same, Stored
+from megatron_ext.tensors import Chain, Flat, Mosaic, Same, Stored
 from support.recipes import SIZES, Source
 
 
@@ -35,6 +35,7 @@ def execute(plan, source, burst_bytes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(resources, "choose", lambda *_: resources.Resources(1, 1 << 20, burst_bytes))
         patch.setattr(Agenda, "in_bursts", counted)
+        patch.setattr(tensors, "_LONG_RUN", 8)  # small tensors are cut where their storages meet, as large ones are
         run.execute(plan, source.folder / "out", source.paths, "", run.Settings(fsync=False))
     with zipfile.ZipFile(source.folder / "out/all.pt") as archive:
         assert archive.testzip() is None
@@ -90,6 +91,27 @@ def tied(folder, matrix, other):
 def test_joined_and_compared_shards_go_in_bursts(matrix, tmp_path):
     (found,), turns = execute(*tied(tmp_path, matrix, matrix), burst_bytes=3 * 3 * matrix[0].nbytes)
     assert found.tolist() == matrix.tolist() and turns == [3, 1]
+
+
+def test_shards_that_span_two_storages_go_in_bursts(matrix, tmp_path):
+    source, plan, whole = Source(tmp_path), Plan(), Box.whole((22, 8))
+    shards = [
+        (Flat((11, 8), FLOAT32, Chain(source.views(*np.split(shard.ravel(), [cut])))), [(box, (0, 0))])
+        for shard, cut, box in ((matrix, 24, whole.along(0, 0, 11)), (-matrix, 36, whole.along(0, 11, 22)))
+    ]
+    plan.save("all.pt", [plan.tensor(Mosaic(whole.shape, FLOAT32, shards))])
+    (found,), turns = execute(plan, source, burst_bytes=1)
+    assert found.tolist() == np.vstack([matrix, -matrix]).tolist()
+    assert turns == [3, 8, 4, 1, 6]  # both storages of the second shard hold a part of its fifth row
+
+
+def test_targets_that_span_two_storages_go_in_bursts(matrix, tmp_path):
+    source, plan, lower = Source(tmp_path), Plan(), Box((2, 0), (11, 8))
+    views = [blank((numel,), FLOAT32) for numel in (32, 40)]
+    plan.place({WHOLE: source.stored(matrix)}, [Block(WHOLE, lower, (0, 0))], lower.shape, Chain(views))
+    plan.save("all.pt", views)
+    found, turns = execute(plan, source, burst_bytes=1)
+    assert np.concatenate(found).tolist() == matrix[2:].ravel().tolist() and turns == [2, 4, 5]
 
 
 def test_reads_that_overlap_in_the_file_stay_apart(matrix, tmp_path):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from megatron_ext.containers.records import View
 from megatron_ext.geometry import Box, bands
 from megatron_ext.planner.plan import Job, Plan, dtype_of
+from megatron_ext.tensors import seams_through
 
 BATCH_BYTES = 64 << 20
 
@@ -40,7 +41,7 @@ def _width(job: Job) -> int:
 
 
 def _tiles(region: Window) -> list[dict[str, Box]]:
-    """A matrix, cut at the edges of shards so that most windows are written just as they were read.
+    """A matrix, cut at the edges of shards and storages so that most windows are written just as they were read.
 
     Columns are cut only where both sides have an edge, since any other cut would scatter the reads or the writes.
     """
@@ -48,8 +49,11 @@ def _tiles(region: Window) -> list[dict[str, Box]]:
     if others or len(box.start) != 2:
         return [region.boxes]
     tensor = job.value[part]
-    wanted = [block.box for blocks, _ in job.destinations for block in blocks if block.part == part]
-    rows = tensor.seams(0) | {block.start[0] for block in wanted}
+    rows, wanted = tensor.seams(0), []
+    for blocks, target in job.destinations:
+        moves = [(block.box, block.origin) for block in blocks if block.part == part]
+        rows.update(seams_through(target, moves, 0))
+        wanted += [held for held, _ in moves]
     columns = {at for at in tensor.seams(1) if not any(block.start[1] < at < block.stop[1] for block in wanted)}
     edges = (
         [start, *sorted(at for at in cuts if start < at < stop), stop]
