@@ -126,6 +126,17 @@ def test_a_stage_from_another_step_is_refused(tmp_path):
                 megatron_ext.to_universal(save, tmp_path / "tag")
 
 
+def test_each_step_file_keeps_its_own_count_and_type(tmp_path):
+    steps = [3, 3.0, torch.tensor(3.0), torch.tensor(3), torch.tensor(2.0), 2, torch.tensor(3.0)]
+    synthetic.stage_2(tmp_path / "save", [[(4,)]] * len(steps), 1)
+    with changing(next((tmp_path / "save").rglob("*optim_states.pt"))) as saved:
+        for state, step in zip(saved["optimizer_state_dict"]["base_optimizer_state"]["state"].values(), steps):
+            state["step"] = step
+    megatron_ext.to_universal(tmp_path / "save", tmp_path / "tag")
+    found = [reference.load(tmp_path / f"tag/zero/p{number}/step.pt") for number in range(len(steps))]
+    assert repr(found) == repr(steps)
+
+
 def test_a_lost_step_file_or_tp_rank_is_named(tmp_path):
     save, folder = corpus.BLOOM.copy(tmp_path / "save")
     megatron_ext.to_universal(save, tmp_path / "tag")

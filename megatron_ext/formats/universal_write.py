@@ -37,9 +37,9 @@ def _hints(placement: Placement) -> dict[str, Any]:
     return hints | ({"vocab_tensor": True} if placement.role == "vocabulary" and placement.dim == 0 else {})
 
 
-def _step(checkpoint: Checkpoint, name: str, count: int) -> Any:
+def _step(checkpoint: Checkpoint, name: str, count: int) -> Scalar:
     """As it was saved. A count from the group becomes a tensor, the one type that every Adam accepts."""
-    return saved_scalar(checkpoint.parameters[name].scalars.get("step", Scalar(count, FLOAT32)))
+    return checkpoint.parameters[name].scalars.get("step", Scalar(count, FLOAT32))
 
 
 def _tensor_file(placement: Placement, dtype: DType, rows: int | None) -> Output:
@@ -51,6 +51,7 @@ def _tensor_file(placement: Placement, dtype: DType, rows: int | None) -> Output
 
 def _tensors(plan: Plan, checkpoint: Checkpoint, counts: dict[str, int], rows: int | None) -> None:
     tensor_file = cache(_tensor_file)  # most differ only in their data
+    step_files: dict[tuple[Scalar, str], Output] = {}
     for name in (*checkpoint.parameters, *checkpoint.aliases):
         parameter = checkpoint.parameters.get(checkpoint.aliases.get(name, name))
         if parameter is None:
@@ -67,7 +68,11 @@ def _tensors(plan: Plan, checkpoint: Checkpoint, counts: dict[str, int], rows: i
             file = tensor_file(parameter.placement, view.dtype, rows)
             plan.add(f"zero/{name}/{state}.pt", file.holding(view.storage))
         if name in counts:
-            plan.save(f"zero/{name}/step.pt", _step(checkpoint, name, counts[name]))
+            step = _step(checkpoint, name, counts[name])
+            key = step, repr(step.value)  # 1 and 1.0 are equal, but are not saved alike
+            if key not in step_files:
+                step_files[key] = torch_write.archive(saved_scalar(step))
+            plan.add(f"zero/{name}/step.pt", step_files[key])
 
 
 def shared_settings(groups: list[Group]) -> tuple[dict[str, Any], list[str]]:
@@ -94,7 +99,7 @@ def _optimizer_state(checkpoint: Checkpoint, groups: list[Group], counts: dict[s
     # Stage 3 gives group 0's settings to every group. It is shown only those that all groups share.
     first = next(iter(counts), None)
     state[INNER] = {
-        "state": {0: {"step": _step(checkpoint, first, counts[first]) if first else 0}},
+        "state": {0: {"step": saved_scalar(_step(checkpoint, first, counts[first])) if first else 0}},
         "param_groups": [
             {**saved_settings(shared_settings(groups)[0]), "params": [i]} for i in range(max(1, len(groups)))
         ],
