@@ -153,7 +153,7 @@ class _Run:
         total, left, share = (sum(batch.nbytes for batch in some) for some in (self.batches, todo, mine))
         sinks = {storage: (name, at) for name, file in self.plan.files.items() for at, storage in file.extents}
         log = journal.Journal(staging.journals / uuid.uuid4().hex, staging.data, self.settings.fsync)
-        writeback, done = Writeback(staging.data, self.resources.open_files), 0
+        writeback, done = Writeback(staging.data, self.resources.open_files, self.settings.fsync), 0
 
         def report() -> None:
             if self.settings.progress:  # the other ranks are taken to be as far as this one
@@ -161,10 +161,10 @@ class _Run:
 
         def record(batch: windows.Batch, receipt: Receipt) -> None:
             nonlocal done
-            writeback.follow(receipt)
             log.record(receipt)
             with log.lock:
                 done += batch.nbytes
+                writeback.follow(receipt, share - done)
                 report()
 
         try:

@@ -1,6 +1,7 @@
 """Sends output to the disk while the rest is being made, and frees its page cache for reuse.
 
 Little is then left for the final sync, and a job's memory does not fill with bytes that nobody will read.
+A run that is not synced leaves its last bytes in the cache: nothing waits for them, or would reuse their pages.
 It is only advice to the kernel: the writers never wait for it, and its failures change nothing.
 """
 
@@ -12,30 +13,33 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from megatron_ext.containers.checksums import Span
 from megatron_ext.containers.descriptors import Descriptors
-from megatron_ext.executor.stream import Receipt
+from megatron_ext.executor.stream import Receipt, Sink
 
 _AGES = (1, 2, 3, 5, 8, 13, 21)  # in batches. Only pages that have reached the disk can be freed, and it may lag
 _SMALLEST_BYTES = 256 << 10
+_TAIL_BYTES = 512 << 20  # about what earlier batches are still freeing. A longer tail takes fresh memory, and is slower
 
 
 class Writeback:
-    def __init__(self, data: Path, open_files: int) -> None:
+    def __init__(self, data: Path, open_files: int, fsync: bool) -> None:
         self.files = Descriptors(os.O_RDONLY, open_files)
-        self.data = str(data)
+        self.data, self.fsync = str(data), fsync
         self.thread, self.closed = ThreadPoolExecutor(1), False
         self.recent: deque[list[tuple[str, int, int]]] = deque(maxlen=max(_AGES))
 
-    def follow(self, receipt: Receipt) -> None:
+    def follow(self, receipt: Receipt, left_bytes: int) -> None:
+        """`left_bytes` are still to be written after this batch."""
         if hasattr(os, "posix_fadvise"):
-            self.thread.submit(self._advance, receipt)
+            self.thread.submit(self._advance, receipt.written if self.fsync or left_bytes >= _TAIL_BYTES else [])
 
-    def _advance(self, receipt: Receipt) -> None:
+    def _advance(self, written: list[tuple[Sink, list[Span]]]) -> None:
         """The same advice starts the writing of dirty pages, and later frees them."""
         self.recent.append(
             [
                 (f"{self.data}/{path}", byte_offset + start, stop - start)
-                for (path, byte_offset), spans in receipt.written
+                for (path, byte_offset), spans in written
                 for start, stop, _ in spans
                 if stop - start >= _SMALLEST_BYTES
             ]
