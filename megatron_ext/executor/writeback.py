@@ -19,7 +19,7 @@ from megatron_ext.executor.stream import Receipt, Sink
 
 _AGES = (1, 2, 3, 5, 8, 13, 21)  # in batches. Only pages that have reached the disk can be freed, and it may lag
 _SMALLEST_BYTES = 256 << 10
-_TAIL_BYTES = 512 << 20  # about what earlier batches are still freeing. A longer tail takes fresh memory, and is slower
+_TAIL_BYTES = 512 << 20  # a longer tail needs more fresh memory, and gives no steady gain
 
 
 class Writeback:
