@@ -35,6 +35,9 @@ MERGE: Flags = {
     "trust": _flag("Source", str | None, None, "Which to believe if they disagree.", metavar="masters|weights"),
 }
 RUN: Flags = {
+    "accept_loss": _flag(
+        "Running", list[str] | None, None, "Go on despite the loss that a refusal named. Repeatable.", metavar="NAME"
+    ),
     "dry_run": _switch("Running", "--dry-run", "Plan and report, but write nothing."),
     "overwrite": _switch("Running", "--overwrite", "Replace what DST holds under the same names."),
     "restart": _switch("Running", "--restart", "Throw away a stopped run instead of continuing it."),

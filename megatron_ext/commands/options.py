@@ -23,6 +23,7 @@ class MergeOptions(ReadOptions, total=False):
 
 
 class RunOptions(TypedDict, total=False):
+    accept_loss: Sequence[str] | str | None
     dry_run: bool
     overwrite: bool
     restart: bool

@@ -6,7 +6,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_ext import __version__
+from megatron_ext import __version__, losses
 from megatron_ext.commands import reading
 from megatron_ext.commands.options import PathLike, ReadOptions, RunOptions
 from megatron_ext.errors import CheckpointError, plain
@@ -58,6 +58,7 @@ def finish(plan: Plan, checkpoint: Checkpoint, target: Path, request: object, op
     """`request` holds the command's own arguments. With the options, they identify a run that may be continued."""
     plan.check()
     location, notes = checkpoint.location, list(checkpoint.notes)
+    notes += losses.refuse_unaccepted(checkpoint.losses, options.get("accept_loss"))
     sources = list(checkpoint.files)
     if checkpoint.format != "state_dict":
         sources += [*side_files.in_tag_folder(location), *side_files.in_save_directory(location)]
@@ -88,5 +89,6 @@ def finish(plan: Plan, checkpoint: Checkpoint, target: Path, request: object, op
         }  # the last two show in the files that are read
         deciding = {key: value for key, value in options.items() if key not in neutral and value is not None}
         deciding.setdefault("check_crc", True)
+        deciding["accept_loss"] = sorted(name.value for name in losses.accepted_names(options.get("accept_loss")))
         run.execute(plan, target, sources, repr((__version__, request, sorted(deciding.items()))), settings)
     return Result(target, {name: file.nbytes for name, file in plan.files.items()}, not dry_run, tuple(notes))

@@ -14,6 +14,7 @@ from megatron_ext.families.custom import Custom
 from megatron_ext.families.megatron import Model
 from megatron_ext.formats.folder import Location
 from megatron_ext.formats.modules import Modules
+from megatron_ext.losses import Loss
 from megatron_ext.placement import Placement
 from megatron_ext.release import Release
 from megatron_ext.tensors import Tensor, Value, cast, shard
@@ -172,10 +173,14 @@ class Checkpoint:
     excluded: tuple[str, ...] | None = None  # if frozen weights were left out: where they may have been
     mismatched: tuple[str, ...] = ()  # masters that do not round to their 16-bit weights
     files: tuple[Path, ...] = ()
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # harmless information
+    losses: tuple[Loss, ...] = ()  # what the job so far cannot carry over; nothing is written until all are accepted
 
     def noting(self, *notes: str) -> Checkpoint:
         return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
+
+    def losing(self, *losses: Loss) -> Checkpoint:
+        return replace(self, losses=(*self.losses, *losses))
 
     @property
     def run(self) -> dict[str, Any]:
