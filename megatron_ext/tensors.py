@@ -1,6 +1,6 @@
 """Tensors that exist only as a recipe: where their elements lie, and what to do to them.
 
-The operations are a closed set: copy, cast, fill, scale, reduce and check equal. Any box of any tensor can be
+The operations are a closed set: copy, cast, fill, weighted sum, reduce and check equal. Any box of any tensor can be
 gathered on its own, which is what bounds memory.
 """
 
@@ -277,6 +277,21 @@ class Reduced(Tensor):
                 total += copy.read(reader, box, other).astype(total.dtype)
                 changed |= bits(other) != bits(first)
             np.copyto(out, total / total.dtype.type(self.divisor), casting="unsafe", where=changed)
+
+
+class WeightedSum(Tensor):
+    """Each tensor times its weight, added up in float64 and rounded once."""
+
+    __slots__ = ("terms",)
+
+    def __init__(self, terms: Sequence[tuple[float, Tensor]]) -> None:
+        super().__init__(terms[0][1].shape, terms[0][1].dtype)
+        self.terms = terms
+
+    def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        with np.errstate(all="ignore"):
+            products = [tensor.read(reader, box).astype(np.float64) * weight for weight, tensor in self.terms]
+            np.copyto(out, sum(products[1:], products[0]), casting="unsafe")
 
 
 class Same(Tensor):

@@ -148,6 +148,8 @@ class Optimizer:
     aligned: bool = False
     sub_group_size: int = 10**9
     obstacle: str | None = None  # why the moments cannot be carried over
+    losses: tuple[Loss, ...] = ()  # what any job that carries the state over would lose
+    assumed_order: Loss | None = None  # set if the files do not prove which entry is which parameter's
 
 
 RankStates = dict[tuple[int, int], list[dict[str, Any]]]  # (pp, tp) -> model files by DP rank, less the weights

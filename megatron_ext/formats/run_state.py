@@ -11,6 +11,7 @@ from megatron_ext.release import Release, Version
 
 UNIVERSAL_INFO = "universal_checkpoint_info"
 DIMENSIONS = "checkpoint_parallel_dimensions"
+EXCLUDED_FROZEN = "megatron_ext_excluded_frozen"  # ours: the frozen weights that were left out, as a list of names
 _EVER: Version = (99,)
 
 # key: (first release with it, first without it), in the order in which the engine writes them
@@ -49,7 +50,7 @@ LAYOUT_KEYS = (
 
 def without_layout(state: dict[str, Any]) -> dict[str, Any]:
     """The keys stay, to keep their order."""
-    return {key: None if key in LAYOUT_KEYS else value for key, value in state.items()}
+    return {key: None if key in LAYOUT_KEYS else value for key, value in state.items() if key != EXCLUDED_FROZEN}
 
 
 def for_release(state: dict[str, Any], target: Release) -> dict[str, Any]:

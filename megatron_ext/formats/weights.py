@@ -20,6 +20,7 @@ from megatron_ext.formats.checkpoint import Hints
 from megatron_ext.formats.folder import ABSENT, Listing
 from megatron_ext.formats.modules import Modules, StateDict, views_of
 from megatron_ext.formats.ranks import Ranks, load_dict
+from megatron_ext.formats.run_state import EXCLUDED_FROZEN
 from megatron_ext.geometry import Shape
 from megatron_ext.measure import same_views
 from megatron_ext.tensors import Flat, Stored, Stripes, Tensor
@@ -207,6 +208,8 @@ def _take_fragments(weights: Weights, ranks: Ranks, recorded: Shapes) -> None:
 
 def _excluded(weights: Weights, ranks: Ranks, zero_stage: int | None) -> tuple[str, ...] | None:
     """exclude_frozen_parameters drops even the names. What is left of them is the list of modules."""
+    if isinstance(recorded := ranks.first.get(EXCLUDED_FROZEN), list):
+        return tuple(name for name in map(str, recorded) if name not in weights.placeholders)
     names = {*weights.order}
     adapted = {found[1] for name in names if (found := re.match(r"(.+)\.lora_(A|embedding_A)\b", name))}
     bases = [f"{m}.base_layer.weight" for m in sorted(adapted) if f"{m}.weight" not in names]

@@ -15,6 +15,7 @@ from megatron_ext.formats import run_state, steps
 from megatron_ext.formats.checkpoint import Checkpoint, Form, Group, Kind, Scalar, Settings
 from megatron_ext.formats.zero import loss_scale
 from megatron_ext.release import Release
+from megatron_ext.transforms import moment_scale
 
 
 def _annealed_rate(scheduler: dict[str, Any], decay_tokens: int | None) -> float:
@@ -168,21 +169,6 @@ def _frozen_in_buffers(checkpoint: Checkpoint, stage: int, writer: Release) -> l
     ]
 
 
-def _moment_scale(checkpoint: Checkpoint, stage: int, writer: Release) -> list[str]:
-    source, target = (
-        own == 0 and by.since(release.UNSCALED_STAGE_0)
-        for own, by in ((checkpoint.zero_stage, checkpoint.release), (stage, writer))
-    )
-    if source == target or checkpoint.dtype != FLOAT16:
-        return []
-    remedy = "'edit --reset-moments' starts them afresh." if source else "--zero-stage 1 avoids that."
-    return [
-        f"At stage 0 in fp16, DeepSpeed {checkpoint.release if source else writer} divides gradients by a loss scale "
-        f"that it never applied. Unless that scale is 1, the moments are too {'small' if source else 'large'} for the "
-        f"target and its updates will be off. {remedy}"
-    ]
-
-
 def for_stage(checkpoint: Checkpoint, stage: int | None, writer: Release, sub_group_size: int | None) -> Checkpoint:
     optimizer = checkpoint.optimizer
     if optimizer is None or stage is None:
@@ -190,7 +176,7 @@ def for_stage(checkpoint: Checkpoint, stage: int | None, writer: Release, sub_gr
             raise CheckpointError("Stage 3 keeps its weights in the optimizer files, and there is no optimizer state.")
         return replace(checkpoint, zero_stage=stage)
     form = _form(checkpoint, optimizer.form, stage, writer)
-    notes = [*_frozen_in_buffers(checkpoint, stage, writer), *_moment_scale(checkpoint, stage, writer)]
+    notes = _frozen_in_buffers(checkpoint, stage, writer)
     if form != Form.ZERO and any(group.settings is None for own in checkpoint.groups for group in own):
         raise CheckpointError(
             f"Stage {stage} restores the learning rate and other settings from the checkpoint, and this elastic save "
@@ -223,6 +209,8 @@ def for_stage(checkpoint: Checkpoint, stage: int | None, writer: Release, sub_gr
     ]
     if not all(groups):
         raise CheckpointError("A pipeline stage would have nothing to train, which DeepSpeed cannot run.")
+    checkpoint = replace(checkpoint, optimizer=replace(optimizer, scale=scale))
+    checkpoint = moment_scale.rescaled(checkpoint, moment_scale.is_unscaled(checkpoint, stage, writer))
     optimizer = replace(optimizer, form=form, scale=scale, sub_group_size=sub_group_size or optimizer.sub_group_size)
     if optimizer.aligned and not writer.since(release.ALIGNMENT_PADDINGS):
         optimizer = replace(optimizer, aligned=False)

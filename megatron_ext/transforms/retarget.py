@@ -11,7 +11,7 @@ from megatron_ext.formats.checkpoint import Checkpoint, Settings, Topology
 from megatron_ext.formats.experts import Experts
 from megatron_ext.formats.zero.write import trained
 from megatron_ext.release import Release
-from megatron_ext.transforms import optimizer, pipeline, regroup, tensor_parallel, vocabulary
+from megatron_ext.transforms import moment_scale, optimizer, pipeline, regroup, tensor_parallel, vocabulary
 from megatron_ext.transforms.restate import restate
 
 
@@ -67,9 +67,19 @@ def topology_for(checkpoint: Checkpoint, target: Target) -> Topology:
     return topology
 
 
-def _check_optimizer(checkpoint: Checkpoint) -> None:
-    if checkpoint.optimizer and checkpoint.optimizer.obstacle:
-        raise CheckpointError(checkpoint.optimizer.obstacle)
+def check_optimizer(checkpoint: Checkpoint, keeps_entries: bool = False) -> Checkpoint:
+    """For a job that carries the optimizer's state over: refuses what cannot be, and records what would be lost.
+
+    `keeps_entries`: the target numbers its entries as the source does, so it does not matter whose they are.
+    """
+    optimizer = checkpoint.optimizer
+    if optimizer is None:
+        return checkpoint
+    if optimizer.obstacle:
+        raise CheckpointError(optimizer.obstacle)
+    if optimizer.assumed_order and not keeps_entries:
+        checkpoint = checkpoint.losing(optimizer.assumed_order)
+    return checkpoint.losing(*optimizer.losses)
 
 
 def _check_experts(checkpoint: Checkpoint, ep: int) -> None:
@@ -82,9 +92,15 @@ def _check_experts(checkpoint: Checkpoint, ep: int) -> None:
         )
 
 
+def _keeps_entries(source: Checkpoint, topology: Topology, stage: int | None) -> bool:
+    """Whether the target's optimizer lists the parameters as the source's does, whatever that order is."""
+    same_shards = replace(topology, dp=source.topology.dp) == source.topology
+    return same_shards and stage == source.zero_stage
+
+
 def for_universal(checkpoint: Checkpoint, qkv_layout: str | None) -> Checkpoint:
     """The model files keep the source's topology, as DeepSpeed's converter has them. Experts are all listed."""
-    _check_optimizer(checkpoint)
+    checkpoint = moment_scale.rescaled(check_optimizer(checkpoint), unscaled_target=False)
     source, topology = checkpoint, replace(checkpoint.topology, ep=1)
     checkpoint = tensor_parallel.with_qkv_layout(checkpoint, qkv_layout)
     checkpoint = regroup.for_experts(optimizer.with_settings(checkpoint, None), topology.tp, 1)
@@ -94,13 +110,11 @@ def for_universal(checkpoint: Checkpoint, qkv_layout: str | None) -> Checkpoint:
 
 def retarget(checkpoint: Checkpoint, target: Target) -> Checkpoint:
     """Replicas must have been resolved."""
-    source, topology, writer = (
-        checkpoint,
-        topology_for(checkpoint, target),
-        writer_for(checkpoint, target.for_deepspeed),
-    )
-    _check_optimizer(checkpoint)
+    source = checkpoint
+    topology = topology_for(source, target)
+    writer = writer_for(source, target.for_deepspeed)
     stage = optimizer.default_stage(checkpoint, topology.pp, writer) if target.zero_stage is None else target.zero_stage
+    checkpoint = check_optimizer(checkpoint, keeps_entries=_keeps_entries(source, topology, stage))
     if target.zero_stage is None and stage != checkpoint.zero_stage:
         checkpoint = checkpoint.noting(
             f"The target cannot resume at stage {checkpoint.zero_stage}: writing stage {stage}."

@@ -143,9 +143,11 @@ def repad(checkpoint: Checkpoint, tp: int, wanted: int | str | None, new_rows: s
     keep = " --padded-vocab-size keep avoids that." if old % tp == 0 and wanted is None else ""
     if size < old:
         notes.append(f"The padded vocabulary shrinks from {old} to {size} rows, which moves the loss a little.{keep}")
-    elif size > old and new_rows != "mean":
+    elif size > old and new_rows == "zero":
         notes.append(
-            f"The padded vocabulary grows from {old} to {size} rows. The new ones are zero, which moves the loss: a "
-            f"lot if logits lie far below zero, as GPT-2's do (then use --new-rows mean).{keep}"
+            f"The padded vocabulary grows from {old} to {size} rows. The new ones are zero, as asked, which moves the "
+            f"loss: a lot if logits lie far below zero, as GPT-2's do.{keep}"
         )
-    return replace(with_size(checkpoint, size, new_rows == "mean"), args=args).noting(*notes)
+    elif size > old:
+        notes.append(f"The padded vocabulary grows from {old} to {size} rows. The new ones are the mean row.{keep}")
+    return replace(with_size(checkpoint, size, mean=new_rows != "zero"), args=args).noting(*notes)
