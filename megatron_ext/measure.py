@@ -88,6 +88,13 @@ def same_views(a: View, b: View) -> bool:
         return not gap([Stored(a), Stored(b)], windows(Box.whole(a.shape)), reader).count
 
 
+def same_saved(a: View, b: View) -> bool:
+    """Whether two saved tensors are equal. Nothing is read if they lie alike in storages that record one CRC."""
+    lie_alike = (a.dtype, a.offset, a.shape, a.strides) == (b.dtype, b.offset, b.shape, b.strides)
+    one_crc = a.storage.crc is not None and (a.storage.crc, a.storage.nbytes) == (b.storage.crc, b.storage.nbytes)
+    return (lie_alike and (one_crc or a.storage is b.storage)) or same_views(a, b)
+
+
 def read_checked(view: View) -> Array:
     """A small tensor of the run state, which no plan will stream, so its CRC is checked here."""
     with Reader() as reader:

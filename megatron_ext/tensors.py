@@ -321,6 +321,33 @@ class Same(Tensor):
             reader.then(check, (), (bits(out), bits(other)))
 
 
+class Rounding(Tensor):
+    """A master that must round to its weight. `complaint` is raised if it does not; NaN stands for any NaN."""
+
+    __slots__ = ("complaint", "master", "weight")
+
+    def __init__(self, master: Tensor, weight: Tensor, complaint: str) -> None:
+        super().__init__(master.shape, master.dtype)
+        self.master, self.weight, self.complaint = master, weight, complaint
+
+    def seams(self, dim: int) -> set[int]:
+        return self.master.seams(dim)
+
+    def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        def check(rounded: Array, masters: Array, weights: Array) -> None:
+            with np.errstate(all="ignore"):
+                np.copyto(rounded, masters, casting="unsafe")
+                differ = bits(rounded) != bits(weights)
+                if differ.any() and not (np.isnan(rounded[differ]) & np.isnan(weights[differ])).all():
+                    reader.check_touched()  # damage is the better explanation, if there is any
+                    raise CheckpointError(self.complaint)
+
+        self.master.gather(box, out, reader)
+        weights = reader.scratch(box.shape, self.weight.dtype)
+        self.weight.gather(box, weights, reader)
+        reader.then(check, (reader.scratch(box.shape, self.weight.dtype),), (out, weights))
+
+
 def cast(tensor: Tensor, dtype: DType, label: str = "") -> Tensor:
     return tensor if tensor.dtype == dtype else Cast(tensor, dtype, label)
 

@@ -70,6 +70,9 @@ TARGET: Flags = {
     "ep": _flag("Target", int | None, None, "Expert-parallel degree."),
     "pipeline_parts": _flag("Target", str | None, None, "The stage boundaries of a custom pipeline.", metavar="0,5,11"),
     "sub_group_size": _flag("Target", int | None, None, "Stage 3's sub_group_size."),
+    "keep_fp32": _flag(
+        "Target", list[str] | None, None, "Parameters that the stage 3 job holds in fp32.", metavar="PATTERN"
+    ),
 }
 
 

@@ -82,6 +82,7 @@ def report(found: Report) -> None:
         "Model": _facts(found.model),
         "Precision": found.precision,
         "Step": "not recorded" if found.step is None else f"{found.step}, after {found.consumed_samples} samples",
+        "Batch": "not recorded" if found.global_batch is None else f"global batch of {found.global_batch} samples",
         "Optimizer": "none saved",
         "Size": f"{sizes['parameters']:,} parameters ({sizes['trainable_parameters']:,} trainable) "
         f"in {sizes['tensors']} tensors; "

@@ -15,17 +15,17 @@ import numpy as np
 from megatron_ext.commands import reading, writing
 from megatron_ext.commands.mapping import to_array
 from megatron_ext.commands.options import PathLike, ReshapeOptions, check
-from megatron_ext.commands.reshape import keeps_ranks, write_native
+from megatron_ext.commands.reshape import keeps_dp_ranks, keeps_ranks, write_native
 from megatron_ext.commands.writing import Result
 from megatron_ext.containers.reader import Reader
 from megatron_ext.containers.records import Storage, View
-from megatron_ext.dtypes import BY_NAME, FLOAT32, Array, as_bytes, is_float
+from megatron_ext.dtypes import BY_NAME, FLOAT32, Array, as_bytes
 from megatron_ext.errors import CheckpointError, some
 from megatron_ext.formats import side_files, state_dict
 from megatron_ext.formats.checkpoint import Checkpoint
 from megatron_ext.formats.source import well_formed
 from megatron_ext.tensors import InMemory, Stored, Tensor, cast
-from megatron_ext.transforms import edits, rename, tensor_parallel
+from megatron_ext.transforms import edits, rename, retarget, tensor_parallel
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -65,7 +65,8 @@ def _computed(
     with Reader() as reader:
         for name in names:
             old = checkpoint.parameters[name].whole(checkpoint.parameters[name].best)
-            given = to_array(cast(old, FLOAT32) if is_float(old.dtype) and old.dtype.itemsize < 4 else old, reader)
+            widens = checkpoint.parameters[name].holds_numbers and old.dtype.itemsize < 4
+            given = to_array(cast(old, FLOAT32) if widens else old, reader)
             before = hashlib.sha256(as_bytes(given).data).digest()
             returned = function(name, given)
             if returned is None and hashlib.sha256(as_bytes(given).data).digest() == before:
@@ -140,7 +141,10 @@ def edit(
     result = dataclasses.replace(
         checkpoint, parameters=parameters, mismatched=mismatched, files=(*checkpoint.files, *files)
     )
-    result = edits.with_tensors(reading.merged(result, options, apart), tensors)
+    result = reading.merged(result, options, apart, keep_dp_ranks=keeps_dp_ranks(remaining, options))
+    result = edits.with_tensors(result, tensors)
+    if to_freeze or to_thaw or dropped or (to_reset and reset_moments is not True):  # they go by the entries' names
+        result = retarget.check_optimizer(result)
     digest = hashlib.sha256()
     for name, tensor in tensors.items():
         digest.update(name.encode() + (tensor.array.tobytes() if isinstance(tensor, InMemory) else b""))

@@ -14,12 +14,12 @@ from megatron_ext.containers.files import read_json
 from megatron_ext.dtypes import FLOAT32, TRAINING_DTYPES, DType, is_float
 from megatron_ext.errors import CheckpointError, choices, some
 from megatron_ext.formats import state_dict
-from megatron_ext.formats.checkpoint import WEIGHT, Checkpoint, Kind, cast_value
+from megatron_ext.formats.checkpoint import Checkpoint, Kind, cast_value
 from megatron_ext.formats.modules import Modules, StateDict
 from megatron_ext.formats.source import well_formed
 from megatron_ext.formats.state_dict import Entry
 from megatron_ext.planner.plan import Plan
-from megatron_ext.transforms import base_model, rename, tensor_parallel
+from megatron_ext.transforms import base_model, rename, retarget, schedule_free, tensor_parallel
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -53,11 +53,11 @@ def _refuse_gaps(checkpoint: Checkpoint, allow_missing: bool) -> Checkpoint:
 
 
 def _entries(checkpoint: Checkpoint, dtype: DType) -> dict[str, Entry]:
-    """In the order of the model's state_dict. Integers, and float64 in a float32 export, keep their type."""
+    """In the order of the model's state_dict. Integers, packed bytes and float64 (as float32) keep their type."""
     own = {}
     for name, parameter in checkpoint.parameters.items():
         held = parameter.dtype(parameter.best)
-        keeps = not is_float(held) or (dtype == FLOAT32 and held.itemsize > 4)
+        keeps = parameter.packed or not is_float(held) or (dtype == FLOAT32 and held.itemsize > 4)
         own[name] = Entry(
             cast_value(parameter.value(parameter.best), held if keeps else dtype, name), parameter.placement
         )
@@ -69,7 +69,7 @@ def _entries(checkpoint: Checkpoint, dtype: DType) -> dict[str, Entry]:
 
 
 def _precision_note(checkpoint: Checkpoint, dtype: DType) -> list[str]:
-    kept = {n: p for n, p in checkpoint.parameters.items() if p.kind != Kind.BUFFER and is_float(p.dtype(WEIGHT))}
+    kept = {n: p for n, p in checkpoint.parameters.items() if p.kind != Kind.BUFFER and p.holds_numbers}
     narrow = [name for name, parameter in kept.items() if parameter.dtype(parameter.best).itemsize < 4]
     if dtype != FLOAT32 or not narrow:
         return []
@@ -107,7 +107,10 @@ def export(
             "--format hf writes the whole model under transformers' names. Leave the other choices out."
         )
     tensor_parallel.check(checkpoint, 1, "export")
-    checkpoint = reading.merged(checkpoint, options, moments=False)
+    if schedule_free.in_train_mode(checkpoint):
+        checkpoint = schedule_free.for_evaluation(reading.merged(retarget.check_optimizer(checkpoint), options))
+    else:
+        checkpoint = reading.merged(checkpoint, options, moments=False)
     used: list[Path] = []
     if base_path := (None if base is None else hub.locate(base)):
         tensors, used = state_dict.read(base_path, options.get("check_crc", True))

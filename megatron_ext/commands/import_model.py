@@ -129,4 +129,4 @@ def import_model(
     precision = {"float16": ["--fp16"], "bfloat16": ["--bf16"]}.get(kind.name, [])
     flags = [*map(str, trainer_settings.arguments(architecture, chosen)[1]), *precision, "--deepspeed", *_START[chosen]]
     later = f"{' '.join(_START[chosen])}: for the first launch only. Your optimizer settings then apply."
-    return replace(result, flags=(*flags, *launch.flags(written[0], path)), launch=(*result.launch, later))
+    return replace(result, flags=(*flags, *result.flags), launch=(*result.launch, later))

@@ -11,10 +11,10 @@ from megatron_ext.commands.options import PathLike, ReadOptions, check
 from megatron_ext.containers.records import Global, walk
 from megatron_ext.errors import CheckpointError, some
 from megatron_ext.families.megatron import TRAINERS
-from megatron_ext.formats import run_state, side_files, steps
+from megatron_ext.formats import batch, run_state, side_files, steps
 from megatron_ext.formats.checkpoint import Checkpoint, Kind, Topology
 from megatron_ext.formats.source import well_formed
-from megatron_ext.transforms import pipeline, replicas, retarget, tensor_parallel, vocabulary
+from megatron_ext.transforms import loadable, masters, pipeline, replicas, retarget, tensor_parallel, vocabulary
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -43,6 +43,7 @@ class Report:
     warnings: list[str]
     fits: list[dict[str, Any]] | None = None
     version: int = 1
+    global_batch: int | None = None
 
 
 def _number(value: Any) -> Any:
@@ -98,7 +99,12 @@ def _stages(checkpoint: Checkpoint) -> list[dict[str, Any]]:
 def _oddities(checkpoint: Checkpoint) -> list[str]:
     found = [*checkpoint.notes, *reading.missing_note(checkpoint)]
     if checkpoint.mismatched:
-        found.append(replicas.mismatch_text(checkpoint.mismatched))
+        found.append(masters.mismatch_text(checkpoint))
+    if disagreement := steps.disagreement(checkpoint):
+        found.append(disagreement)
+    if checkpoint.other_engines:
+        found.append(f"The save holds other models too: {some(checkpoint.other_engines)}. --tag shows each.")
+    found += reading.loss_notes(checkpoint)
     if drifts := replicas.drifts(checkpoint):
         found.append(replicas.summary(drifts))
     unknown = tensor_parallel.without_rule(checkpoint)
@@ -120,6 +126,12 @@ def _oddities(checkpoint: Checkpoint) -> list[str]:
     return found
 
 
+def _batch_divides(source: Checkpoint, target: Checkpoint) -> bool:
+    """Whether the global batch divides by the target's DP and the source's micro batch."""
+    samples = batch.global_size(source)
+    return samples is None or samples % ((batch.micro_size(source) or 1) * batch.replicas_of(target)) == 0
+
+
 def _fits(checkpoint: Checkpoint, gpus: int, valid: dict[str, list[int]]) -> list[dict[str, Any]]:
     found, writer = [], retarget.writer_for(checkpoint, None)
     for pp in (pp for pp in valid["pp"] if gpus % pp == 0):
@@ -128,8 +140,9 @@ def _fits(checkpoint: Checkpoint, gpus: int, valid: dict[str, list[int]]) -> lis
             dp = gpus // pp // tp
             ep = max(ep for ep in retarget.valid_expert_degrees(checkpoint, dp) if ep <= checkpoint.topology.ep)
             target = replace(staged, topology=Topology(tp, pp, dp, ep))
-            uneven = any("global batch of" in warning for warning in launch.warnings(checkpoint, target))
-            sizes = {"bytes_per_gpu": launch.bytes_per_gpu(target), "batch_divides": not uneven}
+            if loadable.missorted_state(target):
+                continue
+            sizes = {"bytes_per_gpu": launch.bytes_per_gpu(target), "batch_divides": _batch_divides(checkpoint, target)}
             found.append({"tp": tp, "pp": pp, "dp": dp, "ep": ep, **sizes})
     return sorted(found, key=lambda fit: (fit["tp"], fit["pp"]))
 
@@ -173,4 +186,5 @@ def inspect(checkpoint: PathLike, *, gpus: int | None = None, **options: Unpack[
             valid=valid,
             warnings=_oddities(source),
             fits=None if gpus is None else _fits(source, gpus, valid),
+            global_batch=batch.global_size(source),
         )

@@ -7,13 +7,16 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.errors import choices, some
+from megatron_ext import release
+from megatron_ext.dtypes import BFLOAT16
 from megatron_ext.families.megatron import DEEPSPEEDAI, NEOX
-from megatron_ext.formats import run_state, side_files
+from megatron_ext.formats import batch as batches
+from megatron_ext.formats import side_files
+from megatron_ext.formats.batch import Batch
 from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Form, Kind
 from megatron_ext.formats.experts import is_expert
-from megatron_ext.transforms import vocabulary
-from megatron_ext.transforms.restate import UNKNOWN_GENERATOR, sequence_parallel
+from megatron_ext.losses import LossName
+from megatron_ext.transforms import continuation, loadable, vocabulary
 
 
 def _is_megatron(checkpoint: Checkpoint) -> bool:
@@ -21,7 +24,18 @@ def _is_megatron(checkpoint: Checkpoint) -> bool:
     return model.trainer != NEOX if model else "tensor_model_parallel_size" in checkpoint.args
 
 
-def flags(checkpoint: Checkpoint, target: Path) -> list[str]:
+def changed_batch(source: Checkpoint, checkpoint: Checkpoint) -> Batch | None:
+    """The batch settings that keep the global batch, if DP has changed and any do."""
+    replicas = batches.replicas_of(checkpoint)
+    return continuation.target_batch(source, replicas) if replicas != batches.replicas_of(source) else None
+
+
+def flags(source: Checkpoint, checkpoint: Checkpoint, target: Path) -> list[str]:
+    """The trainer's command-line arguments."""
+    batch = changed_batch(source, checkpoint)
+    if batch and side_files.wrapper(checkpoint.location) == side_files.TRAINER:
+        sizes = {"--per_device_train_batch_size": batch.micro, "--gradient_accumulation_steps": batch.accumulation}
+        return [str(word) for pair in sizes.items() for word in pair]
     if not _is_megatron(checkpoint):
         return []
     args, topology = checkpoint.args, checkpoint.topology
@@ -47,7 +61,9 @@ def flags(checkpoint: Checkpoint, target: Path) -> list[str]:
         found.append(
             "--finetune" if checkpoint.model and checkpoint.model.trainer == DEEPSPEEDAI else "--no-load-optim"
         )
-    if any(note.startswith(UNKNOWN_GENERATOR) for note in checkpoint.notes):
+    if batch and batch.micro != batches.micro_size(source):
+        found += ["--micro-batch-size", batch.micro]
+    if any(loss.name == LossName.RANDOM_STREAMS for loss in checkpoint.losses):
         found.append("--no-load-rng")
     return [*map(str, found), "--load", str(target)]
 
@@ -68,10 +84,47 @@ def deepspeed_config(checkpoint: Checkpoint) -> dict[str, Any]:
     return {"zero_optimization": zero} | ({"data_types": {"grad_accum_dtype": "fp32"}} if accumulates else {})
 
 
-def advice(checkpoint: Checkpoint, target: Path) -> list[str]:
+def _batch_advice(batch: Batch, wrapper: str | None) -> str:
+    start = f"To keep the global batch of {batch.samples}"
+    if wrapper == side_files.TRAINER:
+        return f"{start}, and with it the place in the data and the schedule, use the flags below."
+    if wrapper == side_files.LIGHTNING:
+        return (
+            f"{start}, and with it the place in the data and the schedule, give the DataLoader "
+            f"batch_size={batch.micro} and the Trainer accumulate_grad_batches={batch.accumulation}."
+        )
+    return f"{start}, use a micro batch of {batch.micro} and {batch.accumulation} as gradient_accumulation_steps."
+
+
+def _rounds_rotary_angles(checkpoint: Checkpoint) -> bool:
+    """Without a pipeline, the fork's rotary frequencies are a buffer, and older engines cast it to bf16."""
+    model = checkpoint.model
+    if not model or model.trainer != DEEPSPEEDAI or not checkpoint.modules.module or checkpoint.dtype != BFLOAT16:
+        return False
+    rotary = bool(checkpoint.args.get("use_rotary_position_embeddings"))
+    return rotary and not checkpoint.release.since(release.KEEPS_FP32_BUFFERS)
+
+
+def _release_advice(source: Checkpoint, checkpoint: Checkpoint) -> str:
+    gpus = checkpoint.topology.gpus
+    start = f"Run on {gpus} GPU{'s' * (gpus > 1)}"
+    ran_so = source.format != "state_dict" and _rounds_rotary_angles(source)
+    if _rounds_rotary_angles(checkpoint) and not ran_so:
+        return (
+            f"{start} with DeepSpeed 0.19.2 or later, which loads this too. Without a pipeline, {checkpoint.release} "
+            "casts the fork's rotary frequencies (inv_freq) to bf16, which changes the loss. With that release, write "
+            "a pipeline instead: --zero-stage 1."
+        )
+    return f"{start} with DeepSpeed {checkpoint.release}."
+
+
+def advice(source: Checkpoint, checkpoint: Checkpoint, target: Path) -> list[str]:
+    """What the job needs besides the flags, in words."""
     topology, model, lines = checkpoint.topology, checkpoint.model, []
     if checkpoint.ranks:
-        lines.append(f"Run on {topology.gpus} GPU{'s' * (topology.gpus > 1)} with DeepSpeed {checkpoint.release}.")
+        lines.append(_release_advice(source, checkpoint))
+    if batch := changed_batch(source, checkpoint):
+        lines.append(_batch_advice(batch, side_files.wrapper(checkpoint.location)))
     if config := deepspeed_config(checkpoint):
         lines.append(f"DeepSpeed config: {json.dumps(config)}")
     if model and model.trainer == NEOX:
@@ -80,6 +133,8 @@ def advice(checkpoint: Checkpoint, target: Path) -> list[str]:
             "pipe_parallel_size": topology.pp if checkpoint.modules.layers else 0,
         }
         settings |= {key: checkpoint.args[key] for key in (vocabulary.DIVISOR,) if key in checkpoint.args}
+        if method := checkpoint.args.get("pp_partition_method"):
+            settings["pipe_partition_method"] = method
         if head := checkpoint.parameters.get(model.naming.spell("head.weight")):
             settings["output_layer_parallelism"] = "row" if getattr(head.placement, "dim", 0) else "column"
         lines.append(f"GPT-NeoX config: {json.dumps({**settings, 'load': str(target)})}")
@@ -90,49 +145,22 @@ def advice(checkpoint: Checkpoint, target: Path) -> list[str]:
         )
     elif not _is_megatron(checkpoint):
         calls = {
-            "Hugging Face Trainer": "trainer.train(resume_from_checkpoint=",
-            "Lightning": "trainer.fit(..., ckpt_path=",
-            "Accelerate": "accelerator.load_state(",
+            side_files.TRAINER: "trainer.train(resume_from_checkpoint=",
+            side_files.LIGHTNING: "trainer.fit(..., ckpt_path=",
+            side_files.ACCELERATE: "accelerator.load_state(",
         }
         call = calls.get(side_files.wrapper(checkpoint.location) or "", "engine.load_checkpoint(")
         lines.append(f"Resume with {call}{str(target)!r}).")
     return lines
 
 
-def warnings(source: Checkpoint, target: Checkpoint) -> list[str]:
-    config, args, found = run_state.config_of(source.run), source.args, []
-    old, dp = (c.topology.dp // sequence_parallel(c) for c in (source, target))
-    batch = args.get("global_batch_size") or config.get("train_batch_size")
-    micro = (
-        args.get("micro_batch_size")
-        or config.get("train_micro_batch_size_per_gpu")
-        or args.get("train_micro_batch_size_per_gpu")
-    )
-    if type(batch) is int and 0 < batch < 1 << 24:
-        micro = micro if type(micro) is int and micro > 0 else 1
-        if batch % (micro * dp):
-            sizes = [size for size in range(1, min(batch // dp, 4 * micro) + 1) if batch % (size * dp) == 0]
-            remedy = f"Use a micro batch of {choices(sizes[-6:])}." if sizes else "Change the global batch, or DP."
-            found.append(f"The global batch of {batch} no longer divides by micro batch {micro} x DP {dp}. {remedy}")
-    elif dp != old and target.optimizer and source.format != "state_dict":
-        found.append(f"DP goes from {old} to {dp}. Adjust gradient accumulation, or the global batch will change.")
-    counts = [len(stage) for stage in target.groups]
-    if target.optimizer and target.optimizer.form == Form.ZERO and len(set(counts)) > 1:
-        found.append(
-            f"The pipeline stages have {some(counts, 16)} optimizer groups. ZeRO stage 1 reduces over all stages once "
-            "for each group, so any job of this PP hangs in its first step. Choose a PP that gives every stage a block."
-        )
-    if target.topology.tp * target.topology.pp > 100:
-        found.append(
-            "With over 100 model-parallel ranks, DeepSpeed sorts mp_rank_100 before mp_rank_11 and gives ranks "
-            "each other's model files, as it does with its own saves. That swaps their generator states"
-            + (
-                ", and at this stage their optimizers: use stage 1."
-                if target.optimizer and target.optimizer.form in (Form.FLAT, Form.SHAPED, Form.PLAIN)
-                else "."
-            )
-        )
-    return found
+def notes(target: Checkpoint) -> list[str]:
+    if target.topology.tp * target.topology.pp <= loadable.SORTED_RANKS:
+        return []
+    return [
+        f"With over {loadable.SORTED_RANKS} model-parallel ranks, DeepSpeed sorts mp_rank_100 before mp_rank_11 and "
+        "gives ranks each other's generator states, as it does with its own saves."
+    ]
 
 
 def bytes_per_gpu(checkpoint: Checkpoint) -> int:

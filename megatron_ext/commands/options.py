@@ -61,6 +61,7 @@ class ReshapeOptions(WriteOptions, TargetOptions, total=False):
     new_rows: Literal["zero", "mean"] | None
     pipeline_parts: Sequence[int] | None
     sub_group_size: int | None
+    keep_fp32: str | Sequence[str] | None
 
 
 def check(options: Mapping[str, Any], kind: Any) -> None:

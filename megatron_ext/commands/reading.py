@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from megatron_ext.commands.options import MergeOptions, PathLike, ReadOptions
-from megatron_ext.errors import CheckpointError, some
+from megatron_ext.errors import CheckpointError, choices, some
 from megatron_ext.families import custom
 from megatron_ext.formats import source as any_format
 from megatron_ext.formats.checkpoint import Checkpoint, Hints
-from megatron_ext.transforms import replicas, vocabulary
+from megatron_ext.transforms import masters, replicas, vocabulary
 
 
 def hints(options: ReadOptions) -> Hints:
@@ -35,20 +35,41 @@ def read(source: PathLike, options: ReadOptions) -> Checkpoint:
 
 
 def merged(
-    checkpoint: Checkpoint, options: MergeOptions, keep_ranks: Sequence[str] = (), moments: bool = True
+    checkpoint: Checkpoint,
+    options: MergeOptions,
+    keep_ranks: Sequence[str] = (),
+    moments: bool = True,
+    keep_dp_ranks: bool = False,
 ) -> Checkpoint:
-    """With one value for each tensor, except that TP replicas of those in keep_ranks may stay apart."""
+    """With one value for each tensor, except that replicas of those in keep_ranks may stay apart."""
+    if checkpoint.other_engines:
+        tags = choices(sorted([checkpoint.location.folder.name, *checkpoint.other_engines]))
+        raise CheckpointError(f"{checkpoint.location.save} holds several models. Choose one with --tag: {tags}.")
     for key, allowed in (("replicas", ("average", "first")), ("trust", ("masters", "weights"))):
         if options.get(key) not in (None, *allowed):
             raise CheckpointError(f"--{key} takes {allowed[0]} or {allowed[1]}, not {options.get(key)}.")
-    checkpoint = replicas.reconcile(checkpoint, options.get("trust"))
+    checkpoint = masters.reconcile(checkpoint, options.get("trust"))
     if not moments:
         parameters = {
             name: replace(p, copies={state: held for state, held in p.copies.items() if state not in p.moments})
             for name, p in checkpoint.parameters.items()
         }
         checkpoint = replace(checkpoint, parameters=parameters)
-    return replicas.resolve(checkpoint, options.get("replicas"), set(keep_ranks))
+    return replicas.resolve(checkpoint, options.get("replicas"), set(keep_ranks), keep_dp_ranks)
+
+
+def other_engines(checkpoint: Checkpoint, options: ReadOptions) -> list[Checkpoint]:
+    """The other models of a save that holds several."""
+    save = checkpoint.location.folder.parent
+    return [read(save, {**options, "tag": tag}) for tag in checkpoint.other_engines]
+
+
+def loss_notes(checkpoint: Checkpoint) -> list[str]:
+    """For a command that writes nothing: what the save lacks or does not tell, and a writing command may refuse."""
+    optimizer, known = checkpoint.optimizer, list(checkpoint.losses)
+    if optimizer:
+        known += filter(None, [*optimizer.losses, optimizer.assumed_order, optimizer.merged_order])
+    return [loss.what for loss in known]
 
 
 def missing_note(checkpoint: Checkpoint) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,14 +18,14 @@ from megatron_ext.containers.checksums import Span, Spans
 from megatron_ext.containers.reader import Reader, Stamp, stamp
 from megatron_ext.containers.records import Storage, View, walk
 from megatron_ext.dtypes import is_float
-from megatron_ext.errors import DamagedError, some
+from megatron_ext.errors import CheckpointError, DamagedError, some
 from megatron_ext.executor.resources import given_cpus
 from megatron_ext.executor.run import in_threads
-from megatron_ext.formats import folder, side_files, state_dict, steps
+from megatron_ext.formats import belonging, engines, folder, side_files, state_dict, steps
 from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Kind, Parameter
 from megatron_ext.geometry import Box
 from megatron_ext.tensors import Cast, cast
-from megatron_ext.transforms import replicas, tensor_parallel
+from megatron_ext.transforms import masters, replicas, tensor_parallel
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -78,7 +78,8 @@ def _values(name: str, parameter: Parameter, reader: Reader) -> list[Problem]:
         count = 0
         for tensor in (tensor for stage in stages for value in stage for tensor in value.values()):
             derived = isinstance(tensor, Cast) and state == WEIGHT
-            for box in measure.windows(Box.whole(tensor.shape)) if is_float(tensor.dtype) and not derived else ():
+            numbers = is_float(tensor.dtype) and not parameter.packed
+            for box in measure.windows(Box.whole(tensor.shape)) if numbers and not derived else ():
                 reader.recycle()
                 values = tensor.read(reader, box)
                 # A buffer may well be infinite: attention masks are.
@@ -88,11 +89,11 @@ def _values(name: str, parameter: Parameter, reader: Reader) -> list[Problem]:
         if count:
             problems.append(Problem("not finite", name, f"{name}/{state} has {count} NaN or infinite values."))
     gap = measure.Gap()
-    for masters, weights in zip(parameter.copies.get(MASTER, [[]])[0], parameter.copies[WEIGHT][0]):
+    for master, weights in zip(parameter.copies.get(MASTER, [[]])[0], parameter.copies[WEIGHT][0]):
         for part, weight in weights.items():
-            if not isinstance(weight, Cast) and weight is not masters[part]:
+            if not isinstance(weight, Cast) and weight is not master[part]:
                 found = measure.gap(
-                    [cast(masters[part], weight.dtype), weight], measure.windows(Box.whole(weight.shape)), reader
+                    [cast(master[part], weight.dtype), weight], measure.windows(Box.whole(weight.shape)), reader
                 )
                 gap = measure.Gap(gap.count + found.count, max(gap.largest, found.largest))
     if gap.count:
@@ -105,13 +106,34 @@ def _values(name: str, parameter: Parameter, reader: Reader) -> list[Problem]:
     return problems
 
 
-def _notes(checkpoint: Checkpoint) -> list[str]:
-    notes = [*checkpoint.notes, *reading.missing_note(checkpoint)]
+def _unchecked(checkpoint: Checkpoint) -> list[str]:
+    """What nothing in this save can be held against."""
+    notes = []
     if checkpoint.topology.tp > 1 and (unknown := tensor_parallel.without_rule(checkpoint)):
         notes.append(f"{len(unknown)} tensors have no rule, so any replicas among them were not compared.")
-    if checkpoint.optimizer is None and checkpoint.format != "state_dict":
+    if checkpoint.format == "state_dict":
+        return notes
+    if checkpoint.optimizer is None:
         notes.append("There is no optimizer state, only the weights.")
+    if not masters.saves_both(checkpoint):
+        notes.append("Each weight is saved once, so a weight that was edited and saved again could not be told.")
+    elif single := [name for name, p in checkpoint.parameters.items() if MASTER not in p.copies]:
+        notes.append(f"{some(single, 3)}: no master, so an edit that was saved again could not be told.")
+    if checkpoint.optimizer:
+        notes.append("Moments are saved once: they were checked for CRCs, finite values and their step, not for edits.")
+    if checkpoint.zero_stage == 3 and not all(map(belonging.saved_as, checkpoint.files)):
+        notes.append("The files do not record their own names, so two ranks' files that are swapped could not be told.")
     return notes
+
+
+def _inconsistencies(checkpoint: Checkpoint) -> list[Problem]:
+    problems = []
+    if disagreement := steps.disagreement(checkpoint):
+        problems.append(Problem("structure", str(checkpoint.location.folder), disagreement))
+    for name in checkpoint.mismatched:
+        if MASTER not in checkpoint.parameters[name].copies:  # masters are compared in full, with the other values
+            problems.append(Problem("mismatch", name, masters.mismatch_text(replace(checkpoint, mismatched=(name,)))))
+    return problems
 
 
 def verify(
@@ -119,6 +141,24 @@ def verify(
 ) -> Verdict:
     """Damage is reported in the verdict. Only a path with no checkpoint, or an unsupported one, raises."""
     check(options, ReadOptions)
+    verdicts = [_verify_engine(checkpoint, progress, options)]
+    for tag in _other_engines(Path(checkpoint), options.get("tag")):
+        verdicts.append(_verify_engine(tag, progress, options))
+    problems = list(dict.fromkeys(problem for verdict in verdicts for problem in verdict.problems))
+    notes = list(dict.fromkeys(note for verdict in verdicts for note in verdict.notes))
+    return Verdict(not problems, problems, notes, sum(v.files for v in verdicts), sum(v.nbytes for v in verdicts))
+
+
+def _other_engines(path: Path, tag: str | None) -> list[Path]:
+    """Their tag folders, unless the user has chosen one model."""
+    try:
+        location = folder.locate(path, tag)
+    except CheckpointError:  # the first verdict has it
+        return []
+    return [location.folder.parent / other for other in engines.unchosen(path, tag, location)]
+
+
+def _verify_engine(checkpoint: PathLike, progress: Callable[[int, int], None] | None, options: ReadOptions) -> Verdict:
     problems: list[Problem] = []
     stamps: list[Stamp] = []
     notes, files, unchecked, source = [], [], 0, None
@@ -131,10 +171,8 @@ def verify(
             except DamagedError as error:
                 problems.append(Problem("file", str(path), str(error)))
         source = reading.read(checkpoint, options)
-        notes = _notes(source)
-        if late := steps.ahead(source):
-            text = f"The optimizer of {some(late, 3)} is at step {max(late.values())}, and the model files at "
-            problems.append(Problem("structure", next(iter(late)), f"{text}{source.run['global_steps']}."))
+        notes = [*source.notes, *reading.missing_note(source), *reading.loss_notes(source), *_unchecked(source)]
+        problems += _inconsistencies(source)
     except DamagedError as error:
         if all(str(error) != problem.message for problem in problems):
             problems.append(Problem("structure", str(checkpoint), str(error)))

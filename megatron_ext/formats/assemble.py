@@ -12,6 +12,8 @@ from megatron_ext.families.megatron import Model
 from megatron_ext.families.rules import MisfitError
 from megatron_ext.formats import universal_info
 from megatron_ext.formats.checkpoint import Kind
+from megatron_ext.formats.experts import is_expert
+from megatron_ext.formats.module_state import is_module_state
 from megatron_ext.formats.ranks import Ranks
 from megatron_ext.formats.run_state import UNIVERSAL_INFO, section
 from megatron_ext.geometry import Shape
@@ -55,9 +57,19 @@ class Placer:
         return universal_info.listed(self.info, universal_info.AVERAGE, name)
 
     def untrained_kind(self, name: str, dtype: DType) -> Kind:
-        if name in self.buffers or not is_float(dtype):
+        if name in self.buffers or is_module_state(name):
             return Kind.BUFFER
-        return Kind.FROZEN if "buffer_names" in self.ranks.first else Kind.UNTRAINED
+        if name in section(self.ranks.first, "frozen_param_shapes"):
+            return Kind.FROZEN
+        lists_buffers = "buffer_names" in self.ranks.first
+        if not is_float(dtype):  # stages 0 and 1 do not list their frozen weights, which may be quantised
+            return Kind.FROZEN if lists_buffers and name.endswith(".weight") else Kind.BUFFER
+        return Kind.FROZEN if lists_buffers else Kind.UNTRAINED
+
+    def needs_gradient(self, name: str) -> bool:
+        """Of a weight that is not trained: whether the save shows that it was only left out of the optimizer."""
+        frozen = self.ranks.first.get("frozen_param_shapes")
+        return isinstance(frozen, dict) and name not in frozen and not is_expert(name)
 
 
 def replicas(placement: Placement, shards: Sequence[Tensor]) -> list[Value]:

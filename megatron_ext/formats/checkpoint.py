@@ -72,10 +72,16 @@ class Parameter:
     copies: dict[str, list[list[Value]]]  # state -> [pipeline stage that holds it][TP replica]
     scalars: dict[str, Scalar] = field(default_factory=dict)
     averaged: bool = False  # the checkpoint itself asks for the mean of its replicas
+    by_dp_rank: bool = False  # a stage 3 buffer that differs between DP ranks: its replicas are theirs, not TP's
+    packed: bool = False  # its bytes are not numbers of its dtype, or only its module knows: never cast
+    needs_gradient: bool = False  # not trained, yet not in the save's own list of frozen parameters
 
     def value(self, state: str) -> Value:
         """The first copy, which is the only one once replicas are resolved."""
         return self.copies[state][0][0]
+
+    def weight_on(self, dp_rank: int) -> Value:
+        return self.copies[WEIGHT][0][dp_rank if self.by_dp_rank else 0]
 
     def whole(self, state: str) -> Tensor:
         return shard(self.value(state), self.placement)
@@ -87,6 +93,11 @@ class Parameter:
     def best(self) -> str:
         """The most precise state that holds the parameter's value."""
         return MASTER if MASTER in self.copies else WEIGHT
+
+    @property
+    def holds_numbers(self) -> bool:
+        """Whether it is of floating-point values, which may be cast and must be finite."""
+        return is_float(self.dtype()) and not self.packed
 
     @property
     def moments(self) -> list[str]:
@@ -106,7 +117,7 @@ class Parameter:
     def first_copy(self, keep_moments: bool) -> Parameter:
         """For a value that is about to be replaced or dropped, whose other copies no longer matter."""
         states = [state for state in self.copies if not keep_moments or state not in self.moments]
-        return self.with_values({state: self.value(state) for state in states})
+        return replace(self.with_values({state: self.value(state) for state in states}), by_dp_rank=False)
 
     def derived(self, state: str, origin: str, dtype: DType) -> Parameter:
         """With every copy of `state` cast from the same copy of `origin`."""
@@ -150,6 +161,8 @@ class Optimizer:
     obstacle: str | None = None  # why the moments cannot be carried over
     losses: tuple[Loss, ...] = ()  # what any job that carries the state over would lose
     assumed_order: Loss | None = None  # set if the files do not prove which entry is which parameter's
+    merged_order: Loss | None = None  # set if stage 3 cut a group up by dtype, and the group's own order is unknown
+    counts_on_last: bool = False  # FusedAdam with an entry for each parameter counts steps in a group's last alone
 
 
 RankStates = dict[tuple[int, int], list[dict[str, Any]]]  # (pp, tp) -> model files by DP rank, less the weights
@@ -173,7 +186,8 @@ class Checkpoint:
     ranks: RankStates = field(default_factory=dict)
     placeholders: dict[str, DType] = field(default_factory=dict)  # saved without values
     excluded: tuple[str, ...] | None = None  # if frozen weights were left out: where they may have been
-    mismatched: tuple[str, ...] = ()  # masters that do not round to their 16-bit weights
+    mismatched: tuple[str, ...] = ()  # weights that disagree with their masters, or with their frozen fragments
+    other_engines: tuple[str, ...] = ()  # the tags of other models in the same save, unless the user chose this one
     files: tuple[Path, ...] = ()
     notes: tuple[str, ...] = ()  # harmless information
     losses: tuple[Loss, ...] = ()  # what the job so far cannot carry over; nothing is written until all are accepted
@@ -194,7 +208,7 @@ class Checkpoint:
         """The precision that most of the model is in."""
         counts: Counter[DType] = Counter()
         for parameter in self.parameters.values():
-            if is_float(parameter.dtype()):
+            if parameter.holds_numbers:
                 counts[parameter.dtype()] += parameter.numel if parameter.kind != Kind.BUFFER else 0
         return counts.most_common(1)[0][0] if counts else FLOAT32
 

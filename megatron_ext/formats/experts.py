@@ -18,6 +18,11 @@ def layer_of(name: str) -> str | None:
     return found[1] if found else None
 
 
+def number_of(name: str) -> int | None:
+    found = _EXPERT.fullmatch(name)
+    return int(found[2]) if found else None
+
+
 def holders(dp: int, ep: int, ep_rank: int, data_first: bool) -> list[int]:
     """The DP ranks that hold one EP rank's experts."""
     return list(range(ep_rank * dp // ep, (ep_rank + 1) * dp // ep) if data_first else range(ep_rank, dp, ep))

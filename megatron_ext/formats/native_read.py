@@ -9,18 +9,20 @@ from megatron_ext import release
 from megatron_ext.containers.reader import Reader
 from megatron_ext.dtypes import FLOAT16, is_float
 from megatron_ext.errors import CheckpointError, DamagedError, some
-from megatron_ext.formats import assemble, folder, stages, weights
+from megatron_ext.formats import assemble, belonging, folder, module_state, stages, weights
 from megatron_ext.formats import ranks as rank_files
 from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Form, Hints, Kind, Optimizer, Parameter
 from megatron_ext.formats.experts import Experts
 from megatron_ext.formats.folder import Listing, Location
 from megatron_ext.formats.ranks import Ranks, load_dict
 from megatron_ext.formats.weights import TIED_MODULES, Shapes, Weights
-from megatron_ext.formats.zero import config, groups
+from megatron_ext.formats.zero import config, groups, zenflow
 from megatron_ext.formats.zero import read as zero_read
 from megatron_ext.formats.zero.attach import Attached, Clues, attach
 from megatron_ext.formats.zero.read import Saved
+from megatron_ext.placement import Opaque, Replicated
 from megatron_ext.release import Release
+from megatron_ext.tensors import Tensor, merge
 
 Rank = tuple[int, int]  # pipeline stage and TP rank
 
@@ -104,6 +106,7 @@ def _attach_all(
             weights={name: shard for name, shard in shards.items() if name not in earlier},
             pools=[[n for n in pool if n not in buffers and (n in shards or n in own)] for pool in pools],
             experts=experts,
+            known_trainer=found.model is not None,
         )
         with Reader() as reader:
             attached[stage, tp_rank], ep = attach(saved, clues, reader)
@@ -113,6 +116,15 @@ def _attach_all(
         if not saved[0].obstacle and (first.group_of, first.scalars) != (last.group_of, last.scalars):
             raise DamagedError(f"{clues.label} is from another step or model than TP rank 0. Restore one save.")
     return attached, ep
+
+
+def _with_dp_replicas(buffer: Parameter, by_dp_rank: list[list[Tensor]]) -> Parameter:
+    """A buffer with one replica for each DP rank. If TP ranks have replicas of it too, they stay apart."""
+    placement = buffer.placement
+    if isinstance(placement, Replicated) and len(by_dp_rank[0]) > 1:
+        placement = Opaque(tuple(shard.shape for shard in by_dp_rank[0]), "its replicas differ", replicas=True)
+    replicas = [merge(placement, shards) for shards in by_dp_rank]
+    return replace(buffer, placement=placement, copies={WEIGHT: [replicas]}, by_dp_rank=True)
 
 
 def _parameters(found: Weights, attached: dict[Rank, Attached], ranks: Ranks, hints: Hints) -> dict[str, Parameter]:
@@ -134,6 +146,7 @@ def _parameters(found: Weights, attached: dict[Rank, Attached], ranks: Ranks, hi
     listed = {
         name for files in ranks.states.values() for s in weights.shape_lists(files[0].get("param_shapes")) for name in s
     }
+    packed = module_state.packed(names)
     parameters = {}
     for name in names:
         placement = placer.place(name)
@@ -141,7 +154,17 @@ def _parameters(found: Weights, attached: dict[Rank, Attached], ranks: Ranks, hi
         trained = name in holders or name in listed
         kind = Kind.TRAINABLE if trained else placer.untrained_kind(name, found.shards[name][0].dtype)
         scalars = attached[holders[name][0], 0].scalars[name] if name in holders else {}
-        parameter = Parameter(kind, placement, copies, scalars, placer.is_averaged(name))
+        parameter = Parameter(
+            kind,
+            placement,
+            copies,
+            scalars,
+            averaged=placer.is_averaged(name),
+            packed=name in packed,
+            needs_gradient=kind == Kind.FROZEN and placer.needs_gradient(name),
+        )
+        if name in found.by_dp_rank:
+            parameter = _with_dp_replicas(parameter, found.by_dp_rank[name])
         if WEIGHT not in copies:
             parameter = parameter.derived(WEIGHT, MASTER, found.placeholders.get(name, usual))
         parameters[name] = parameter
@@ -161,6 +184,23 @@ def stage_lists(found: Weights, ranks: Ranks, trained: list[list[str]]) -> list[
     everything = {name for names in trained for name in names}
     same = [g for g in guesses if [everything.intersection(names) for names in g] == list(map(set, trained))]
     return same[0] if same else result
+
+
+def _check_stated_groups(hints: Hints, names: set[str]) -> None:
+    if unknown := [name for group in hints.custom.groups for name in group if name not in names]:
+        raise CheckpointError(f"The rules file's groups name {some(unknown)}, which the checkpoint lacks. Mend them.")
+
+
+def _check_files_belong(listing: Listing, ranks: Ranks) -> None:
+    """Files that a save with more ranks left behind are not read, and so not checked."""
+    mp, dp = ranks.topology.tp * ranks.topology.pp, ranks.topology.dp
+    by_rank = [*listing.optimizers.items()]
+    if ranks.first.get("frozen_param_fragments"):  # without them, a copy of rank 0's model file is as good as any
+        by_rank += listing.stage3_models.items()
+    belonging.check_ranks([path for (dp_rank, mp_rank), path in by_rank if dp_rank < dp and mp_rank < mp])
+    belonging.check_ranks([path for (mp_rank,), path in listing.models.items() if mp_rank < mp])
+    belonging.check_ranks([*listing.experts.values(), *listing.expert_optimizers.values()])
+    belonging.check_layers(listing.layers)
 
 
 def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
@@ -185,25 +225,40 @@ def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
     first = saves[0, 0][0] if saves else None
     zero_stage = config.stage(ranks, first.form if first else None, first.stage if first else None)
     found = weights.read(listing, ranks, names, zero_stage, hints)
+    _check_stated_groups(hints, {*found.order, *found.aliases, *names})
     attached, ep = _attach_all(saves, recorded, found, ranks, hints)
     parameters = _parameters(found, attached, ranks, hints)
 
     optimizer = None
     position = {name: index for index, name in enumerate(dict.fromkeys([*found.order, *parameters]))}
     if first:
-        obstacle = next(
-            (saved.obstacle for some_saves in saves.values() for saved in some_saves if saved.obstacle), None
+        every_saved = [saved for own in saves.values() for saved in own]
+        optimizer = Optimizer(
+            first.form,
+            first.scale,
+            first.extras,
+            obstacle=next((saved.obstacle for saved in every_saved if saved.obstacle), None),
+            losses=tuple(loss for saved in every_saved for loss in saved.losses),
+            assumed_order=next((done.assumed_order for done in attached.values() if done.assumed_order), None),
+            counts_on_last=any(saved.counts_on_last for saved in every_saved),
         )
-        optimizer = Optimizer(first.form, first.scale, first.extras, obstacle=obstacle)
         by_stage = [(saves[stage, 0][0], attached[stage, 0]) for stage in range(ranks.topology.pp)]
         stage_groups, optimizer = groups.from_buffers(by_stage, optimizer, ranks, position)
+        if first.form == Form.ZERO3:
+            stage_groups, optimizer = groups.with_dtypes_merged(
+                stage_groups, optimizer, parameters, hints.custom.groups
+            )
+        if found.model and not any(recorded.values()) and not hints.custom.groups:
+            groups.check_layer_order(stage_groups, found.model, listing.folder)
     else:
         stage_groups = groups.from_shapes([recorded[rank] for rank in recorded if rank[1] == 0], ranks, position)
         ep = max([ranks.args.get("moe_expert_parallel_size") or 1, *(e + 1 for e, _ in listing.expert_optimizers)])
     notes = [*ranks.notes, *(note for done in attached.values() for note in done.notes)]
     if first and first.form == Form.ZERO3 and first.buffers and len(first.buffers[0].views[MASTER]) < ranks.topology.dp:
         notes.append("This is a MiCS save. It is written as ordinary stage 3: turn mics_shard_size off.")
-    return Checkpoint(
+    _check_files_belong(listing, ranks)
+    mismatched = [*found.mismatched, *(name for done in attached.values() for name in done.mismatched)]
+    checkpoint = Checkpoint(
         location=location,
         format="native",
         release=ranks.release,
@@ -220,6 +275,8 @@ def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
         ranks=ranks.without_layout(),
         placeholders={n: d for n, d in found.placeholders.items() if n not in parameters},
         excluded=found.excluded,
-        mismatched=tuple(dict.fromkeys(name for done in attached.values() for name in done.mismatched)),
+        mismatched=tuple(dict.fromkeys(mismatched)),
         files=tuple(listing.paths),
-    ).noting(*notes)
+        losses=tuple(config.unknown_settings(ranks)),
+    )
+    return zenflow.transposed(checkpoint).noting(*notes)

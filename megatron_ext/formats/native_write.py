@@ -8,24 +8,27 @@ from typing import Any
 
 from megatron_ext import release
 from megatron_ext.containers.records import Size, View
-from megatron_ext.formats import folder
+from megatron_ext.formats import folder, run_state
 from megatron_ext.formats.checkpoint import WEIGHT, Checkpoint, Form, Kind
+from megatron_ext.formats.experts import is_expert
 from megatron_ext.formats.folder import ABSENT
 from megatron_ext.formats.modules import StateDict
-from megatron_ext.formats.zero import order
+from megatron_ext.formats.zero import order, zenflow
 from megatron_ext.formats.zero.write import RankWriter, trained
 from megatron_ext.planner.plan import Plan, blank
 from megatron_ext.tensors import Chain, Stripes
 
 
-def filled(plan: Plan, checkpoint: Checkpoint, state_dict: StateDict, tp_rank: int, given: dict[str, View]) -> Any:
+def filled(
+    plan: Plan, checkpoint: Checkpoint, state_dict: StateDict, tp_rank: int, given: dict[str, View], dp_rank: int = 0
+) -> Any:
     """With this rank's weights, but for those already `given`. Tied names share a storage."""
     views = dict(given)
 
     def view(name: str) -> View | None:
         name = checkpoint.aliases.get(name, name)
         if name not in views and (parameter := checkpoint.parameters.get(name)):
-            views[name] = plan.shard(parameter.value(WEIGHT), parameter.placement, tp_rank, checkpoint.topology.tp)
+            views[name] = plan.shard(parameter.weight_on(dp_rank), parameter.placement, tp_rank, checkpoint.topology.tp)
         return views.get(name)
 
     return state_dict.filled(view)
@@ -84,20 +87,24 @@ def model_files(writer: RankWriter, embedded: dict[str, Any] | None) -> list[dic
     fragments = (checkpoint.zero_stage or 0) >= 2 and "frozen_param_shapes" in states[0] and (complete or needed)
     frozen = _frozen(plan, checkpoint, tp_rank) if fragments else None
     given = _flat_weights(writer) if module and form == Form.FLAT and not checkpoint.modules.experts else {}
+    # The loader gives each rank's experts the fragments under their local names, which are those of the first rank.
+    frozen_experts = checkpoint.topology.ep > 1 and any(map(is_expert, frozen or ()))
     files = []
     for dp_rank in range(checkpoint.topology.dp if stage3 else 1):
         layout = {
             "module": module
-            and filled(plan, checkpoint, module, tp_rank, placeholders(checkpoint) if stage3 else given),
+            and filled(plan, checkpoint, module, tp_rank, placeholders(checkpoint) if stage3 else given, dp_rank),
             "optimizer": embedded,
             "param_shapes": shapes,
             "shared_params": dict(checkpoint.aliases if dp_rank == tp_rank == 0 else {}) if partitioned else None,
             "frozen_param_shapes": None if frozen is None else OrderedDict((n, f[0]) for n, f in frozen.items()),
             "frozen_param_fragments": None
-            if frozen is None
+            if frozen is None or frozen_experts
             else OrderedDict((n, f[1][dp_rank]) for n, f in frozen.items()),
         }
         files.append({key: layout.get(key, value) for key, value in states[dp_rank % len(states)].items()})
+        if not complete:
+            files[-1][run_state.EXCLUDED_FROZEN] = checkpoint.missing
     return files
 
 
@@ -132,6 +139,7 @@ def _write_rank(plan: Plan, checkpoint: Checkpoint, stage: int, tp_rank: int, pr
 
 def write(plan: Plan, checkpoint: Checkpoint, tag: str) -> None:
     """The tag folder's rank and layer files. Replicas must have been resolved."""
+    checkpoint = zenflow.transposed(checkpoint)
     for stage, tp_rank in checkpoint.ranks:
         _write_rank(plan, checkpoint, stage, tp_rank, f"{tag}/")
     named = checkpoint.modules.tp_in_names or checkpoint.topology.tp > 1

@@ -15,6 +15,7 @@ from megatron_ext.errors import CheckpointError, DamagedError, some
 from megatron_ext.formats import folder, run_state
 from megatron_ext.formats.checkpoint import Hints, RankStates, Topology
 from megatron_ext.formats.folder import Listing
+from megatron_ext.formats.modules import views_of
 from megatron_ext.release import CURRENT, Release
 
 CONFIGS = "configs"  # GPT-NeoX copies its YAML files there
@@ -149,13 +150,16 @@ def read(listing: Listing, hints: Hints) -> Ranks:
 
     states: RankStates = {}
     loaded = {}
+    holds_tensors = stage3 and any(view.numel for view in views_of(first.get("module")).values())
     for d, m in wanted:
         state = first if paths[d, m] == first_path else load_dict(paths[d, m], hints)
         if (state.get("mp_world_size"), state.get("dp_world_size")) != (mp, dp):
             raise DamagedError(f"{paths[d, m]} is from another topology than {first_path.name}. Restore one save.")
-        if d > 0:  # only the frozen fragments differ from rank 0's, and there may be thousands of ranks
+        if d > 0:  # there may be thousands of ranks, so only what can differ from rank 0's is kept
+            module = views_of(state["module"]) if holds_tensors else {}
             state = {
                 **run_state.without_layout(state),
+                "module": {name: view for name, view in module.items() if view.numel},
                 "frozen_param_fragments": state.get("frozen_param_fragments"),
             }
         states.setdefault(divmod(m, tp), []).append(state)

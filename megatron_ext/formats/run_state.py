@@ -11,6 +11,7 @@ from megatron_ext.release import Release, Version
 
 UNIVERSAL_INFO = "universal_checkpoint_info"
 DIMENSIONS = "checkpoint_parallel_dimensions"
+VALIDATION_LOGITS = "checkpoint_validation_logits"  # GPT-NeoX checks its first forward pass against them
 EXCLUDED_FROZEN = "megatron_ext_excluded_frozen"  # ours: the frozen weights that were left out, as a list of names
 _EVER: Version = (99,)
 

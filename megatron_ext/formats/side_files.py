@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from megatron_ext.containers import output, torch_read
@@ -14,9 +16,11 @@ from megatron_ext.formats.folder import Location
 from megatron_ext.formats.ranks import CONFIGS
 from megatron_ext.planner.plan import Plan
 
+TRAINER, ACCELERATE, LIGHTNING = "Hugging Face Trainer", "Accelerate", "Lightning"
 ITERATION = "latest_checkpointed_iteration.txt"
 MANIFEST = "megatron_ext.json"
 MODEL_FILES = r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+_WEIGHT_FILES = rf"{MODEL_FILES}|.*\.(safetensors|gguf)(\.index\.json)?"
 _RNG_FILE = r"rng_state(?:_(\d+))?\.pth|random_states_(\d+)\.pkl"
 _OURS = r"\..*\.(partial|ranks-[\d-]+)"
 
@@ -71,12 +75,13 @@ def _rng_files(plan: Plan, paths: list[Path], ranks: int) -> None:
             plan.save(name, {key: rng.reseeded(v, rank) if key in keys else v for key, v in states[0].items()})
 
 
-def copy_tag_folder(plan: Plan, checkpoint: Checkpoint, prefix: str) -> None:
+def copy_tag_folder(plan: Plan, checkpoint: Checkpoint, prefix: str, leaving_out: Collection[Path] = ()) -> None:
     """GPT-NeoX's configs get the new degrees and padding, since its own tools read them there."""
     root, topology = checkpoint.location.folder, checkpoint.topology
     numbers = {"model_parallel_size": topology.tp, "pipe_parallel_size": topology.pp}
     if type(divisor := checkpoint.args.get("make_vocab_size_divisible_by")) is int:
         numbers["make_vocab_size_divisible_by"] = divisor
+    method = checkpoint.args.get("pp_partition_method")
     for path in in_tag_folder(checkpoint.location):
         name = prefix + path.relative_to(root).as_posix()
         if path.parent == root / CONFIGS and path.suffix in (".yml", ".yaml", ".json"):
@@ -84,26 +89,36 @@ def copy_tag_folder(plan: Plan, checkpoint: Checkpoint, prefix: str) -> None:
             for key, number in numbers.items():
                 pattern = rb"\b(%s[\"']?\s*:\s*)[1-9]\d*" % key.replace("_", "[-_]").encode()
                 text = re.sub(pattern, rb"\g<1>%d" % number, text)
+            if isinstance(method, str):
+                pattern = rb"\b(pipe[-_]partition[-_]method[\"']?\s*:\s*)(\"[^\"]*\"|'[^']*'|[^\s,}]+)"
+                text = re.sub(pattern, lambda found: found[1] + json.dumps(method).encode(), text)
             plan.add(name, output.literal(text))
-        else:
+        elif path not in leaving_out:
             plan.copy_file(name, path)
 
 
-def write(plan: Plan, checkpoint: Checkpoint, tag: str, edited: bool) -> list[str]:
-    """Completes a save directory. Gives notes for the user."""
-    location, notes = checkpoint.location, []
+def _holds_weights(path: Path) -> bool:
+    return re.fullmatch(_WEIGHT_FILES, path.name) is not None
+
+
+def write(plan: Plan, checkpoint: Checkpoint, tag: str, edited: bool, rewritten: Mapping[str, str]) -> list[str]:
+    """Completes a save directory. `rewritten` has new text for some of its files. Gives notes for the user."""
+    location, stale = checkpoint.location, []
     if checkpoint.format != "state_dict":
-        copy_tag_folder(plan, checkpoint, f"{tag}/")
+        if edited:
+            stale = list(filter(_holds_weights, [*in_tag_folder(location), *in_save_directory(location)]))
+        copy_tag_folder(plan, checkpoint, f"{tag}/", stale)
     paths = in_save_directory(location)
     generators = [path for path in paths if path.parent == location.save and re.fullmatch(_RNG_FILE, path.name)]
     if generators:
         _rng_files(plan, generators, checkpoint.topology.gpus)
     for path in paths:
         assert location.save
-        if edited and re.fullmatch(MODEL_FILES, path.name):
-            notes.append(f"{path.name} holds the weights from before the edit and is left out. 'export' makes it.")
-        elif path not in generators:
-            plan.copy_file(path.relative_to(location.save).as_posix(), path)
+        name = path.relative_to(location.save).as_posix()
+        if name in rewritten:
+            plan.write(name, rewritten[name])
+        elif path not in generators and path not in stale:
+            plan.copy_file(name, path)
     tracked = location.save is not None and (location.save / ITERATION).is_file()
     if tracked or (checkpoint.model and checkpoint.model.trainer == DEEPSPEEDAI and checkpoint.ranks):
         plan.write(ITERATION, str(run_state.step_of(checkpoint.run) or 0))
@@ -111,4 +126,4 @@ def write(plan: Plan, checkpoint: Checkpoint, tag: str, edited: bool) -> list[st
     plan.write("latest", tag)
     plan.markers.append("latest")
     plan.replaces = f"{_RNG_FILE}|{MODEL_FILES}" if wrapper(location) else plan.replaces
-    return notes
+    return [f"{path.name} holds the weights from before the edit and is left out. 'export' makes it." for path in stale]

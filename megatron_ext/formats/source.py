@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from megatron_ext.errors import DamagedError
-from megatron_ext.formats import folder, native_read, steps
+from megatron_ext.formats import engines, folder, native_read, never_saved, steps, trainer_folder
 from megatron_ext.formats.checkpoint import Checkpoint, Hints
 
 DEBUG = "MEGATRON_EXT_DEBUG"
@@ -47,4 +48,8 @@ def read(path: Path, hints: Hints) -> Checkpoint:
     with well_formed(location.folder):
         checkpoint = read_format(location, listing, hints)
         steps.check_stages(checkpoint)
+        checkpoint = steps.noting_lag(never_saved.with_moment_losses(checkpoint))
+        if location.save and (location.save / trainer_folder.STATE).is_file():
+            trainer_folder.check(checkpoint, location.save)
+        checkpoint = replace(checkpoint, other_engines=engines.unchosen(path, hints.tag, location))
     return checkpoint.noting(*filter(None, [location.note]))

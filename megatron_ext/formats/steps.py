@@ -6,6 +6,7 @@ from collections import Counter
 
 from megatron_ext import release
 from megatron_ext.errors import DamagedError, some
+from megatron_ext.formats import run_state
 from megatron_ext.formats.checkpoint import Checkpoint, Scalar
 
 
@@ -39,9 +40,49 @@ def check_stages(checkpoint: Checkpoint) -> None:
         raise DamagedError(f"The optimizer's files are from different steps: {found}. Restore one whole save.")
 
 
-def ahead(checkpoint: Checkpoint) -> dict[str, int]:
-    """Counts beyond the engine's own and a step at start-up."""
-    made = checkpoint.run.get("global_steps")
-    return {
-        name: count for name, count in optimizer_steps(checkpoint).items() if type(made) is int and count > made + 1
-    }
+def _rates_disagree(checkpoint: Checkpoint) -> bool:
+    """Whether a torch scheduler, saved in the model files, last set other rates than the optimizer's files have."""
+    scheduled = run_state.section(checkpoint.run, "lr_scheduler").get("_last_lr")
+    rates = [(group.settings or {}).get("lr") for group in checkpoint.groups[0]]
+    if not isinstance(scheduled, list) or not all(isinstance(rate, float) for rate in (*scheduled, *rates)):
+        return False
+    return not set(rates) <= set(scheduled)
+
+
+def _counts(checkpoint: Checkpoint) -> tuple[int, int] | None:
+    """The optimizer's highest count and the engine's, if both are recorded."""
+    counts, made = optimizer_steps(checkpoint), checkpoint.run.get("global_steps")
+    return (max(counts.values()), made) if counts and type(made) is int else None
+
+
+def _lag(checkpoint: Checkpoint) -> int:
+    """The updates that the engine has made and the optimizer has not."""
+    counted, made = _counts(checkpoint) or (0, 0)
+    return max(0, made - int(checkpoint.run.get("skipped_steps") or 0) - counted)
+
+
+def _both_counts(checkpoint: Checkpoint) -> str:
+    counted, made = _counts(checkpoint) or (0, 0)
+    return f"The optimizer is at step {counted}, and the model files at {made}"
+
+
+def disagreement(checkpoint: Checkpoint) -> str | None:
+    """What shows that the optimizer's files and the model files are from two saves, if anything does.
+
+    Old releases take one step at start-up. An optimizer that lags may be sound: see `noting_lag`.
+    """
+    counted, made = _counts(checkpoint) or (0, 0)
+    if counted > made + 1:
+        return f"{_both_counts(checkpoint)}."
+    if _lag(checkpoint) and _rates_disagree(checkpoint):
+        return f"{_both_counts(checkpoint)}, where the scheduler has another learning rate."
+    return None
+
+
+def noting_lag(checkpoint: Checkpoint) -> Checkpoint:
+    if not _lag(checkpoint) or disagreement(checkpoint):
+        return checkpoint
+    return checkpoint.noting(
+        f"{_both_counts(checkpoint)}. That is sound if the run was once resumed without its optimizer. "
+        "If it never was, files of two saves are mixed."
+    )

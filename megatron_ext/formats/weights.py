@@ -15,14 +15,15 @@ from megatron_ext.dtypes import DType
 from megatron_ext.errors import CheckpointError, DamagedError, some
 from megatron_ext.families import detect, naming
 from megatron_ext.families.megatron import Model
-from megatron_ext.formats import experts, folder
+from megatron_ext.formats import belonging, experts, folder, never_saved
 from megatron_ext.formats.checkpoint import Hints
 from megatron_ext.formats.folder import ABSENT, Listing
+from megatron_ext.formats.module_state import is_module_state
 from megatron_ext.formats.modules import Modules, StateDict, views_of
 from megatron_ext.formats.ranks import Ranks, load_dict
-from megatron_ext.formats.run_state import EXCLUDED_FROZEN
+from megatron_ext.formats.run_state import section
 from megatron_ext.geometry import Shape
-from megatron_ext.measure import same_views
+from megatron_ext.measure import same_saved, same_views
 from megatron_ext.tensors import Flat, Stored, Stripes, Tensor
 
 TIED_MODULES = "tied_modules."
@@ -35,9 +36,11 @@ class Weights:
     model: Model | None
     shards: dict[str, list[Tensor]] = field(default_factory=dict)  # by TP rank, in the model's order
     aliases: dict[str, str] = field(default_factory=dict)
-    placeholders: dict[str, DType] = field(default_factory=dict)  # stage 3
+    placeholders: dict[str, DType] = field(default_factory=dict)  # saved without their values
     order: list[str] = field(default_factory=list)
     excluded: tuple[str, ...] | None = None
+    by_dp_rank: dict[str, list[list[Tensor]]] = field(default_factory=dict)  # [DP rank][TP rank], where they differ
+    mismatched: list[str] = field(default_factory=list)  # frozen weights whose two copies disagree
 
 
 def shape_lists(param_shapes: Any) -> list[Shapes]:
@@ -158,6 +161,18 @@ def _aliases(shards: dict[str, list[Tensor]], stated: Any, recorded: set[str], s
     return {alias: name for alias, name in aliases.items() if name not in aliases}
 
 
+def _check_expert(key: tuple[int, int], state_dicts: dict[tuple[int, int], StateDict], path: Path) -> None:
+    """The keys in an expert's file name that expert, in the MoE layer that the layer's first file names."""
+    layer, number = key
+    first_layers = {experts.layer_of(name) for name in state_dicts.get((layer, 0), state_dicts[key]).names}
+    for name in filter(experts.is_expert, state_dicts[key].names):
+        if experts.number_of(name) != number or experts.layer_of(name) not in first_layers:
+            raise DamagedError(
+                f"{path} holds {name}, which is another expert than its name says, or of another layer than the "
+                "first expert's file. Restore the files under their own names, from one save."
+            )
+
+
 def _add_experts(weights: Weights, listing: Listing, ranks: Ranks, hints: Hints) -> dict[tuple[int, int], StateDict]:
     tp, counts = ranks.topology.tp, ranks.first.get("num_experts")
     wanted = {(key[0], key[1]) for key in listing.experts}
@@ -173,6 +188,7 @@ def _add_experts(weights: Weights, listing: Listing, ranks: Ranks, hints: Hints)
         paths: list[Path] = [listing.experts[(*key, rank)] for rank in range(tp)]
         trees = [load_dict(path, hints) for path in paths]
         state_dicts[key] = StateDict.emptied(trees[0])
+        _check_expert(key, state_dicts, paths[0])
         weights.shards |= _by_rank(trees, "", list(map(str, paths)))
         for name in state_dicts[key].names:
             by_layer.setdefault(experts.layer_of(name) or "", []).append(name)
@@ -182,21 +198,31 @@ def _add_experts(weights: Weights, listing: Listing, ranks: Ranks, hints: Hints)
     return state_dicts
 
 
-def _take_fragments(weights: Weights, ranks: Ranks, recorded: Shapes) -> None:
+def _take_placeholders(weights: Weights, ranks: Ranks, recorded: Shapes) -> None:
     """In stage 3 `module` has placeholders for parameters: empty, or of one element up to 0.5.10."""
     buffers = ranks.first.get("buffer_names") or ()
+    frozen = section(ranks.first, "frozen_param_shapes")
     for name, tensors in list(weights.shards.items()):
         hollow = tensors[0].shape == (0,) or (tensors[0].shape == (1,) and not ranks.release.since((0, 6, 0)))
-        if name in recorded or (hollow and name not in buffers):
+        if name in recorded or name in frozen or (hollow and name not in buffers and not is_module_state(name)):
             weights.placeholders[name] = weights.shards.pop(name)[0].dtype
+
+
+def _take_fragments(weights: Weights, ranks: Ranks) -> None:
+    """Stage 3 keeps a fragment of each frozen parameter in every rank's model file."""
     for (_, tp_rank), files in ranks.states.items():
-        for name, shape in (shape_lists(files[0].get("frozen_param_shapes")) or [{}])[0].items():
+        frozen = (shape_lists(files[0].get("frozen_param_shapes")) or [{}])[0]
+        largest = max(frozen, key=lambda name: prod(frozen[name]), default=None)
+        for name, shape in frozen.items():
             views = [as_view((state.get("frozen_param_fragments") or {}).get(name)) for state in files]
             width = -(-prod(shape) // len(files))
             fragments = [view for view in views if view and view.numel == width and view.contiguous]
             if len(fragments) == len(files) and fragments[0].dtype == weights.placeholders.get(
                 name, fragments[0].dtype
             ):
+                if name == largest:
+                    labels = [folder.model_file(tp_rank, dp_rank) for dp_rank in range(len(files))]
+                    belonging.check_partitions_differ(fragments, labels)
                 tensor: Tensor = Flat(shape, fragments[0].dtype, Stripes(fragments, 0, width))
             elif views[0] and views[0].shape == shape:
                 tensor = Stored(views[0])
@@ -206,20 +232,33 @@ def _take_fragments(weights: Weights, ranks: Ranks, recorded: Shapes) -> None:
             weights.placeholders.pop(name, None)
 
 
-def _excluded(weights: Weights, ranks: Ranks, zero_stage: int | None) -> tuple[str, ...] | None:
-    """exclude_frozen_parameters drops even the names. What is left of them is the list of modules."""
-    if isinstance(recorded := ranks.first.get(EXCLUDED_FROZEN), list):
-        return tuple(name for name in map(str, recorded) if name not in weights.placeholders)
-    names = {*weights.order}
-    adapted = {found[1] for name in names if (found := re.match(r"(.+)\.lora_(A|embedding_A)\b", name))}
-    bases = [f"{m}.base_layer.weight" for m in sorted(adapted) if f"{m}.weight" not in names]
-    bases = [name for name in bases if name not in names]
-    flagged = (zero_stage or 0) >= 2 and ranks.first.get("frozen_param_shapes", {}) is None
-    if not bases and not (flagged and ranks.release.since((0, 10, 1))):
-        return None
-    modules = weights.modules.module.module_names if weights.modules.module else []
-    occupied = {name.rpartition(".")[0] for name in (*names, *modules, *bases)}
-    return (*bases, *(f"{module}.*" for module in modules if module not in occupied))
+def _take_dp_replicas(weights: Weights, ranks: Ranks) -> None:
+    """In stage 3 every DP rank saves and loads buffers of its own, such as BatchNorm's statistics."""
+    tp, dp = ranks.topology.tp, ranks.topology.dp
+    for name, tensors in weights.shards.items():
+        if not tensors[0].numel:
+            continue
+        others = [[ranks.states[0, t][d]["module"].get(name) for t in range(tp)] for d in range(1, dp)]
+        pairs = [(_view(tensor), view) for views in others for tensor, view in zip(tensors, views)]
+        if any(view is None or (view.shape, view.dtype) != (first.shape, first.dtype) for first, view in pairs):
+            raise DamagedError(f"The ranks' model files differ in the shape or type of {name}. Restore one whole save.")
+        if not all(same_saved(first, view) for first, view in pairs):
+            weights.by_dp_rank[name] = [tensors]
+            for views in others:
+                weights.by_dp_rank[name].append([Stored(view) for view in views])
+
+
+def _mismatched_fragments(weights: Weights, ranks: Ranks) -> list[str]:
+    """Stage 2 saves a frozen weight twice, and loads the fragment last. Experts' fragments have local names."""
+    mismatched = []
+    for (_, tp_rank), files in ranks.states.items():
+        for name, fragment in section(files[0], "frozen_param_fragments").items():
+            view = as_view(fragment)
+            if view and name in weights.shards and not experts.is_expert(name):
+                weight = _view(weights.shards[name][tp_rank])
+                if (view.shape, view.dtype) == (weight.shape, weight.dtype) and not same_saved(weight, view):
+                    mismatched.append(name)
+    return mismatched
 
 
 def _wrapped(saved: Collection[str], known: set[str]) -> dict[str, str]:
@@ -248,6 +287,12 @@ def read(listing: Listing, ranks: Ranks, recorded: Shapes, zero_stage: int | Non
     weights = Weights(Modules(), detect.from_names(module.names, ranks.args), shards, aliases, order=order)
     weights.modules = Modules(module, experts=_add_experts(weights, listing, ranks, hints))
     if ranks.stage3:
-        _take_fragments(weights, ranks, recorded)
-    weights.excluded = _excluded(weights, ranks, zero_stage)
+        _take_placeholders(weights, ranks, recorded)
+        _take_dp_replicas(weights, ranks)
+        _take_fragments(weights, ranks)
+    else:
+        weights.mismatched = _mismatched_fragments(weights, ranks)
+        for name in never_saved.saved_in_part({name: tensors[0].shape for name, tensors in weights.shards.items()}):
+            weights.placeholders[name] = weights.shards.pop(name)[0].dtype
+    weights.excluded = never_saved.excluded({*weights.order, *module.names}, module.module_names, ranks, zero_stage)
     return weights

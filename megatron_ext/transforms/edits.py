@@ -46,7 +46,11 @@ def _replaced(checkpoint: Checkpoint, name: str, tensor: Tensor) -> Parameter:
             shape[0],
             parameter.whole(parameter.best),
         )
-    if tensor.shape != shape or is_float(tensor.dtype) != is_float(parameter.dtype()):
+    if parameter.packed:
+        same_kind = tensor.dtype == parameter.dtype()
+    else:
+        same_kind = is_float(tensor.dtype) == is_float(parameter.dtype())
+    if tensor.shape != shape or not same_kind:
         raise CheckpointError(
             f"The new {name} is {tensor.dtype.name} {list(tensor.shape)}, and the checkpoint's is "
             f"{parameter.dtype().name} {list(shape)}. Give it whole, as 'export' writes it."
@@ -122,10 +126,14 @@ def frozen(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
     """Their masters and moments go, as they would never have existed."""
     if buffers := [name for name in names if checkpoint.parameters[name].kind == Kind.BUFFER]:
         raise CheckpointError(f"{some(buffers)} is a buffer, which cannot be frozen. Narrow the pattern.")
-    parameters = {
-        name: replace(p, kind=Kind.FROZEN, copies={WEIGHT: p.copies[WEIGHT]}, scalars={}) if name in names else p
-        for name, p in checkpoint.parameters.items()
-    }
+    parameters = dict(checkpoint.parameters)
+    for name in names:
+        parameter = parameters[name]
+        # From the master, which is then held against the saved weight as it is read.
+        weight = cast_value(parameter.value(parameter.best), parameter.dtype())
+        parameters[name] = replace(
+            parameter, kind=Kind.FROZEN, copies={WEIGHT: [[weight]]}, scalars={}, needs_gradient=False
+        )
     # A plain torch optimizer numbers its frozen parameters too, if it was given them. Writers skip them elsewhere.
     listed = [
         checkpoint.parameters[name].kind for stage in checkpoint.groups for group in stage for name in group.names
@@ -162,6 +170,8 @@ def unfrozen(checkpoint: Checkpoint, names: Collection[str], into_group: int | N
         raise CheckpointError("There is no optimizer state for unfrozen parameters to join. Leave --unfreeze out.")
     if buffers := [name for name in names if checkpoint.parameters[name].kind == Kind.BUFFER]:
         raise CheckpointError(f"{some(buffers)} is a buffer, which cannot be trained. Narrow the pattern.")
+    if quantised := [name for name in names if not checkpoint.parameters[name].holds_numbers]:
+        raise CheckpointError(f"{some(quantised)} is quantised, and cannot be trained. Narrow the pattern.")
     parameters, groups = dict(checkpoint.parameters), [list(stage) for stage in checkpoint.groups]
     position, notes = {name: index for index, name in enumerate(parameters)}, []
     for name in (name for name in names if checkpoint.parameters[name].kind != Kind.TRAINABLE):

@@ -7,15 +7,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from megatron_ext import release
+from megatron_ext import measure, release
+from megatron_ext.containers.reader import Reader
 from megatron_ext.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from megatron_ext.errors import CheckpointError, some
 from megatron_ext.families.megatron import NEOX
 from megatron_ext.formats import run_state, steps
-from megatron_ext.formats.checkpoint import Checkpoint, Form, Group, Kind, Scalar, Settings
+from megatron_ext.formats.checkpoint import WEIGHT, Checkpoint, Form, Group, Kind, Parameter, Scalar, Settings
 from megatron_ext.formats.zero import loss_scale
+from megatron_ext.geometry import Box
+from megatron_ext.losses import Loss, LossName
 from megatron_ext.release import Release
-from megatron_ext.transforms import moment_scale
+from megatron_ext.tensors import Zeros
+from megatron_ext.transforms import group_settings, moment_scale, rename
 
 
 def _annealed_rate(scheduler: dict[str, Any], decay_tokens: int | None) -> float:
@@ -71,10 +75,7 @@ def with_settings(checkpoint: Checkpoint, given: Sequence[Settings] | None) -> C
         for index, group in enumerate(stage):
             settings = group.settings or _from_args(checkpoint, group, step)
             if given is not None:
-                settings = {
-                    **(settings or {}),
-                    **{key: value for key, value in given[index].items() if key != "params"},
-                }
+                settings = group_settings.merged(settings, given[index], index)
                 settings |= {"step": step} if "bias_correction" in settings and group.settings is None else {}
             own.append(replace(group, settings=settings))
     in_group = {n for stage in groups for group in stage if "step" in (group.settings or {}) for n in group.names}
@@ -97,7 +98,7 @@ def _with_steps(checkpoint: Checkpoint, writer: Release) -> Checkpoint:
         dict(checkpoint.parameters),
         checkpoint.groups,
     )
-    settings, notes = checkpoint.settings_by_name(), []
+    settings, dropped_step = checkpoint.settings_by_name(), False
     moved = writer.since(release.STEP_IN_STATE) != checkpoint.release.since(release.STEP_IN_STATE)
     for name, count in counts.items():
         scalars = dict(parameters[name].scalars)
@@ -105,7 +106,7 @@ def _with_steps(checkpoint: Checkpoint, writer: Release) -> Checkpoint:
             scalars |= {"step": Scalar(count)} if writer != checkpoint.release and "step" not in scalars else {}
         elif settings[name] is None and scalars.get("step") == Scalar(count, FLOAT32):
             del scalars["step"]
-            notes = [f"DeepSpeed {writer} has no place for Adam's step in this save. See --for-deepspeed."]
+            dropped_step = True
         elif moved and "step" in scalars:
             scalars["step"] = Scalar(count)
         parameters[name] = replace(parameters[name], scalars=scalars)
@@ -117,7 +118,13 @@ def _with_steps(checkpoint: Checkpoint, writer: Release) -> Checkpoint:
 
     if moved and not writer.since(release.STEP_IN_STATE):
         groups = [list(map(counted, stage)) for stage in groups]
-    return replace(checkpoint, parameters=parameters, groups=groups).noting(*notes)
+    checkpoint = replace(checkpoint, parameters=parameters, groups=groups)
+    if not dropped_step:
+        return checkpoint
+    what = f"DeepSpeed {writer} has no place for Adam's step in this save."
+    if checkpoint.release.since(release.STEP_IN_STATE):
+        return checkpoint.losing(Loss(LossName.OPTIMIZER_STATE, what, "Choose --for-deepspeed 0.6.5 or later."))
+    return checkpoint.noting(f"{what} The source has none either. See --for-deepspeed.")
 
 
 def default_stage(checkpoint: Checkpoint, pp: int, writer: Release) -> int | None:
@@ -153,20 +160,93 @@ def _form(checkpoint: Checkpoint, old: Form, stage: int, writer: Release) -> For
     return Form.FLAT if "bias_correction" in settings and "max_coeff" not in settings else Form.SHAPED
 
 
-def _frozen_in_buffers(checkpoint: Checkpoint, stage: int, writer: Release) -> list[str]:
+def _never_got_a_gradient(parameter: Parameter, reader: Reader) -> bool:
+    """By samples of the second moment, which any gradient leaves above zero."""
+    if "exp_avg_sq" not in parameter.copies or not parameter.numel:
+        return False
+    parts = [part for part in parameter.value("exp_avg_sq").values() if part.numel]
+    if any(measure.sampled_gap([part, Zeros(part.shape, part.dtype)], 64, reader).count for part in parts):
+        return False
+    return not any(
+        measure.gap([part, Zeros(part.shape, part.dtype)], measure.windows(Box.whole(part.shape)), reader).count
+        for part in parts
+    )
+
+
+def _frozen_in_buffers(checkpoint: Checkpoint, stage: int, writer: Release) -> list[Loss]:
     """Old releases kept frozen parameters in the flat buffers if they were given to the optimizer."""
-    boundary = (0, 8, 0) if checkpoint.zero_stage == 3 else (0, 6, 1)
-    if (
-        checkpoint.model
-        or checkpoint.release.since(boundary)
-        or not writer.since((0, 8, 0) if stage == 3 else (0, 6, 1))
-    ):
+    kept_them = not checkpoint.release.since((0, 8, 0) if checkpoint.zero_stage == 3 else (0, 6, 1))
+    if checkpoint.model or not kept_them or not writer.since((0, 8, 0) if stage == 3 else (0, 6, 1)):
         return []
-    return [
-        f"Stage {checkpoint.zero_stage} of DeepSpeed {checkpoint.release} kept frozen parameters in the optimizer "
-        f"if it was given them, and stage {stage} of {writer} does not. If yours was, name them with "
-        "'edit --freeze', or the sizes will not match on loading."
-    ]
+    with Reader() as reader:
+        idle = [name for name, p in checkpoint.parameters.items() if _never_got_a_gradient(p, reader)]
+    if not idle or len(idle) == sum("exp_avg_sq" in p.copies for p in checkpoint.parameters.values()):
+        return []
+    what = (
+        f"{some(idle)} never got a gradient. DeepSpeed {checkpoint.release} kept frozen parameters in the optimizer, "
+        f"and {writer} does not: if these are frozen, the sizes will not match on loading."
+    )
+    return [Loss(LossName.UNKNOWN_LAYOUT, what, "Name the frozen ones with 'edit --freeze'.")]
+
+
+def with_fp32_weights(
+    checkpoint: Checkpoint, patterns: str | Sequence[str] | None, stage: int | None, writer: Release
+) -> Checkpoint:
+    """Stage 3 gives each dtype sub-groups of its own. Other stages cast all parameters alike, and cannot tell."""
+    if not patterns:
+        return checkpoint.noting(*_fp32_adapters_note(checkpoint, stage, writer))
+    if stage != 3 or not writer.since(release.ALIGNMENT_PADDINGS):
+        raise CheckpointError("--keep-fp32 is for stage 3 of DeepSpeed 0.20 and later. Leave it out.")
+    parameters = dict(checkpoint.parameters)
+    for name in rename.selected(patterns, [*parameters, *checkpoint.aliases]):
+        parameter = parameters[name := checkpoint.aliases.get(name, name)]
+        if parameter.holds_numbers:
+            parameters[name] = parameter.derived(WEIGHT, parameter.best, FLOAT32)
+    return replace(checkpoint, parameters=parameters)
+
+
+def _fp32_adapters_note(checkpoint: Checkpoint, stage: int | None, writer: Release) -> list[str]:
+    if stage != 3 or checkpoint.zero_stage == 3 or not writer.since(release.ALIGNMENT_PADDINGS):
+        return []
+    for group in (group for own in checkpoint.groups for group in own):
+        adapters = [name for name in group.names if ".lora_" in name and checkpoint.parameters[name].dtype() != FLOAT32]
+        if 0 < len(adapters) < len(group.names):
+            return [
+                "If your stage 3 job builds its model under zero.Init, as transformers does, PEFT keeps the LoRA "
+                "weights in fp32 and DeepSpeed will refuse this layout. Then pass --keep-fp32 '.*lora_.*'."
+            ]
+    return []
+
+
+def _for_stage_3(checkpoint: Checkpoint, writer: Release) -> Checkpoint:
+    """Stage 3 has no parameter in `module`. It restores those that are not trained only if they are frozen."""
+    if checkpoint.modules.experts:
+        raise CheckpointError("DeepSpeed-MoE does not run under stage 3. Choose 0, 1 or 2.")
+    parameters = checkpoint.parameters
+    frozen = [name for name, parameter in parameters.items() if parameter.kind == Kind.FROZEN]
+    if frozen and not writer.since(release.FROZEN_FRAGMENTS):
+        raise CheckpointError(
+            f"Stage 3 of DeepSpeed {writer} has no place for frozen weights, so {some(frozen)} would be lost. "
+            "Pass --for-deepspeed 0.9.1 or later."
+        )
+    if frozen and checkpoint.excluded is not None and (checkpoint.zero_stage or 0) >= 2:
+        raise CheckpointError(
+            f"Stage 3 restores all frozen weights or none. This save left its own out, so it cannot hold "
+            f"{some(frozen)}. Choose --zero-stage 2, or leave them out too with 'edit --drop'."
+        )
+    if unfrozen := [name for name in frozen if parameters[name].needs_gradient]:
+        what = f"{some(unfrozen)} is neither trained nor frozen, and stage 3 would leave it at its initial values."
+        remedy = "Set requires_grad=False on it in the job, and say so with 'edit --freeze'."
+        checkpoint = checkpoint.losing(Loss(LossName.FROZEN_WEIGHTS, what, remedy))
+    elif frozen and (checkpoint.zero_stage or 0) < 2:
+        checkpoint = checkpoint.noting(
+            f"Stage 3 restores {some(frozen, 3)} only if your job sets requires_grad=False on them."
+        )
+    if unsure := [name for name, parameter in parameters.items() if parameter.kind == Kind.UNTRAINED]:
+        return checkpoint.noting(
+            f"{some(unsure)}: taken for buffers. If any is a frozen parameter, use 'edit --freeze'."
+        )
+    return checkpoint
 
 
 def for_stage(checkpoint: Checkpoint, stage: int | None, writer: Release, sub_group_size: int | None) -> Checkpoint:
@@ -176,7 +256,10 @@ def for_stage(checkpoint: Checkpoint, stage: int | None, writer: Release, sub_gr
             raise CheckpointError("Stage 3 keeps its weights in the optimizer files, and there is no optimizer state.")
         return replace(checkpoint, zero_stage=stage)
     form = _form(checkpoint, optimizer.form, stage, writer)
-    notes = _frozen_in_buffers(checkpoint, stage, writer)
+    notes = []
+    checkpoint = checkpoint.losing(*_frozen_in_buffers(checkpoint, stage, writer))
+    if optimizer.merged_order and stage != 3:
+        checkpoint = checkpoint.losing(optimizer.merged_order)
     if form != Form.ZERO and any(group.settings is None for own in checkpoint.groups for group in own):
         raise CheckpointError(
             f"Stage {stage} restores the learning rate and other settings from the checkpoint, and this elastic save "
@@ -184,18 +267,7 @@ def for_stage(checkpoint: Checkpoint, stage: int | None, writer: Release, sub_gr
         )
     kinds = {name: parameter.kind for name, parameter in checkpoint.parameters.items()}
     if stage == 3:
-        if checkpoint.modules.experts:
-            raise CheckpointError("DeepSpeed-MoE does not run under stage 3. Choose 0, 1 or 2.")
-        frozen = [name for name, kind in kinds.items() if kind == Kind.FROZEN]
-        if frozen and not writer.since(release.FROZEN_FRAGMENTS):
-            raise CheckpointError(
-                f"Stage 3 of DeepSpeed {writer} has no place for frozen weights, so {some(frozen)} would be lost. "
-                "Pass --for-deepspeed 0.9.1 or later."
-            )
-        if frozen and checkpoint.zero_stage != 3:
-            notes.append(f"Stage 3 restores {some(frozen, 3)} only if your job sets requires_grad=False on them.")
-        if unsure := [name for name, kind in kinds.items() if kind == Kind.UNTRAINED]:
-            notes.append(f"{some(unsure)}: taken for buffers. If any is a frozen parameter, use 'edit --freeze'.")
+        checkpoint = _for_stage_3(checkpoint, writer)
     if form != optimizer.form and form in (Form.FLAT, Form.SHAPED):
         notes.append(f"Stage 0 is laid out for {'' if form == Form.FLAT else 'an optimizer other than '}FusedAdam.")
     scale = optimizer.scale

@@ -11,12 +11,14 @@ from megatron_ext.errors import CheckpointError, choices, some
 from megatron_ext.families import naming, partition
 from megatron_ext.families.megatron import DEEPSPEEDAI, Model
 from megatron_ext.formats import stages
-from megatron_ext.formats.checkpoint import Checkpoint
+from megatron_ext.formats.checkpoint import Checkpoint, Form
 from megatron_ext.formats.modules import modules_for
+from megatron_ext.losses import Loss, LossName
 from megatron_ext.release import Release
-from megatron_ext.transforms import regroup
+from megatron_ext.transforms import loadable, regroup
 from megatron_ext.transforms.rename import renamed
 
+_FORK_METHOD = "type:transformer"
 _GIVE_PARTS = "Give the boundaries that the trainer prints for the new degree with --pipeline-parts."
 
 
@@ -76,17 +78,30 @@ def _computed(checkpoint: Checkpoint, pp: int, writer: Release) -> list[int] | N
     return parts if pp == 1 or _is_usable(checkpoint, model, parts) else None
 
 
+def _hangs(checkpoint: Checkpoint, parts: list[int]) -> bool:
+    """Whether these stages would hang at the ZeRO stage that they get by default."""
+    scheme = regroup.scheme(checkpoint) if checkpoint.optimizer and checkpoint.groups else None
+    if scheme is None or checkpoint.optimizer is None or checkpoint.optimizer.form not in (Form.ZERO, Form.ZERO3):
+        return False
+    return loadable.are_uneven([scheme(names) for names in _members(checkpoint, parts)])
+
+
 def valid_degrees(checkpoint: Checkpoint, writer: Release) -> list[int]:
+    """The PP degrees at which the model runs."""
     now = checkpoint.topology.pp
     if not checkpoint.modules.layers:
         return valid_degrees(switched(checkpoint), writer) if can_switch(checkpoint) else [1]
+    if checkpoint.model is None:
+        return sorted({1, now})
+    degrees = [1]
     try:
-        count = min(checkpoint.model.naming.layers + 8, 256) if checkpoint.model else 0
-        return sorted(
-            {1, *(pp for pp in range(2, count + 1) if _computed(checkpoint, pp, writer))} if count else {1, now}
-        )
+        for pp in range(2, min(checkpoint.model.naming.layers + 8, 256) + 1):
+            parts = _computed(checkpoint, pp, writer)
+            if parts and not _hangs(checkpoint, parts):
+                degrees.append(pp)
     except CheckpointError:
         return sorted({1, now})
+    return degrees
 
 
 def _same_partitioning(a: Release, b: Release) -> bool:
@@ -99,7 +114,13 @@ def _parts(checkpoint: Checkpoint, pp: int, writer: Release, method: str | None)
         return [0, max(checkpoint.modules.layers) + 16], checkpoint
     if model is None:
         raise CheckpointError(f"This is no model that we know the layers of. {_GIVE_PARTS}")
-    if method:
+    if method and model.trainer == DEEPSPEEDAI:
+        if method != _FORK_METHOD:
+            raise CheckpointError(
+                f"The deepspeedai fork has no --pp-partition-method: it always uses '{_FORK_METHOD}'. "
+                f"If you changed that in its code: {_GIVE_PARTS}"
+            )
+    elif method:
         checkpoint = replace(checkpoint, model=replace(model, args={**model.args, "pp_partition_method": method}))
         checkpoint = replace(checkpoint, args={**checkpoint.args, "pp_partition_method": method})
     elif old > 1 and checkpoint.stages:
@@ -137,7 +158,10 @@ def restage(
         if pp == 1 or _same_partitioning(writer, checkpoint.release):
             return checkpoint
         if checkpoint.model is None:
-            return checkpoint.noting(f"DeepSpeed {writer} may share out the layers differently. If so: {_GIVE_PARTS}")
+            what = (
+                f"DeepSpeed {writer} may share out the layers over the stages otherwise than {checkpoint.release} did."
+            )
+            return checkpoint.losing(Loss(LossName.UNKNOWN_LAYOUT, what, _GIVE_PARTS))
     if given:
         parts, model = list(given), checkpoint.model
         count = len(stages.layer_types(model, checkpoint.dtype)) if model else max(checkpoint.modules.layers) + 1

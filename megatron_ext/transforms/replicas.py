@@ -15,7 +15,6 @@ from megatron_ext.placement import WHOLE, Opaque, Replicated
 from megatron_ext.tensors import Reduced, Same, Tensor, Value
 
 Policy = Literal["average", "first"]
-Trust = Literal["masters", "weights"]
 _SAMPLE = 1 << 19  # elements at each end that planning compares; the rest is compared as it is copied
 _CHOOSE = "Choose --replicas average or --replicas first."
 
@@ -25,10 +24,11 @@ class Drift:
     name: str
     largest: dict[str, float]  # by state
     across_stages: bool
+    across_dp_ranks: bool = False
 
     def __str__(self) -> str:
         state = max(self.largest, key=lambda state: (state == MASTER, state == WEIGHT, self.largest[state]))
-        between = "pipeline stages" if self.across_stages else "TP ranks"
+        between = "pipeline stages" if self.across_stages else "DP ranks" if self.across_dp_ranks else "TP ranks"
         return f"{self.name} ({state} differs by up to {self.largest[state]:.3g} between {between})"
 
 
@@ -51,7 +51,7 @@ def drift(name: str, parameter: Parameter, reader: Reader, whole: bool = False) 
                     gap = measure.sampled_gap(tensors, _SAMPLE, reader)
                 if gap.count:
                     largest[state], across = max(largest.get(state, 0), gap.largest), across or between_stages
-    return Drift(name, largest, across) if largest else None
+    return Drift(name, largest, across, parameter.by_dp_rank) if largest else None
 
 
 def drifts(checkpoint: Checkpoint) -> list[Drift]:
@@ -90,26 +90,41 @@ def _resolved(name: str, parameter: Parameter, policy: Policy | None, apart: boo
             values[state] = {part: value[WHOLE] for part, value in zip(placement.parts, by_rank)}
         else:
             values[state] = _combined(by_rank, Reduced if _is_summed(parameter, state) else agree)
-    result = replace(parameter.with_values(values), placement=placement)
+    result = replace(parameter.with_values(values), placement=placement, by_dp_rank=False)
     several = any(len(stages) * len(stages[0]) > 1 for stages in parameter.copies.values())
     if several and MASTER in values and (policy == "average" or (_is_summed(parameter) and not apart)):
         return result.derived(WEIGHT, MASTER, parameter.dtype())
     return result
 
 
-def resolve(checkpoint: Checkpoint, policy: Policy | None, keep_ranks: Collection[str]) -> Checkpoint:
-    """The tensors in keep_ranks go to as many TP ranks as they came from, so their replicas need not agree."""
+def resolve(
+    checkpoint: Checkpoint, policy: Policy | None, keep_ranks: Collection[str], keep_dp_ranks: bool = False
+) -> Checkpoint:
+    """The tensors in keep_ranks go to as many TP ranks as they came from, so their replicas need not agree.
+
+    With `keep_dp_ranks` the same holds for their replicas on stage 3's DP ranks.
+    """
+    keep_ranks = {
+        name for name, p in checkpoint.parameters.items() if name in keep_ranks and (keep_dp_ranks or not p.by_dp_rank)
+    }
     found = {drifted.name: drifted for drifted in drifts(checkpoint)}
     averaged = {n for n, p in checkpoint.parameters.items() if p.averaged and n not in keep_ranks and policy is None}
     asked = [d for d in found.values() if d.name in averaged]
     open_ = [d for d in found.values() if policy is None and d.name not in averaged]
     if refused := [d for d in open_ if d.across_stages or d.name not in keep_ranks]:
         raise CheckpointError(f"{summary(refused)} {_CHOOSE}")
+    if policy == "average" and (packed := [name for name in found if checkpoint.parameters[name].packed]):
+        raise CheckpointError(
+            f"The bytes of {some(packed)} are not numbers, and have no mean. Choose --replicas first."
+        )
     parameters = {}
     for name, parameter in checkpoint.parameters.items():
         per_rank = name in keep_ranks and len(parameter.copies[WEIGHT][0]) > 1
         apart = per_rank and (policy is None or _is_summed(parameter))
-        parameters[name] = _resolved(name, parameter, "average" if name in averaged else policy, apart)
+        if apart and parameter.by_dp_rank:
+            parameters[name] = parameter
+        else:
+            parameters[name] = _resolved(name, parameter, "average" if name in averaged else policy, apart)
     notes = [f"{summary(open_)} Each rank keeps its own; --replicas would make them agree."] if open_ else []
     notes += [f"{summary(asked)} They are averaged, as the checkpoint's own patterns ask."] if asked else []
     if policy and found:
@@ -127,24 +142,3 @@ def divide_sums(checkpoint: Checkpoint, tp: int) -> Checkpoint:
                 WEIGHT, parameter.best, parameter.dtype()
             )
     return replace(checkpoint, parameters=parameters)
-
-
-def mismatch_text(names: Sequence[str]) -> str:
-    return f"The masters of {some(names)} disagree with the 16-bit weights."
-
-
-def reconcile(checkpoint: Checkpoint, trust: Trust | None) -> Checkpoint:
-    """Refuses masters that disagree with the weights, unless told which to believe."""
-    if trust is None:
-        if checkpoint.mismatched:
-            raise CheckpointError(
-                f"{mismatch_text(checkpoint.mismatched)} Files of two saves are mixed, or weights were changed "
-                "without their masters. Restore one save, or choose --trust masters or --trust weights."
-            )
-        return checkpoint
-    state, origin = (WEIGHT, MASTER) if trust == "masters" else (MASTER, WEIGHT)
-    parameters = {
-        name: parameter.derived(state, origin, parameter.dtype(state)) if MASTER in parameter.copies else parameter
-        for name, parameter in checkpoint.parameters.items()
-    }
-    return replace(checkpoint, parameters=parameters, mismatched=())

@@ -10,12 +10,14 @@ from megatron_ext.containers.records import Record
 from megatron_ext.errors import CheckpointError
 from megatron_ext.families.megatron import FPDT
 from megatron_ext.formats import rng, run_state, universal_info
+from megatron_ext.formats.batch import replicas_of, sequence_parallel
 from megatron_ext.formats.checkpoint import Checkpoint, Form, Kind, RankStates
+from megatron_ext.formats.module_state import is_module_state
 from megatron_ext.formats.run_state import DIMENSIONS, UNIVERSAL_INFO, section
-from megatron_ext.transforms import vocabulary
+from megatron_ext.losses import Loss, LossName
+from megatron_ext.transforms import continuation, vocabulary
 
 TRACKER = "rng_tracker_states"
-UNKNOWN_GENERATOR = "The saved generator state is of an unknown kind, so new TP ranks would share one dropout stream."
 _PER_STAGE = ("torch_rng_state", "cuda_rng_state")
 _FOLLOWING = (
     vocabulary.PADDED,
@@ -43,10 +45,12 @@ LAYOUT_ARGS = (
 )
 
 
-def sequence_parallel(checkpoint: Checkpoint) -> int:
-    """DeepSpeed-Ulysses ranks count as data parallel to ZeRO, and not to Megatron."""
-    size = checkpoint.args.get("ds_sequence_parallel_size")
-    return size if type(size) is int and size > 1 else 1
+def _batch_settings(source: Checkpoint, target: Checkpoint) -> dict[str, int]:
+    """What keeps the global batch, by DeepSpeed's names. Nothing, if nothing does."""
+    batch = continuation.target_batch(source, replicas_of(target))
+    if batch is None:
+        return {}
+    return {"train_micro_batch_size_per_gpu": batch.micro, "gradient_accumulation_steps": batch.accumulation}
 
 
 def _config(config: Any, source: Checkpoint, target: Checkpoint) -> Any:
@@ -64,12 +68,8 @@ def _config(config: Any, source: Checkpoint, target: Checkpoint) -> Any:
     zero.pop("mics_shard_size", None)
     if target.topology.tp == 1 < source.topology.tp:
         config.pop("tensor_parallel", None)
-    batch, micro, steps = (
-        config.get(k) for k in ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-    )
-    per_step = micro * target.topology.dp // sequence_parallel(target) if type(micro) is int else 0
-    if type(batch) is int and type(steps) is int and per_step > 0 and batch % per_step == 0:
-        config["gradient_accumulation_steps"] = batch // per_step
+    if replicas_of(target) != replicas_of(source):
+        config |= {key: value for key, value in _batch_settings(source, target).items() if type(config.get(key)) is int}
     return config | ({"zero_optimization": zero} if zero else {})
 
 
@@ -128,6 +128,11 @@ def _universal_info(source: Checkpoint, target: Checkpoint) -> dict[str, Any] | 
     return None
 
 
+def _drops_out(checkpoint: Checkpoint) -> bool:
+    """False only if the trainer's arguments show that no dropout draws from the generators."""
+    return any(checkpoint.args.get(key) != 0 for key in ("attention_dropout", "hidden_dropout"))
+
+
 class _Generators:
     """Ranks that existed keep their streams. A stage's ranks share the default ones, and never the tracker's."""
 
@@ -171,6 +176,18 @@ class _Generators:
         }
 
 
+def without_validation_logits(checkpoint: Checkpoint) -> Checkpoint:
+    """GPT-NeoX stops unless a rank's first logits equal the saved ones. Without them it only warns."""
+    if not any(state.get(run_state.VALIDATION_LOGITS) is not None for state, *_ in checkpoint.ranks.values()):
+        return checkpoint
+    ranks = {
+        rank: [{key: value for key, value in state.items() if key != run_state.VALIDATION_LOGITS} for state in states]
+        for rank, states in checkpoint.ranks.items()
+    }
+    note = f"{run_state.VALIDATION_LOGITS} are left out: they were the source's, so GPT-NeoX will skip that check."
+    return replace(checkpoint, ranks=ranks).noting(note)
+
+
 def restate(source: Checkpoint, target: Checkpoint) -> Checkpoint:
     """`target` has its topology, release and tensors already, and still the source's run state."""
     if not source.ranks:
@@ -194,7 +211,7 @@ def restate(source: Checkpoint, target: Checkpoint) -> Checkpoint:
                     "dp_world_size": new.dp,
                     "mp_world_size": new.tp * new.pp,
                     DIMENSIONS: {"pp_degree": new.pp, "tp_degree": new.tp},
-                    "buffer_names": [name for name in held if name in buffers],
+                    "buffer_names": [name for name in held if name in buffers and not is_module_state(name)],
                     "ds_config": _config(state.get("ds_config"), source, target),
                 }
                 if (padded := vocabulary.padded_size(target)) and vocabulary.PADDED in section(
@@ -205,6 +222,9 @@ def restate(source: Checkpoint, target: Checkpoint) -> Checkpoint:
                 state = run_state.with_args(state, _args(state, source, target, stage, tp_rank))
                 state |= {UNIVERSAL_INFO: info} if info else {}
                 ranks[stage, tp_rank].append(generators.apply(state, stage, tp_rank))
-    return replace(target, ranks=ranks).noting(
-        *[f"{UNKNOWN_GENERATOR} Launch with --no-load-rng."] * generators.unknown
-    )
+    target = replace(target, ranks=ranks)
+    if generators.unknown and _drops_out(target):
+        what = "The saved generator state is of an unknown kind, so new TP ranks would share one dropout stream."
+        remedy = "Keep the TP degree. If you go on, launch with --no-load-rng, which gives each rank a new stream."
+        target = target.losing(Loss(LossName.RANDOM_STREAMS, what, remedy))
+    return target

@@ -9,10 +9,22 @@ from megatron_ext import limits, release
 from megatron_ext.errors import CheckpointError, choices, some
 from megatron_ext.formats.checkpoint import Checkpoint, Settings, Topology
 from megatron_ext.formats.experts import Experts
+from megatron_ext.formats.zero import zenflow
 from megatron_ext.formats.zero.write import trained
+from megatron_ext.losses import Loss, LossName
 from megatron_ext.release import Release
-from megatron_ext.transforms import moment_scale, optimizer, pipeline, regroup, tensor_parallel, vocabulary
-from megatron_ext.transforms.restate import restate
+from megatron_ext.transforms import (
+    continuation,
+    loadable,
+    moment_scale,
+    optimizer,
+    pipeline,
+    rank_state,
+    regroup,
+    tensor_parallel,
+    vocabulary,
+)
+from megatron_ext.transforms.restate import restate, without_validation_logits
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,7 @@ class Target:
     pipeline_parts: Sequence[int] | None = None
     sub_group_size: int | None = None
     group_settings: Sequence[Settings] | None = None
+    keep_fp32: str | Sequence[str] | None = None
 
 
 def writer_for(checkpoint: Checkpoint, requested: str | None) -> Release:
@@ -101,11 +114,17 @@ def _keeps_entries(source: Checkpoint, topology: Topology, stage: int | None) ->
 def for_universal(checkpoint: Checkpoint, qkv_layout: str | None) -> Checkpoint:
     """The model files keep the source's topology, as DeepSpeed's converter has them. Experts are all listed."""
     checkpoint = moment_scale.rescaled(check_optimizer(checkpoint), unscaled_target=False)
+    if zenflow.is_configured(checkpoint):
+        what = "DeepSpeed's universal loader would give a job with ZenFlow at stage 3 its matrices untransposed."
+        checkpoint = checkpoint.losing(Loss(LossName.UNKNOWN_LAYOUT, what, "Use reshape, or load without ZenFlow."))
     source, topology = checkpoint, replace(checkpoint.topology, ep=1)
     checkpoint = tensor_parallel.with_qkv_layout(checkpoint, qkv_layout)
     checkpoint = regroup.for_experts(optimizer.with_settings(checkpoint, None), topology.tp, 1)
     groups = [[group for group in stage if trained(checkpoint, group)] for stage in checkpoint.groups]
-    return restate(source, replace(checkpoint, topology=topology, groups=groups, release=writer_for(source, None)))
+    checkpoint = restate(
+        source, replace(checkpoint, topology=topology, groups=groups, release=writer_for(source, None))
+    )
+    return without_validation_logits(checkpoint).losing(*rank_state.losses(source, None))
 
 
 def retarget(checkpoint: Checkpoint, target: Target) -> Checkpoint:
@@ -136,5 +155,12 @@ def retarget(checkpoint: Checkpoint, target: Target) -> Checkpoint:
         checkpoint = pipeline.switched(checkpoint)
     _check_experts(checkpoint, topology.ep)
     checkpoint = regroup.for_experts(checkpoint, topology.tp, topology.ep)
+    checkpoint = optimizer.with_fp32_weights(checkpoint, target.keep_fp32, stage, writer)
     checkpoint = optimizer.for_stage(checkpoint, stage, writer, target.sub_group_size)
-    return restate(source, replace(checkpoint, topology=topology, release=writer))
+    checkpoint = replace(checkpoint, topology=topology, release=writer)
+    loadable.check(source, checkpoint)
+    layouts = [(c.topology.tp, c.topology.pp, vocabulary.padded_size(c)) for c in (source, checkpoint)]
+    if layouts[0] != layouts[1]:
+        checkpoint = without_validation_logits(checkpoint)
+    checkpoint = continuation.continued(source, restate(source, checkpoint))
+    return checkpoint.losing(*rank_state.losses(source, checkpoint))

@@ -73,6 +73,11 @@ def with_qkv_layout(checkpoint: Checkpoint, layout: str | None) -> Checkpoint:
         raise CheckpointError("--qkv-layout needs a fused QKV tensor with a known layout, and there is none.")
     if model.trainer != DEEPSPEEDAI:
         raise CheckpointError("Only the deepspeedai fork has two QKV layouts. Leave --qkv-layout out.")
+    if layout == "blocked" and model.heads != model.kv_heads:
+        raise CheckpointError(
+            "The fork cuts a blocked QKV into thirds, so it cannot run this model's grouped-query attention. "
+            "Leave --qkv-layout out, and use the fork as it is before commit 676a482c."
+        )
     parameters = dict(checkpoint.parameters)
     for name, place in fused.items():
         parameters[name] = replace(
@@ -80,12 +85,9 @@ def with_qkv_layout(checkpoint: Checkpoint, layout: str | None) -> Checkpoint:
         )
     args = {key: value for key, value in checkpoint.args.items() if key not in (*_FPDT_ARGS, "qkv_layout")}
     args |= _FPDT_ARGS if layout == "blocked" else {}
-    result = replace(
+    return replace(
         checkpoint, parameters=parameters, args=args, model=replace(model, args={**args, "qkv_layout": layout})
     )
-    if layout == "blocked" and model.heads != model.kv_heads:
-        return result.noting("The fork cuts a blocked QKV into thirds, so it cannot run grouped-query attention.")
-    return result
 
 
 def coarsened(checkpoint: Checkpoint) -> Checkpoint:

@@ -8,15 +8,17 @@ from math import prod
 
 from megatron_ext.containers.reader import Reader
 from megatron_ext.dtypes import is_float
-from megatron_ext.errors import CheckpointError, DamagedError
+from megatron_ext.errors import CheckpointError, DamagedError, some
 from megatron_ext.formats.checkpoint import MASTER, Form, Scalar
 from megatron_ext.formats.experts import Experts, is_expert
 from megatron_ext.formats.weights import Shapes
 from megatron_ext.formats.zero import old_stage3, order, unnamed
 from megatron_ext.formats.zero.read import Buffer, Saved
+from megatron_ext.geometry import Shape
+from megatron_ext.losses import Loss, LossName
 from megatron_ext.tensors import Chain, Flat, Stored, Stripes, Tensor
 
-_LIST_THEM = "List the optimizer's groups in a --rules file."
+LIST_THEM = "List the optimizer's groups in a --rules file."
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Clues:
     weights: dict[str, Tensor]
     pools: list[list[str]]
     experts: Experts
+    known_trainer: bool  # its groups are in the model's order
 
 
 @dataclass
@@ -41,6 +44,7 @@ class Attached:
     group_of: dict[str, int] = field(default_factory=dict)
     mismatched: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    assumed_order: Loss | None = None
 
     def add(self, name: str, buffer: Buffer, states: dict[str, Tensor]) -> None:
         self.group_of.setdefault(name, buffer.group)
@@ -67,7 +71,7 @@ def _stage3_order(buffers: list[Buffer], clues: Clues, reader: Reader) -> order.
     if clues.recorded_in_order and not (evidence.fits(found) and sum(map(len, found)) == len(widths)):
         raise DamagedError(f"The partitions of {clues.label} do not add up to its parameters. Restore one save.")
     if not evidence.fits(found):
-        raise CheckpointError(f"{clues.label} does not record which parameter is where. {_LIST_THEM}")
+        raise CheckpointError(f"{clues.label} does not record which parameter is where. {LIST_THEM}")
     return found
 
 
@@ -108,6 +112,22 @@ def _flat(saved: Saved, clues: Clues, ep: int, ep_rank: int, result: Attached, r
             result.add(name, buffer, {s: Flat(shape, c.views[0].dtype, c, offset) for s, c in lines.items()})
 
 
+def _assumed_order(names: dict[int, str], buffers: list[Buffer], clues: Clues) -> Loss | None:
+    """Without masters, only its shape tells whose an entry is. None if that is enough."""
+    candidates: dict[Shape, list[str]] = {}
+    for name in dict.fromkeys(name for pool in clues.pools for name in pool):
+        candidates.setdefault(clues.shapes[name], []).append(name)
+    for entry, name in names.items():
+        alike = candidates.get(clues.shapes[name], [])
+        if buffers[entry].views and len(alike) > 1:
+            what = (
+                f"The optimizer's entries have no names, and {some(alike, 3)} have one shape. If each group was not "
+                "in the model's order (sorted by name, say), they get each other's moments."
+            )
+            return Loss(LossName.UNKNOWN_LAYOUT, what, LIST_THEM)
+    return None
+
+
 def _per_parameter(saved: Saved, clues: Clues, ep: int, ep_rank: int, result: Attached, reader: Reader) -> None:
     buffers = saved.buffers
     known: dict[tuple[int, str], bool] = {}
@@ -129,14 +149,16 @@ def _per_parameter(saved: Saved, clues: Clues, ep: int, ep_rank: int, result: At
     found: tuple[dict[int, str], str | None] | None = None
     if len(set(listed)) == len(buffers) and all(fits(i, name, by_value=False) for i, name in enumerate(listed)):
         found = dict(enumerate(listed)), None
+    elif stated and saved.form == Form.PLAIN:
+        raise CheckpointError(
+            f"The rules file's groups do not fit {clues.label}: its optimizer has {len(buffers)} entries, and they "
+            f"list {len(listed)} parameters, or some in another order than the shapes allow. Mend them."
+        )
+    is_named = found is not None
     for pool in clues.pools:
         found = found or unnamed.assign(groups, decayed, clues.experts.held(pool, ep, ep_rank), fits)
-    assumed = found[0].values() if found and found[0] != dict(enumerate(listed)) and saved.form == Form.PLAIN else ()
-    if len({clues.shapes[name] for name in assumed}) < len(assumed) and any(buffer.views for buffer in buffers):
-        result.notes.append(
-            "The optimizer's entries have no names, so each group is taken to be in the model's order. If yours "
-            f"was not (sorted by name, say), parameters of one shape get each other's state. {_LIST_THEM}"
-        )
+    if found and not is_named and saved.form == Form.PLAIN and not clues.known_trainer:
+        result.assumed_order = result.assumed_order or _assumed_order(found[0], buffers, clues)
     if not found and saved.form == Form.SHAPED:  # in any order, if the masters' values leave no doubt
         pool = clues.experts.held(clues.pools[-1], ep, ep_rank)
         options = [[name for name in pool if fits(entry, name)] for entry in range(len(buffers))]
@@ -145,10 +167,10 @@ def _per_parameter(saved: Saved, clues: Clues, ep: int, ep_rank: int, result: At
     if not found:
         problem = f"{clues.label} numbers its optimizer's entries, and they match the parameters in no one way."
         if saved.form == Form.SHAPED:
-            raise DamagedError(f"{problem} If no weight was changed by hand: {_LIST_THEM}")
-        saved.obstacle = saved.obstacle or f"{problem} {_LIST_THEM}"
+            raise DamagedError(f"{problem} If no weight was changed by hand: {LIST_THEM}")
+        saved.obstacle = saved.obstacle or f"{problem} {LIST_THEM}"
         return
-    if found[1]:
+    if found[1] and not result.assumed_order:
         result.notes.append(f"The optimizer's entries have no names. They match in one way only, if {found[1]}.")
     for entry, name in sorted(found[0].items()):
         buffer = buffers[entry]

@@ -6,14 +6,45 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron_ext import release
+from megatron_ext.errors import some
 from megatron_ext.formats.checkpoint import Form
 from megatron_ext.formats.ranks import Ranks
 from megatron_ext.formats.run_state import section
 from megatron_ext.formats.zero.order import unshuffled
+from megatron_ext.losses import Loss, LossName
+
+# Every key of zero_optimization up to the current release. We know what each does to a save, mostly nothing.
+KNOWN_KEYS = frozenset(
+    """
+    allgather_bucket_size allgather_partitions allgather_size compute_grad_norm contiguous_gradients cpu_offload
+    cpu_offload_param cpu_offload_params cpu_offload_use_pin_memory elastic_checkpoint enable_sanity_checks
+    gather_16bit_weights_on_model_save grad_hooks ignore_unused_parameters leaf_module legacy_stage1
+    load_from_fp32_weights log_trace_cache_warnings max_live_parameters max_reuse_distance memory_efficient_linear
+    mics_hierarchical_params_gather mics_shard_size model_persistence_threshold module_granularity_threshold
+    offload_optimizer offload_param overlap_comm override_module_apply param_persistence_threshold parameter_alignment
+    pipeline_loading_checkpoint prefetch_bucket_size reduce_bucket_size reduce_scatter reflow
+    retain_gpu_grad_partition_until_step round_robin_gradients save_muon_momentum_buffer_in_memory stage
+    sub_group_size use_all_reduce_for_fetch_params use_multi_rank_bucket_allreduce zenflow zero_hpz_partition_size
+    zero_quantized_gradients zero_quantized_nontrainable_weights zero_quantized_weights zeropp_loco_param
+    allgather_sequential gather_fp16_weights_on_model_save
+    """.split()  # noqa: SIM905
+)
 
 
 def zero_section(ranks: Ranks) -> dict[str, Any]:
     return section(ranks.config, "zero_optimization")
+
+
+def unknown_settings(ranks: Ranks) -> list[Loss]:
+    """A fork or a later release may lay its save out in another way, as ZenFlow does, under a key of its own."""
+    if not ranks.release.since(release.GROUP_PADDINGS):  # older releases pass over keys that they do not know
+        return []
+    switched_on = [str(key) for key, value in zero_section(ranks).items() if value not in (None, False)]
+    unknown = [key for key in switched_on if key.removeprefix("stage3_") not in KNOWN_KEYS]
+    if not unknown:
+        return []
+    what = f"The run set {some(unknown)} in zero_optimization. We do not know whether that changes what is saved."
+    return [Loss(LossName.UNKNOWN_LAYOUT, what)]
 
 
 def stage(ranks: Ranks, form: Form | None, recorded: int | None) -> int | None:

@@ -5,15 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from megatron_ext.formats.checkpoint import MASTER, Form, Group, Optimizer
+from megatron_ext.errors import DamagedError
+from megatron_ext.families.megatron import Model
+from megatron_ext.formats.checkpoint import MASTER, Form, Group, Optimizer, Parameter
 from megatron_ext.formats.experts import Experts, is_expert
 from megatron_ext.formats.ranks import Ranks
 from megatron_ext.formats.weights import Shapes
 from megatron_ext.formats.zero import config
-from megatron_ext.formats.zero.attach import Attached
+from megatron_ext.formats.zero.attach import LIST_THEM, Attached
 from megatron_ext.formats.zero.order import unshuffled
 from megatron_ext.formats.zero.read import Saved
+from megatron_ext.losses import Loss, LossName
 
 
 def _with_all_experts(names: Sequence[str], position: Mapping[str, int]) -> tuple[str, ...]:
@@ -58,6 +62,48 @@ def from_buffers(
         sub_group_size=config.sub_group_size(ranks, closed if optimizer.form == Form.ZERO3 else []),
         obstacle=obstacle,
     )
+
+
+def with_dtypes_merged(
+    stages: list[list[Group]],
+    optimizer: Optimizer,
+    parameters: Mapping[str, Parameter],
+    stated: Sequence[Sequence[str]],
+) -> tuple[list[list[Group]], Optimizer]:
+    """Stage 3 lists a group's parameters dtype by dtype. The other stages need the order that the optimizer was given.
+
+    That is the user's, or else the model's if every dtype's parameters follow it.
+    """
+    order = dict.fromkeys([*(name for group in stated for name in group), *parameters])
+    position = {name: index for index, name in enumerate(order)}
+    merged = []
+    for group in stages[0]:
+        runs = [list(run) for _, run in itertools.groupby(group.names, key=lambda name: parameters[name].dtype())]
+        if len(runs) < 2 or len(runs) > len({parameters[name].dtype() for name in group.names}):
+            merged.append(group)
+        elif all(run == sorted(run, key=position.__getitem__) for run in runs):
+            merged.append(replace(group, names=tuple(sorted(group.names, key=position.__getitem__))))
+        else:
+            merged.append(group)
+            what = (
+                f"Stage 3 saved the group of {group.names[0]} dtype by dtype, and not in the model's order, so the "
+                "order that other stages need is unknown. Parameters could get each other's masters and moments."
+            )
+            optimizer = replace(optimizer, merged_order=Loss(LossName.UNKNOWN_LAYOUT, what, LIST_THEM))
+    return [merged, *stages[1:]], optimizer
+
+
+def check_layer_order(stages: list[list[Group]], model: Model, tag_folder: Path) -> None:
+    """A known trainer hands its layers to the optimizer in order. An order found by value may instead fit a swap."""
+    for group in (group for stage in stages for group in stage):
+        canonical = [(name, model.naming.canonical(name) or "") for name in group.names]
+        layers = [(int(neutral.split(".")[1]), name) for name, neutral in canonical if neutral.startswith("layers.")]
+        for (layer, name), (next_layer, next_name) in itertools.pairwise(layers):
+            if next_layer < layer:
+                raise DamagedError(
+                    f"In {tag_folder}, the optimizer has the masters of {name} before those of {next_name}, and this "
+                    f"trainer never does: layer files are swapped. Restore them. If your trainer does: {LIST_THEM}"
+                )
 
 
 def from_shapes(stages: Sequence[list[Shapes]], ranks: Ranks, position: Mapping[str, int]) -> list[list[Group]]:

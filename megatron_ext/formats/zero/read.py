@@ -10,9 +10,10 @@ from megatron_ext.containers.compare import differences
 from megatron_ext.containers.records import Record, View
 from megatron_ext.containers.torch_objects import as_view
 from megatron_ext.errors import CheckpointError, DamagedError
-from megatron_ext.formats import experts
+from megatron_ext.formats import belonging, experts
 from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Form, Scalar, Settings
 from megatron_ext.formats.zero import loss_scale
+from megatron_ext.losses import Loss, LossName
 from megatron_ext.measure import read_checked, same_views
 
 PIECES, INTERVALS = "single_partition_of_fp32_groups", "local_sub_partitions_of_fp32_groups"
@@ -63,6 +64,8 @@ class Saved:
     buffers: list[Buffer] = field(default_factory=list)
     names: list[str] = field(default_factory=list)  # torch 2.6 and later can save them
     obstacle: str | None = None
+    losses: list[Loss] = field(default_factory=list)
+    counts_on_last: bool = False
     param_shapes: Any = None  # up to 0.5.10 it is in the optimizer files
 
     def refuse(self, key: str, why: str) -> None:
@@ -175,6 +178,9 @@ def _stage3(saved: Saved, states: list[dict[str, Any]], labels: list[str]) -> No
             _add(saved, buffer, _tensor(master, label), entry, label)
             if buffer.views[MASTER][0].numel != buffer.views[MASTER][-1].numel:
                 raise DamagedError(f"{label} has partitions of another size than the other ranks'. Restore it.")
+    if saved.buffers:
+        for partitions in max(saved.buffers, key=lambda buffer: buffer.numel).views.values():
+            belonging.check_partitions_differ(partitions, labels)
     for group in saved.settings:  # a step that lives in the group advances once for each sub-group
         if group and type(group.get("step")) is int and groups and group["step"] % len(groups) == 0:
             group["step"] //= len(groups)
@@ -235,6 +241,10 @@ def from_files(files: list[dict[str, Any]], labels: list[str], data_first: bool)
         mine, theirs = [saved.settings, saved.scale], [_base(state)[0], loss_scale.read(state)]
         if state["partition_count"] != first["partition_count"] or any(differences(mine, theirs, same_views)):
             raise DamagedError(f"{label} and {labels[0]} are from different steps or saves. Restore one whole save.")
+    for key, value in saved.extras.items():
+        if key != "overflow" and any(any(differences(value, state.get(key), same_views)) for state in states[1:]):
+            what = f"The optimizer's '{key}' differs from rank to rank, and every rank would get the first one's."
+            saved.losses.append(Loss(LossName.RANK_STATE, what))
     if form == Form.ZERO3:
         _stage3(saved, states, labels)
     else:
@@ -259,7 +269,21 @@ def from_model_file(state: dict[str, Any], label: str) -> Saved:
                 master = _tensor(masters[position], label)
             saved.buffers.append(Buffer(group))
             _add(saved, saved.buffers[-1], master, entry, label)
+    _spread_last_count(saved)
     return saved
+
+
+def _spread_last_count(saved: Saved) -> None:
+    """DeepSpeed's FusedAdam advances the step of a group's last parameter alone, and uses it for the whole group."""
+    for group, settings in enumerate(saved.settings):
+        counted = [buffer for buffer in saved.buffers if buffer.group == group and "step" in buffer.scalars]
+        if "bias_correction" not in (settings or {}) or len(counted) < 2:
+            continue
+        last = counted[-1].scalars["step"]
+        if last.value and not any(buffer.scalars["step"].value for buffer in counted[:-1]):
+            saved.counts_on_last = True
+            for buffer in counted:
+                buffer.scalars["step"] = last
 
 
 def is_partial(state: dict[str, Any]) -> bool:

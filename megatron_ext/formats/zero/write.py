@@ -285,10 +285,16 @@ class RankWriter:
                 packs.append([self._end_to_end(held[-1], starts, (starts[-1],), 1)])
             else:
                 packs.append([self._shaped(name) for name in held[-1]])
-        inner = self._torch_state([[pack.entry(0) for pack in own] for own in packs])
-        if form == Form.PLAIN:
+        entries = [[pack.entry(0) for pack in own] for own in packs]
+        if self.optimizer.counts_on_last:
+            for own in entries:
+                for entry in [entry for entry in own if "step" in entry][:-1]:
+                    entry["step"] = 0
+        inner = self._torch_state(entries)
+        if form == Form.PLAIN and not self.optimizer.assumed_order:
             for saved, names in zip(inner["param_groups"], held):  # as torch 2.6 does: nothing else names them
                 saved["param_names"] = [self.experts.local(name, ep, ep_rank) for name in names]
+        if form == Form.PLAIN:
             return inner
         masters = [[pack.piece(MASTER, 0) for pack in own] for own in packs]
         state = {**loss_scale.as_keys(self.optimizer.scale), INNER: inner}

@@ -1,0 +1,22 @@
+"""Entries of a state_dict that are neither parameters nor buffers, and that only their own module can read."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+_EXTRA_STATE = r"(.*\.)?_extra_state(\..*)?"  # torch's get_extra_state
+_BITSANDBYTES = r".*\.(weight\.((nested_)?(absmax|quant_map)|quant_state\..*)|SCB|weight_format)"
+_ENTRY = re.compile(f"{_EXTRA_STATE}|{_BITSANDBYTES}")
+
+
+def is_module_state(name: str) -> bool:
+    """Such an entry stays whole in every ZeRO stage, and DeepSpeed does not list it among the buffers."""
+    return _ENTRY.fullmatch(name) is not None
+
+
+def packed(names: Iterable[str]) -> set[str]:
+    """The tensors whose bytes must stay as they are: module state, and the 4-bit weights that it describes."""
+    state = {name for name in names if is_module_state(name)}
+    weights = {name.partition(".quant_state.")[0] for name in state if ".quant_state." in name}
+    return state | weights

@@ -1,0 +1,82 @@
+"""Keeps a run's place in its data and its schedule when DP changes.
+
+Megatron and GPT-NeoX state the global batch, and stop if it does not divide. Trainer and Lightning state only each
+rank's share of it, and work out from their step count where they were: under another global batch, the wrong place.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from megatron_ext.errors import choices
+from megatron_ext.formats import batch as batches
+from megatron_ext.formats import run_state, side_files
+from megatron_ext.formats.batch import Batch
+from megatron_ext.formats.checkpoint import Checkpoint
+from megatron_ext.losses import Loss, LossName
+
+_COUNTS_ITS_OWN_STEPS = (side_files.TRAINER, side_files.LIGHTNING)
+_BATCH_PROGRESS = "epoch_loop.batch_progress"
+
+
+def target_batch(source: Checkpoint, replicas: int) -> Batch | None:
+    """The source's global batch on this many replicas. Lightning counts forward passes, so it keeps their number."""
+    old = batches.of(source)
+    is_lightning = side_files.wrapper(source.location) == side_files.LIGHTNING
+    return old.on(replicas, keep_accumulation=is_lightning) if old else None
+
+
+def _with_passes_recounted(state: dict[str, Any], old: Batch, new: Batch) -> dict[str, Any]:
+    """Lightning's position is a count of forward passes, in the epoch and in all."""
+    loops = run_state.section(state, "loops")
+    fit_loop = run_state.section(loops, "fit_loop")
+    progress = dict(run_state.section(fit_loop, _BATCH_PROGRESS))
+    if not progress:
+        return state
+    for span in ("total", "current"):
+        counts = run_state.section(progress, span)
+        # A save in the middle of a pass has counted it as begun, and not yet as completed.
+        begun = max(counts.values(), default=0)
+        recounted = -(-begun * new.accumulation // old.accumulation)
+        progress[span] = {key: recounted - (begun - count) for key, count in counts.items()}
+    return {**state, "loops": {**loops, "fit_loop": {**fit_loop, _BATCH_PROGRESS: progress}}}
+
+
+def _undividable(source: Checkpoint, target: Checkpoint, samples: int) -> Checkpoint:
+    replicas = batches.replicas_of(target)
+    what = f"The global batch of {samples} does not divide by DP {replicas}."
+    wrapper = side_files.wrapper(source.location)
+    if wrapper not in _COUNTS_ITS_OWN_STEPS:
+        return target.noting(f"{what} Change the global batch, or DP.")
+    nearest = sorted(sorted(batches.divisors(samples), key=lambda dp: abs(dp - replicas))[:6])
+    return target.losing(
+        Loss(
+            LossName.GLOBAL_BATCH,
+            f"{what} With another batch, {wrapper} resumes at another place in its data and its schedule.",
+            f"DP {choices(nearest)} keeps it.",
+        )
+    )
+
+
+def continued(source: Checkpoint, target: Checkpoint) -> Checkpoint:
+    """`target` has its run state already. Records the loss if no launch can continue the run where it was."""
+    old_replicas, replicas = batches.replicas_of(source), batches.replicas_of(target)
+    samples = batches.global_size(source)
+    if samples is None:
+        if replicas == old_replicas or not target.optimizer or source.format == "state_dict":
+            return target
+        return target.noting(
+            f"DP goes from {old_replicas} to {replicas}, and the save does not record its batch. To keep the global "
+            f"batch, multiply the samples that each rank takes in a step by {old_replicas}/{replicas}."
+        )
+    if samples % replicas:
+        return _undividable(source, target, samples)
+    old, new = batches.of(source), target_batch(source, replicas)
+    is_lightning = side_files.wrapper(source.location) == side_files.LIGHTNING
+    if is_lightning and old and new and new.accumulation != old.accumulation:
+        ranks = {
+            rank: [_with_passes_recounted(state, old, new) for state in states] for rank, states in target.ranks.items()
+        }
+        return replace(target, ranks=ranks)
+    return target

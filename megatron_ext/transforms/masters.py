@@ -1,0 +1,75 @@
+"""Holds a save's two copies of each weight against each other: the optimizer's master and the model's own."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Literal
+
+from megatron_ext.errors import CheckpointError, some
+from megatron_ext.formats import steps
+from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Form, Parameter
+from megatron_ext.tensors import Merged, Rounding, Value, merge
+
+Trust = Literal["masters", "weights"]
+_MIXED = (
+    "Files of two saves are mixed, or weights were changed without their masters. "
+    "Restore one save, or choose --trust masters or --trust weights."
+)
+
+
+def _disagree(names: list[str]) -> str:
+    return f"The masters of {some(names)} disagree with the 16-bit weights."
+
+
+def mismatch_text(checkpoint: Checkpoint) -> str:
+    """What reading found, from samples."""
+    trained = [name for name in checkpoint.mismatched if MASTER in checkpoint.parameters[name].copies]
+    frozen = [name for name in checkpoint.mismatched if name not in trained]
+    sentences = [_disagree(trained)] if trained else []
+    if frozen:
+        sentences.append(f"The frozen {some(frozen)} in 'module' disagrees with its copy in 'frozen_param_fragments'.")
+    return " ".join(sentences)
+
+
+def saves_both(checkpoint: Checkpoint) -> bool:
+    """Stage 3 and universal checkpoints save only the masters, and a plain optimizer has none."""
+    optimizer = checkpoint.optimizer
+    return checkpoint.format == "native" and optimizer is not None and optimizer.form not in (Form.ZERO3, Form.PLAIN)
+
+
+def _rounding(masters: Value, weights: Value, complaint: str) -> Value:
+    if isinstance(masters, Merged) and isinstance(weights, Merged):  # writers move whole shards faster than parts
+        return merge(masters.placement, [Rounding(*pair, complaint) for pair in zip(masters.shards, weights.shards)])
+    return {part: Rounding(masters[part], weights[part], complaint) for part in masters}
+
+
+def _checked_when_read(name: str, parameter: Parameter) -> Parameter:
+    """Later stages' copies of a tied master have no weight in the files. They are compared with the first's."""
+    complaint = f"{_disagree([name])} {_MIXED}"
+    first, *later = parameter.copies[MASTER]
+    checked = [_rounding(masters, weights, complaint) for masters, weights in zip(first, parameter.copies[WEIGHT][0])]
+    return replace(parameter, copies={**parameter.copies, MASTER: [checked, *later]})
+
+
+def reconcile(checkpoint: Checkpoint, trust: Trust | None) -> Checkpoint:
+    """Refuses masters that disagree with the weights, unless told which to believe.
+
+    What samples have shown is refused now. Every other value is compared as its master is read.
+    """
+    if trust is None and checkpoint.mismatched:
+        raise CheckpointError(f"{mismatch_text(checkpoint)} {_MIXED}")
+    if trust is None and (disagreement := steps.disagreement(checkpoint)):
+        raise CheckpointError(
+            f"{disagreement} Files of two saves are mixed. Restore one save, or go on with --trust masters."
+        )
+    parameters = dict(checkpoint.parameters)
+    for name, parameter in checkpoint.parameters.items():
+        if MASTER not in parameter.copies:
+            continue
+        if trust == "masters":
+            parameters[name] = parameter.derived(WEIGHT, MASTER, parameter.dtype(WEIGHT))
+        elif trust == "weights":
+            parameters[name] = parameter.derived(MASTER, WEIGHT, parameter.dtype(MASTER))
+        elif saves_both(checkpoint):
+            parameters[name] = _checked_when_read(name, parameter)
+    return replace(checkpoint, parameters=parameters, mismatched=())

@@ -1,0 +1,63 @@
+"""State that the user's own code saved on each rank, which we can carry over but cannot cut anew."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from megatron_ext.containers.compare import differences
+from megatron_ext.errors import some
+from megatron_ext.formats import run_state, side_files
+from megatron_ext.formats.checkpoint import Checkpoint, Topology
+from megatron_ext.losses import Loss, LossName
+from megatron_ext.measure import same_saved
+
+# They differ between ranks, and we know what each new rank needs. Lightning's callbacks act on rank 0's alone.
+_UNDERSTOOD = {
+    *run_state.ENGINE_KEYS,
+    *(run_state.UNIVERSAL_INFO, run_state.VALIDATION_LOGITS, "checkpoint_info", "args", "num_experts", "callbacks"),
+    *("rng_state", "random_rng_state", "np_rng_state", "torch_rng_state", "cuda_rng_state", "rng_tracker_states"),
+}
+_RANK_IN_NAME = r"(?i)rank[-_]?\d+"
+
+
+def _differing_keys(states: Sequence[dict[str, Any]]) -> Iterator[str]:
+    for key in dict.fromkeys(key for state in states for key in state if key not in _UNDERSTOOD):
+        if any(any(differences(states[0].get(key), state.get(key), same_saved)) for state in states[1:]):
+            yield str(key)
+
+
+def _regrouped_states(source: Checkpoint, target: Checkpoint | None) -> Iterator[list[dict[str, Any]]]:
+    """Each set of model files whose ranks the target does not keep."""
+    old, new = source.topology, target.topology if target else Topology()
+    if target is None or new.dp != old.dp or target.zero_stage != 3:
+        yield from source.ranks.values()
+    if new.tp != old.tp:
+        for stage in range(old.pp):
+            yield [source.ranks[stage, tp_rank][0] for tp_rank in range(old.tp)]
+    if new.pp != old.pp:
+        yield [source.ranks[stage, 0][0] for stage in range(old.pp)]
+
+
+def losses(source: Checkpoint, target: Checkpoint | None) -> list[Loss]:
+    """What differs between ranks that the target does not keep: client state, and files named after a rank.
+
+    Without a `target`, the result is to be loaded at any topology.
+    """
+    if not source.ranks:
+        return []
+    found = []
+    keys = dict.fromkeys(key for states in _regrouped_states(source, target) for key in _differing_keys(states))
+    if keys:
+        what = (
+            f"The client state {some(map(repr, keys))} differs between ranks, and cannot be cut anew: ranks that go "
+            "lose theirs, and new ranks get a copy of another's."
+        )
+        found.append(Loss(LossName.RANK_STATE, what, "Keep the degrees and the ZeRO stage."))
+    if (target is None or source.topology != target.topology) and source.format != "state_dict":
+        paths = [*side_files.in_tag_folder(source.location), *side_files.in_save_directory(source.location)]
+        if per_rank := [path.name for path in paths if re.search(_RANK_IN_NAME, path.name)]:
+            what = f"The files {some(per_rank)} belong to the source's ranks. They are copied, and not cut anew."
+            found.append(Loss(LossName.RANK_STATE, what, "Keep the degrees."))
+    return found
