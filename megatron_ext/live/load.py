@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from megatron_ext import measure, patterns
+from megatron_ext import losses, measure
 from megatron_ext.commands import reading
 from megatron_ext.commands.options import MergeOptions, PathLike
 from megatron_ext.containers.checksums import Spans
@@ -21,14 +21,17 @@ from megatron_ext.errors import CheckpointError, some
 from megatron_ext.formats import run_state
 from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Kind, Parameter
 from megatron_ext.geometry import flat_boxes
-from megatron_ext.live import restore
+from megatron_ext.live import restore, unmatched
 from megatron_ext.live.engine import tied_layers
 from megatron_ext.live.model import Arguments, Changes, LiveModel
 from megatron_ext.live.objects import materialised, to_torch
 from megatron_ext.live.together import agreed, from_all
+from megatron_ext.live.unmatched import Allowed
+from megatron_ext.losses import Loss, LossName
 from megatron_ext.placement import Opaque, Placement, Replicated
 from megatron_ext.tensors import Tensor, Value, cast, merge, shard
-from megatron_ext.transforms import optimizer, rename, replicas, vocabulary
+from megatron_ext.transforms import optimizer, rename, replicas, retarget, vocabulary
+from megatron_ext.transforms.restate import restate
 
 log = logging.getLogger("megatron_ext")
 
@@ -125,31 +128,15 @@ def _check_crcs(reader: Reader) -> None:
             reader.check(key, own)
 
 
-def _refuse_missing(
-    model: LiveModel, missing: list[str], unused: list[str], allowed: bool | str | Sequence[str]
-) -> None:
-    excused = [".*"] if allowed is True else [allowed] if isinstance(allowed, str) else allowed or []
-    lacking = [
-        name
-        for name in missing
-        if model.entries[name].kind == Kind.TRAINABLE
-        and not any(name == p or patterns.matches(p, name) for p in excused)
-    ]
-    if lacking:
-        spare = f" It has {some(unused)}, which matched nothing: see rename_prefix=." if unused else ""
-        raise CheckpointError(
-            f"The checkpoint lacks the trainable {some(lacking)}.{spare} If they are new, list them in "
-            "allow_missing=. Nothing was changed."
-        )
-
-
 def load_checkpoint(
     engine: Any,
     checkpoint: PathLike,
     tag: str | None = None,
     *,
     rename_prefix: Mapping[str, str] | None = None,
-    allow_missing: bool | str | Sequence[str] = False,
+    allow_missing: Allowed = False,
+    allow_unused: Allowed = False,
+    accept_loss: losses.AcceptedLosses = None,
     weights_only: bool = False,
     replicas: Literal["average", "first"] | None = None,
     trust: Literal["masters", "weights"] | None = None,
@@ -160,6 +147,7 @@ def load_checkpoint(
     """Call it on every rank. Each reads its own part, and nothing changes unless all can.
 
     Unless `weights_only`, it also restores moments, step counts, loss scale, scheduler and each group's settings.
+    Whatever it cannot restore is an error, unless `allow_missing`, `allow_unused` or `accept_loss` names it.
     """
     model = LiveModel(engine, args, rules)
     options: MergeOptions = {"tag": tag, "rules": rules, "replicas": replicas, "trust": trust, "check_crc": check_crc}
@@ -170,32 +158,47 @@ def load_checkpoint(
             missing = [name for name in model.entries if name not in matched]
             used = set(matched.values())
             unused = [name for name in source.parameters if name not in used]
-            _refuse_missing(model, missing, unused, allow_missing)
+            source = source.losing(*unmatched.check_missing(model, missing, unused, allow_missing))
+            unmatched.check_unused(model, source, unused, allow_unused)
+            notes = [*source.notes, *losses.refuse_unaccepted(source.losses, accept_loss)]
             resumes = not weights_only and source.optimizer is not None
             for name, own in matched.items():
                 if name in model.local:
                     _stage(changes, name, source.parameters[own], resumes, reader)
             updates = restore.plan(changes, source, matched) if resumes else None
+            if updates:
+                notes += [*updates.notes, *losses.refuse_unaccepted(updates.losses, accept_loss)]
             state = source.ranks.get((model.stage, model.tp_rank), [source.run])[0]
             client = materialised({k: v for k, v in state.items() if k not in run_state.ENGINE_KEYS})
         _check_crcs(reader)
-    notes = [*source.notes, *(updates.notes if updates else ())]
     if not weights_only:
         with agreed():
-            notes += restore.progress(model.engine, state)
+            restore.progress(model.engine, state)
     if updates:
         updates.apply()
     changes.commit()
-    if stale := [name for name in missing if model.entries[name].kind != Kind.TRAINABLE]:
-        notes.append(
-            f"The checkpoint lacks the frozen weights or buffers {some(stale)}. They keep their present values."
-        )
     notes = list(dict.fromkeys(note for own in from_all(notes) for note in own))
     for note in notes if dist.get_rank() == 0 else ():
         log.warning(note)
     trained = [name for name, entry in model.entries.items() if entry.kind == Kind.TRAINABLE]
     fresh = [n for n in trained if resumes and (n not in matched or MASTER not in source.parameters[matched[n]].copies)]
     return LoadReport(list(matched), missing, unused, fresh, run_state.step_of(state), client, notes)
+
+
+def _with_optimizer_state(model: LiveModel, source: Checkpoint) -> Checkpoint:
+    """With moments and settings as this job needs them, and with what it cannot get back recorded as lost."""
+    source = optimizer.with_settings(retarget.check_optimizer(source), None)
+    source = restore.for_gradients_of(model.engine, source)
+    return source.losing(*restore.never_saved(model, source))
+
+
+def _with_run_state_for(model: LiveModel, source: Checkpoint, padded: Checkpoint) -> Checkpoint:
+    """With a client state for each of the job's TP ranks and stages, so that none shares another's dropout stream."""
+    pp = model.engine.num_stages if model.engine.pipeline_parallelism else 1
+    topology = replace(source.topology, tp=model.tp, pp=pp)
+    if topology == source.topology:
+        return padded
+    return restate(source, replace(padded, topology=topology, stages=[]))
 
 
 def _opened(
@@ -207,5 +210,10 @@ def _opened(
     matched = _match(model, source, changes)
     apart = list(source.parameters) if source.topology.tp == model.tp else []
     source = replicas.divide_sums(reading.merged(source, options, apart, moments=not weights_only), model.tp)
-    source = source if weights_only else optimizer.with_settings(source, None)
-    return _padded_as(model, source, matched), matched
+    if objects := source.modules.objects:
+        what = f"Only tensors are restored, so the model would keep its present {some(objects)}."
+        source = source.losing(Loss(LossName.FROZEN_WEIGHTS, what, "Use reshape and DeepSpeed's own load."))
+    if weights_only:
+        return _padded_as(model, source, matched), matched
+    source = _with_optimizer_state(model, source)
+    return _with_run_state_for(model, source, _padded_as(model, source, matched)), matched

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from megatron_ext.containers.records import Global, Record, Size
+from megatron_ext.containers.records import Global, Record, Size, View
 from megatron_ext.containers.torch_objects import as_view
 from megatron_ext.dtypes import Array, as_bytes
 from megatron_ext.measure import read_checked
@@ -32,6 +32,12 @@ def to_torch(array: Array) -> torch.Tensor:
     return torch.from_numpy(as_bytes(array)).view(dtype).view(array.shape)
 
 
+def _values(view: View) -> Array:
+    if view.storage.content is None:
+        return read_checked(view)
+    return np.frombuffer(view.storage.content, view.dtype).reshape(view.shape).copy()  # a new generator state
+
+
 def _numpy(record: Record) -> Any:
     def dtype(saved: Record) -> np.dtype[Any]:
         return np.dtype(f"{saved.state[1]}{saved.args[0]}")
@@ -49,7 +55,7 @@ def materialised(value: Any, done: dict[int, Any] | None = None) -> Any:
         return done[id(value)]
     result = value
     if view := as_view(value):
-        result = to_torch(read_checked(view))
+        result = to_torch(_values(view))
     elif isinstance(value, Global) and value.module == "torch" and isinstance(vars(torch).get(value.name), torch.dtype):
         result = getattr(torch, value.name)
     elif isinstance(value, dict):

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from megatron_ext import release
 from megatron_ext.errors import CheckpointError
-from megatron_ext.formats import steps
-from megatron_ext.formats.checkpoint import MASTER, Checkpoint, Scalar, Settings
+from megatron_ext.formats import run_state, steps
+from megatron_ext.formats.checkpoint import MASTER, Checkpoint, Kind, Scalar, Settings
 from megatron_ext.live.engine import Buffer, base_optimizer
-from megatron_ext.live.model import Changes
+from megatron_ext.live.model import Changes, LiveModel
 from megatron_ext.live.objects import materialised
+from megatron_ext.losses import Loss, LossName
+from megatron_ext.release import Release
+from megatron_ext.transforms import moment_scale
 
 # They say how the job's optimizer is built or implemented, not how it learns.
 _OWN_KEYS = ("params", "param_names", "name", "moe", "step", "foreach", "fused", "capturable", "differentiable")
@@ -27,6 +31,7 @@ class Updates:
     entries: list[tuple[Buffer, list[str], dict[str, Any]]] = field(default_factory=list)  # moments and scalars
     settings: list[tuple[dict[str, Any], Settings]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    losses: list[Loss] = field(default_factory=list)
 
     def apply(self) -> None:
         base, wrapper = base_optimizer(self.engine), self.engine.optimizer
@@ -51,16 +56,61 @@ class Updates:
         for group, settings in self.settings:
             for key, value in settings.items():
                 _assign(group, key, value)
-        if (
-            self.scale
-            and self.scale["dynamic"]
-            and getattr(wrapper, "dynamic_loss_scale", True)
-            and self.engine.fp16_enabled()
-        ):
-            holder = getattr(wrapper, "loss_scaler", None) or getattr(wrapper, "loss_scale_config", wrapper)
-            for key in _SCALE_KEYS if getattr(holder, "dynamic_loss_scale", True) else ():
-                if key in self.scale and hasattr(holder, key):
-                    setattr(holder, key, self.scale[key])
+        if self.scale and _takes_scale(self.engine, self.scale):
+            scaler = _scaler(self.engine)
+            for key in _SCALE_KEYS:
+                if key in self.scale and hasattr(scaler, key):
+                    setattr(scaler, key, self.scale[key])
+
+
+def _scaler(engine: Any) -> Any:
+    """The object whose attributes hold the loss scale."""
+    wrapper = engine.optimizer
+    return getattr(wrapper, "loss_scaler", None) or getattr(wrapper, "loss_scale_config", wrapper)
+
+
+def _takes_scale(engine: Any, scale: Settings) -> bool:
+    """A dynamic scale goes on from the saved one. A static one, there or here, is the job's to choose."""
+    if not scale["dynamic"] or not engine.fp16_enabled():
+        return False
+    return all(getattr(owner, "dynamic_loss_scale", True) for owner in (engine.optimizer, _scaler(engine)))
+
+
+def _divides_by_unapplied_scale(engine: Any) -> bool:
+    import deepspeed
+
+    if not Release.recorded(deepspeed.__version__).since(release.UNSCALED_STAGE_0):
+        return False
+    return bool(engine.fp16_enabled() and engine.zero_optimization_stage() == 0)
+
+
+def for_gradients_of(engine: Any, source: Checkpoint) -> Checkpoint:
+    """With moments of the size of this engine's gradients, which in fp16 at stage 0 depends on its loss scale."""
+    saved = source.optimizer
+    if saved is None or engine.optimizer is None:
+        return source
+    if not _divides_by_unapplied_scale(engine):
+        return moment_scale.rescaled(source, unscaled_target=False)
+    own_scale = _scaler(engine).cur_scale
+    if saved.scale and (_takes_scale(engine, saved.scale) or saved.scale["cur_scale"] == own_scale):
+        return moment_scale.rescaled(source, unscaled_target=True)
+    # The job keeps its own scale. So: to the true size, as under ZeRO, and from there to the job's.
+    true = replace(moment_scale.rescaled(source, unscaled_target=False), zero_stage=1)
+    static = replace(saved, scale={"cur_scale": own_scale, "dynamic": False})
+    fitted = moment_scale.rescaled(replace(true, optimizer=static), unscaled_target=True)
+    return replace(fitted, zero_stage=source.zero_stage)
+
+
+def never_saved(model: LiveModel, source: Checkpoint) -> list[Loss]:
+    """The state that this job has and the checkpoint lacks."""
+    lacking = []
+    if source.optimizer is None and any(entry.kind == Kind.TRAINABLE for entry in model.entries.values()):
+        lacking.append("The checkpoint has no optimizer state, so the job keeps the moments that it has.")
+    at_start = run_state.step_of(source.run) == 0
+    if model.engine.lr_scheduler is not None and source.run.get("lr_scheduler") is None and not at_start:
+        lacking.append("The checkpoint has no scheduler state, so the job's schedule stays where it is.")
+    remedy = "To start a new run from its weights, pass weights_only=True."
+    return [Loss(LossName.OPTIMIZER_STATE, what, remedy) for what in lacking]
 
 
 def _assign(group: dict[str, Any], key: str, value: Any) -> None:
@@ -111,21 +161,17 @@ def plan(changes: Changes, source: Checkpoint, matched: Mapping[str, str]) -> Up
         }
         updates.settings.append((group, shared))
         if mixed := sorted({key for option in options for key in option} - set(shared)):
-            updates.notes.append(
-                f"A group holds parameters that were saved with different {', '.join(mixed)}: it keeps its own."
-            )
+            what = f"A group holds parameters that were saved with different {', '.join(mixed)}, and keeps its own."
+            updates.losses.append(Loss(LossName.OPTIMIZER_STATE, what, "Group the parameters as the saved run did."))
         elif not options:
             updates.notes.append("A group holds only new parameters. It keeps its own settings, and starts at step 0.")
     return updates
 
 
-def progress(engine: Any, state: dict[str, Any]) -> list[str]:
-    """The scheduler first, since it may refuse. Gives notes."""
-    notes = []
+def progress(engine: Any, state: dict[str, Any]) -> None:
+    """Restores the schedules and counters. The scheduler comes first, since it may refuse."""
     if engine.lr_scheduler is not None and state.get("lr_scheduler") is not None:
         engine.lr_scheduler.load_state_dict(materialised(state["lr_scheduler"]))
-    elif engine.lr_scheduler is not None:
-        notes.append("The checkpoint has no scheduler state, so the schedule starts again.")
     if state.get("random_ltd") and engine.random_ltd_enabled():
         engine.random_ltd_scheduler.load_state_dict(materialised(state["random_ltd"]))
     if state.get("data_sampler") and engine.training_dataloader is not None and engine.curriculum_learning_enabled():
@@ -133,4 +179,3 @@ def progress(engine: Any, state: dict[str, Any]) -> list[str]:
     for key in ("global_steps", "global_samples", "skipped_steps"):
         if key in state:
             setattr(engine, key, state[key])
-    return notes

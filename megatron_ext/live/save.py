@@ -18,8 +18,10 @@ from megatron_ext.commands.options import PathLike
 from megatron_ext.containers import torch_read
 from megatron_ext.containers.files import sync
 from megatron_ext.errors import CheckpointError, some
+from megatron_ext.formats.experts import is_expert
+from megatron_ext.formats.run_state import EXCLUDED_FROZEN
 from megatron_ext.live.engine import find_engine
-from megatron_ext.live.together import agreed
+from megatron_ext.live.together import agreed, from_all
 from megatron_ext.planner.plan import check_name
 
 
@@ -85,6 +87,13 @@ def _watched(writer: Any) -> Iterator[list[Exception]]:
         del writer.save
 
 
+def _frozen_names(engine: Any) -> list[str]:
+    """Those of all pipeline stages. Below stage 2, DeepSpeed's files do not show that they were left out."""
+    frozen = [name for name, parameter in engine.module.named_parameters() if not parameter.requires_grad]
+    own = [name for name in frozen if not is_expert(name)]  # experts are saved in any case
+    return list(dict.fromkeys(name for names in from_all(own) for name in names))
+
+
 def _publish(folder: Path, partial: Path, tag: str) -> None:
     old, latest = folder / f".{tag}.old", folder / ".latest.partial"
     sync(partial)
@@ -128,9 +137,11 @@ def save_checkpoint(
         if leads:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
+    state = {key: value for key, value in (client_state or {}).items() if key != EXCLUDED_FROZEN}
+    if exclude_frozen_parameters and (frozen := _frozen_names(engine)):
+        state[EXCLUDED_FROZEN] = frozen
     try:
         with _watched(engine.checkpoint_engine) as failures:
-            state = dict(client_state or {})
             engine.save_checkpoint(str(folder), partial.name, state, False, exclude_frozen_parameters)
         with agreed():
             if failures:

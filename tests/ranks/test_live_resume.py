@@ -14,7 +14,7 @@ from megatron_ext import CheckpointError, training
 from support import corpus, plain, reference
 from support.megatron import Trainer, flags_of
 from support.reference import assert_same
-from support.world import job, once
+from support.world import FusedAdam, job, once
 
 pytestmark = pytest.mark.mpi
 
@@ -99,7 +99,7 @@ def other_layers_frozen(case, stage):
     with pytest.raises(CheckpointError, match=r"lacks the trainable reward\.weight, reward\.bias"):
         training.load_checkpoint(engine, case.path)
     assert_same(plain.weights(engine), before)
-    report = training.load_checkpoint(engine, case.path, allow_missing=r"reward\..*")
+    report = training.load_checkpoint(engine, case.path, allow_missing=r"reward\..*", allow_unused=r"value_head\..*")
     thawed = case.meta["model"]["frozen"]
     assert (report.missing, report.unused) == (
         ["reward.weight", "reward.bias"],
@@ -160,3 +160,121 @@ def test_a_legacy_bloom_loads_straight_into_a_larger_topology_as_its_reshape_doe
     logits, losses = job(4, into_a_pipeline, case, flags, live=True)[0]
     torch.testing.assert_close(logits, case.truth["probe/logits"], atol=1e-4, rtol=0)
     assert losses == job(4, into_a_pipeline, case, flags, live=False)[0][1]
+
+
+def one_group(model):
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.01)
+
+
+class Renamed(plain.Model):
+    def __init__(self):
+        super().__init__()
+        self.other_head = self._modules.pop("frozen_head")
+
+
+def headless():
+    model = plain.Model()
+    del model.value_head
+    return model
+
+
+def refused_until_allowed(path, message, allowed, **settings):
+    engine = plain.start(1, "fp16", 1, **settings)
+    before = plain.weights(engine)
+    with pytest.raises(CheckpointError, match=message):
+        training.load_checkpoint(engine, path)
+    assert_same(plain.weights(engine), before)
+    assert engine.global_steps == 0
+    training.load_checkpoint(engine, path, **allowed)
+    return plain.weights(engine)["embed.weight"]
+
+
+_ACCEPTED = {"accept_loss": "optimizer-state"}
+_UNLIKE_JOBS = {
+    "a frozen layer is renamed": (
+        r"no place for the checkpoint's frozen_head\.0\.weight.*rename_prefix",
+        {"rename_prefix": {"frozen_head.": "other_head."}},
+        {"model": Renamed},
+    ),
+    "a trained layer is gone": (
+        r"no place for the checkpoint's value_head\.weight.*allow_unused",
+        {"allow_unused": r"value_head\..*"},
+        {"model": headless},
+    ),
+    "two groups became one": (r"different weight_decay.*optimizer-state", _ACCEPTED, {"optimizer": one_group}),
+}
+
+
+@pytest.mark.parametrize(("message", "allowed", "settings"), _UNLIKE_JOBS.values(), ids=_UNLIKE_JOBS)
+def test_a_job_unlike_the_saved_one_must_say_so(message, allowed, settings):
+    found = job(1, refused_until_allowed, corpus.STAGE_2.path, message, allowed, **settings)[0]
+    assert reference.same(found, reference.true_model(corpus.STAGE_2)["embed.weight"].half())
+
+
+def test_state_that_was_never_saved_must_be_allowed(folder):
+    def save(name, scheduler=True, **options):
+        engine = plain.start(1, "fp16", scheduler=scheduler)
+        plain.train(engine, 1)
+        training.save_checkpoint(engine, folder / name, **options)
+        return plain.weights(engine)["embed.weight"]
+
+    def check(name, message, allowed):
+        assert reference.same(job(1, refused_until_allowed, folder / name, message, allowed)[0], expected)
+
+    job(1, save, "unscheduled", scheduler=False)
+    job(1, refused_until_allowed, folder / "unscheduled", "no scheduler state", _ACCEPTED)
+    expected = job(1, save, "adapter", exclude_frozen_parameters=True)[0]
+    check("adapter", r"lacks the frozen weights or buffers frozen_head\.0\.weight", {"allow_missing": "frozen_head.*"})
+    with pytest.raises(AssertionError, match=r"CheckpointError.*never saved.*frozen_head\.0\.weight"):
+        once(megatron_ext.export, folder / "adapter", folder / "incomplete")
+    job(1, save, "weights")
+    once(lambda: next(folder.glob("weights/*/*optim_states.pt")).unlink())
+    check("weights", r"no optimizer state.*weights_only=True", {"weights_only": True})
+
+
+def scaled(folder, stage, scale, load):
+    """With so small an epsilon, the updates do not depend on the size of the gradients."""
+
+    def optimizer(model):
+        return FusedAdam([p for p in model.parameters() if p.requires_grad], lr=0.01, betas=(0.9, 0.95), eps=1e-12)
+
+    engine = plain.start(stage, "fp16", int(load), optimizer=optimizer, fp16={"enabled": True, **scale})
+    if load:
+        training.load_checkpoint(engine, folder)
+    else:
+        plain.train(engine, 3)
+        training.save_checkpoint(engine, folder)
+    return plain.train(engine, 4)
+
+
+_DYNAMIC, _STATIC = {"initial_scale_power": 8}, {"loss_scale": 4}
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [((0, _DYNAMIC), (1, _DYNAMIC)), ((1, _DYNAMIC), (0, _DYNAMIC)), ((0, _DYNAMIC), (0, _STATIC))],
+    ids=["from stage 0", "to stage 0", "to another scale"],
+)
+def test_moments_follow_the_loss_scale_that_stage_0_never_applies(old, new, folder):
+    expected = job(1, scaled, folder, *old, load=False)[0]
+    assert job(1, scaled, folder, *new, load=True)[0] == pytest.approx(expected, abs=plain.ACROSS_SIZES["fp16"])
+
+
+def at_a_larger_tp(case):
+    argv, settings = flags_of(case)
+    degrees = ("--tensor-model-parallel-size", 4, "--pipeline-model-parallel-size", 1)
+    trainer = Trainer([*argv, *degrees], **settings)
+    report = training.load_checkpoint(trainer.engine, case.path, args=trainer.args)
+    streams = report.client_state["rng_state"][0]
+    table = trainer.masters()[trainer.engine.module.tied_modules["embed"].word_embeddings.weight]
+    return table, streams["rng_tracker_states"]["model-parallel-rng"]
+
+
+def test_new_tp_ranks_get_mean_rows_and_dropout_streams_of_their_own():
+    case = corpus.BLOCKED
+    tables, streams = zip(*job(4, at_a_larger_tp, case))
+    table, saved = torch.cat(tables), reference.true_model(case)["tied_modules.embed.word_embeddings.weight"]
+    assert len(table) > len(saved) and reference.same(table[: len(saved)], saved)
+    mean = saved[: case.meta["model"]["true_vocab_size"]].mean(0)
+    torch.testing.assert_close(table[len(saved) :], mean.expand(len(table) - len(saved), -1), atol=1e-5, rtol=2**-8)
+    assert len({bytes(state.tolist()) for state in streams}) == 4
