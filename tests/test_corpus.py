@@ -43,10 +43,15 @@ def test_export_equals_the_truth(case, tmp_path):
 
 @corpus.each()
 def test_universal_equals_the_truth_and_converts_back(case, tmp_path):
-    megatron_ext.to_universal(case.path, tmp_path / "universal/tag", **case.options)
+    degrees = {corpus.MOE.name: {"ep": 1}, corpus.NEOX.name: {"tp": 1}}.get(case.name, {})
+    accepted = [] if case.is_megatron else ["frozen-weights"]
+    megatron_ext.to_universal(case.path, tmp_path / "universal/tag", accept_loss=accepted, **degrees, **case.options)
     assert (tmp_path / "universal/latest_universal").read_text() == "tag"
     states = reference.universal_states(tmp_path / "universal/tag")
-    assert_same(trained(case, states), reference.true_states(case))
+    scale = 256 if case.name.startswith("zero0-fp16") else 1  # which their gradients were divided by, and never had
+    factors = {"exp_avg": scale, "exp_avg_sq": scale**2}
+    truth = {key: tensor * factors.get(key[1], 1) for key, tensor in reference.true_states(case).items()}
+    assert_same(trained(case, states), truth)
     model = {name: tensor.float() for (name, state), tensor in states.items() if state == "fp32"}
     assert_same(
         without_buffers(model), {n: t.float() for n, t in reference.true_model(case).items() if n not in lost(case)}
@@ -123,7 +128,7 @@ def test_upstreams_universal_is_read(case, tmp_path):
 def test_files_have_right_crcs_and_can_be_mapped(case, tmp_path):
     options = {"replicas": "average"} if case == corpus.DRIFTED else {}
     megatron_ext.reshape(case.path, tmp_path / "native", dp=5, **options)
-    megatron_ext.to_universal(case.path, tmp_path / "universal", **options)
+    megatron_ext.to_universal(case.path, tmp_path / "universal", accept_loss="frozen-weights", **options)
     megatron_ext.export(case.path, tmp_path / "model", format="torch", **options)
     paths = [*tmp_path.rglob("*_states.pt"), *tmp_path.glob("universal/zero/**/*.pt"), *tmp_path.glob("model/*.bin")]
     assert len(paths) > 20

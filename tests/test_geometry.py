@@ -83,7 +83,8 @@ def test_any_tensors_survive_any_two_world_sizes(groups, old, new, stage, memory
         shards = reference.zero_shards(corpus.tag_folder(folder / "new"), 1)
         assert_same({key: by_rank[0] for key, by_rank in shards.items()}, expected)
         megatron_ext.to_universal(folder / "new", folder / "tag", memory=memory, workers=1, fsync=False)
-        assert_same(reference.universal_states(folder / "tag"), expected)
+        stored = {key: torch.atleast_1d(tensor) for key, tensor in expected.items()}  # the loader cannot cut a scalar
+        assert_same(reference.universal_states(folder / "tag"), stored)
 
 
 @seeded(12)

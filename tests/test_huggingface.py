@@ -30,7 +30,7 @@ def test_an_export_gives_the_trainers_logits(case, tmp_path):
 
 @corpus.each(lambda case: case in (corpus.BLOOM, corpus.BLOCKED, corpus.LLAMA, corpus.NEOX))
 def test_a_universal_checkpoint_is_exported(case, tmp_path):
-    megatron_ext.to_universal(case.path, tmp_path / "tag", vocab_size=case.meta["model"]["true_vocab_size"])
+    megatron_ext.to_universal(case.path, tmp_path / "tag", tp=2, vocab_size=case.meta["model"]["true_vocab_size"])
     command.script("deepspeed_to_transformers", "--input_folder", tmp_path / "tag", "--output_folder", tmp_path / "out")
     check_logits(case, tmp_path / "out")
 

@@ -12,7 +12,7 @@ from support.command import HALTING, run
 
 @corpus.each(lambda case: case in (corpus.BLOOM, corpus.STAGE_3))
 def test_a_manifest_of_version_1_is_read(case, tmp_path):
-    megatron_ext.to_universal(case.path, tmp_path / "tag")
+    megatron_ext.to_universal(case.path, tmp_path / "tag", accept_loss="frozen-weights")
     manifest = tmp_path / "tag/megatron_ext.json"
     shutil.copyfile(corpus.ROOTS[0] / f"manifests/1-{case.name}.json", manifest)
     megatron_ext.reshape(tmp_path / "tag", tmp_path / "back")

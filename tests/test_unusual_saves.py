@@ -92,14 +92,6 @@ def test_blooms_groups_are_halved_with_the_frozen_matrices_counted(frozen, tmp_p
         assert_same(*(dict(reference.tensors_in(reference.load(file))) for file in pair))
 
 
-def test_a_universal_folder_without_amsgrads_maximum_gets_a_warning(tmp_path):
-    megatron_ext.to_universal(corpus.STAGE_2.path, tmp_path / "tag")
-    assert not any("AMSGrad" in warning for warning in megatron_ext.inspect(tmp_path / "tag").warnings)
-    with changing(tmp_path / "tag/zero/optimizer_state.pt") as saved:
-        saved["param_groups"][0]["amsgrad"] = True
-    assert any("AMSGrad" in warning for warning in megatron_ext.inspect(tmp_path / "tag").warnings)
-
-
 def test_experts_keep_their_release_and_are_frozen_alike_on_all_ranks(tmp_path):
     megatron_ext.reshape(corpus.MOE.path, tmp_path / "out")
     assert list(corpus.contents(tmp_path / "out")) == list(corpus.contents(corpus.MOE.path))

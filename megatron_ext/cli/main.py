@@ -56,13 +56,14 @@ def reshape(source: Source, target: SaveDirectory, **flags: Any) -> None:
 def to_universal(
     source: Source,
     target: Annotated[Path, Argument(metavar="DST", help="The tag folder to write.", show_default=False)],
-    trim_vocab: Annotated[bool, Option("--trim-vocab", help="Hide the padding rows, as DeepSpeed does.")] = False,
+    tp: Annotated[int | None, Option(help="The TP that the job will load at.", show_default=False)] = None,
+    ep: Annotated[int | None, Option(help="The EP that the job will load at.", show_default=False)] = None,
+    trim_vocab: Annotated[bool, Option("--trim-vocab", help="Keep only the padding rows that --tp needs.")] = False,
     **flags: Any,
 ) -> None:
     """Write a universal checkpoint, and latest_universal beside it."""
-    running.write(
-        megatron_ext.to_universal, source, target, trim_vocab=trim_vocab, quiet=flags["quiet"], **options(flags)
-    )
+    own = {"tp": tp, "ep": ep, "trim_vocab": trim_vocab}
+    running.write(megatron_ext.to_universal, source, target, quiet=flags["quiet"], **options(flags | own))
 
 
 @app.command()

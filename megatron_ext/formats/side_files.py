@@ -21,6 +21,13 @@ _RNG_FILE = r"rng_state(?:_(\d+))?\.pth|random_states_(\d+)\.pkl"
 _OURS = r"\..*\.(partial|ranks-[\d-]+)"
 
 
+def wrapper_tag(location: Location) -> str:
+    """The name by which a wrapper looks for the tag folder. A universal folder keeps it with the wrapper's files."""
+    if location.save is not None and location.save.parent == location.folder:
+        return read_small(location.save / "latest").decode(errors="replace").strip()
+    return location.folder.name
+
+
 def wrapper(location: Location) -> str | None:
     save = location.save
     if save is None:
@@ -29,7 +36,7 @@ def wrapper(location: Location) -> str | None:
         return "Hugging Face Trainer"
     if (save / "random_states_0.pkl").is_file():
         return "Accelerate"
-    return "Lightning" if save.suffix == ".ckpt" or location.folder.name == "checkpoint" else None
+    return "Lightning" if save.suffix == ".ckpt" or wrapper_tag(location) == "checkpoint" else None
 
 
 def _is_save(path: Path) -> bool:

@@ -6,11 +6,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from megatron_ext import limits
 from megatron_ext.containers.files import read_json
 from megatron_ext.containers.records import Global
 from megatron_ext.containers.torch_objects import checked_shape
 from megatron_ext.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, DType
-from megatron_ext.errors import CheckpointError
+from megatron_ext.errors import CheckpointError, DamagedError
 from megatron_ext.families import detect, naming
 from megatron_ext.families.megatron import Model
 from megatron_ext.formats import weights
@@ -44,6 +45,8 @@ class Index:
     form: Form | None
     zero_stage: int | None
     ours: bool
+    ep: int = 1  # an expert's folder holds a tensor of each of these ranks
+    addends: int = 1  # a bias that TP ranks add up is stored as one of this many equal shares
 
 
 def _family(modules: Modules, ranks: Ranks) -> Model | None:
@@ -71,7 +74,11 @@ def _from_manifest(manifest: dict[str, Any], ranks: Ranks) -> Index:
     found = Weights(modules, _family(modules, ranks), {}, manifest["aliases"], order=list(entries))
     found.placeholders = {name: BY_NAME[dtype] for name, dtype in manifest["unsaved"].items()}
     found.excluded = None if manifest["excluded"] is None else tuple(manifest["excluded"])
-    return Index(entries, found, manifest["optimizer"] and Form(manifest["optimizer"]), manifest["zero_stage"], True)
+    form = manifest["optimizer"] and Form(manifest["optimizer"])
+    ep, addends = manifest.get("ep", 1), manifest.get("addends", 1)
+    if any(type(degree) is not int or not 1 <= degree <= limits.RANKS for degree in (ep, addends)):
+        raise DamagedError(f"{MANIFEST} gives a degree that cannot be. Convert the checkpoint again.")
+    return Index(entries, found, form, manifest["zero_stage"], True, ep, addends)
 
 
 def _precision(ranks: Ranks) -> DType:

@@ -11,13 +11,23 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from megatron_ext.containers import torch_read
 from megatron_ext.containers.records import Record, View
 from megatron_ext.containers.torch_objects import as_view
 from megatron_ext.errors import DamagedError
 from megatron_ext.families import rules
 from megatron_ext.families.rules import MisfitError, Rule
-from megatron_ext.formats import assemble, folder, native_read, universal_index, universal_info, weights
+from megatron_ext.formats import (
+    assemble,
+    folder,
+    native_read,
+    universal_index,
+    universal_info,
+    universal_wrapper,
+    weights,
+)
 from megatron_ext.formats import ranks as rank_files
 from megatron_ext.formats.checkpoint import (
     MASTER,
@@ -30,15 +40,25 @@ from megatron_ext.formats.checkpoint import (
     Parameter,
     Settings,
 )
+from megatron_ext.formats.experts import Experts, is_expert
 from megatron_ext.formats.folder import Listing, Location
 from megatron_ext.formats.ranks import Ranks, load_dict
-from megatron_ext.formats.universal_index import Entry, Index
+from megatron_ext.formats.universal_groups import ADAM_STATES, AMSGRAD_STATE, STAGE_SETTINGS
+from megatron_ext.formats.universal_index import Index
 from megatron_ext.formats.zero import config, groups
 from megatron_ext.formats.zero import read as zero_read
 from megatron_ext.geometry import Shape
-from megatron_ext.placement import Opaque, Placement
+from megatron_ext.losses import Loss, LossName
+from megatron_ext.placement import WHOLE, Opaque, Placement, Replicated
 from megatron_ext.planner.plan import check_name
-from megatron_ext.tensors import Chain, Flat, Stored, Tensor, Value, merge, shard, with_rows
+from megatron_ext.tensors import Chain, Flat, InMemory, Stored, Tensor, Value, WeightedSum, merge, shard, with_rows
+from megatron_ext.transforms.vocabulary import _mean_row as mean_row
+
+_LOST_MAXIMUM = Loss(
+    LossName.OPTIMIZER_STATE,
+    f"The run used AMSGrad, and DeepSpeed's converter dropped {AMSGRAD_STATE}. It would restart from exp_avg_sq.",
+    "Use the original save.",
+)
 
 
 def _joined_by(saved: dict[str, Any]) -> Rule | None:
@@ -48,20 +68,33 @@ def _joined_by(saved: dict[str, Any]) -> Rule | None:
         return None
     dim, parts = saved["cat_dim"], saved.get("param_n_sub_params", 1)
     rule = universal_info.fused([parts] * (dim + 1), dim) if parts > 1 else replace(rules.COLUMN, dim=dim)
-    return replace(rule, role="vocabulary" if saved.get("vocab_tensor") else "")
+    return replace(rule, role="vocabulary" if "vocab_tensor" in saved else "")
 
 
-def _shaped(view: View, shape: Shape, vocabulary: bool) -> Tensor | None:
+def _shaped(view: View, shape: Shape, vocabulary: bool, is_master: bool) -> Tensor | None:
     if view.shape == shape:
         return Stored(view)
-    if len(view.shape) == 1 and view.contiguous and view.numel == prod(shape):  # from stage 3
+    if len(view.shape) == 1 and view.contiguous and view.numel == prod(shape):  # from stage 3, or a scalar
         return Flat(shape, view.dtype, Chain([view]))
     if not vocabulary or view.shape[1:] != shape[1:] or view.shape[:1] > shape[:1]:
         return None
     # The converter cuts the padding off with a view, so the trained rows are still in the file.
     if view.contiguous and view.offset == 0 and view.storage.nbytes == prod(shape) * view.dtype.itemsize:
         return Stored(replace(view, shape=shape))
-    return with_rows(Stored(view), shape[0])
+    if not is_master:
+        return with_rows(Stored(view), shape[0])
+    mean = mean_row(Stored(view), view.shape[0]).astype(view.dtype)
+    return with_rows(Stored(view), shape[0], InMemory(np.broadcast_to(mean, shape)))
+
+
+def _share(saved: Any, ep_rank: int, ep: int) -> Any:
+    """An expert's file, with only that EP rank's rows."""
+    view = as_view(saved.get("param")) if isinstance(saved, dict) else None
+    if view is None or not view.shape or ep == 1:
+        return saved
+    rows = view.shape[0] // ep
+    offset = view.offset + ep_rank * rows * view.strides[0]
+    return {**saved, "param": replace(view, offset=offset, shape=(rows, *view.shape[1:]))}
 
 
 def _copies(saved: Any, placement: Placement, shapes: list[Shape], path: Path) -> list[Value]:
@@ -78,7 +111,7 @@ def _copies(saved: Any, placement: Placement, shapes: list[Shape], path: Path) -
     except MisfitError:
         joined = placement
     vocabulary = any(key.startswith("vocab_") for key in saved)
-    whole = _shaped(view, joined.shard_shape(0, 1), vocabulary) if view else None
+    whole = _shaped(view, joined.shard_shape(0, 1), vocabulary, path.stem == MASTER) if view else None
     if whole is None or (isinstance(joined, Opaque) and tp > 1):
         raise DamagedError(
             f"{path} does not hold a tensor of shape {list(joined.shard_shape(0, 1))}. Convert it again."
@@ -90,19 +123,27 @@ def _copies(saved: Any, placement: Placement, shapes: list[Shape], path: Path) -
 
 
 def _parameter(
-    name: str, entry: Entry, index: Index, placer: assemble.Placer, listing: Listing, hints: Hints
+    name: str, index: Index, experts: Experts, placer: assemble.Placer, listing: Listing, hints: Hints
 ) -> tuple[Parameter, list[Path]]:
     check_name(name)
-    root = listing.folder / "zero" / name
+    entry = index.entries[name]
+    ep_rank = next(rank for rank in range(index.ep) if experts.held([name], index.ep, rank))
+    stored = experts.local(name, index.ep, ep_rank)
+    root = listing.folder / "zero" / stored
     paths = {path.stem: path for path in folder.entries(root) if path.suffix == ".pt"} if root.is_dir() else {}
-    wanted = [MASTER, *(("exp_avg", "exp_avg_sq") if entry.states is None else entry.states)]
-    listing.refuse_missing([f"zero/{name}/{state}.pt" for state in dict.fromkeys(wanted) if state not in paths])
+    wanted = [MASTER, *(ADAM_STATES if entry.states is None else entry.states)]
+    listing.refuse_missing([f"zero/{stored}/{state}.pt" for state in dict.fromkeys(wanted) if state not in paths])
     files = {state: torch_read.load(paths[state], hints.check_crc) for state in dict.fromkeys([*wanted, *paths])}
     step = zero_read.scalar(files.pop("step")) if "step" in files else None
+    if is_expert(name):
+        files = {state: _share(saved, ep_rank, index.ep) for state, saved in files.items()}
     placement = placer.place(name)
     if isinstance(placement, Opaque) and index.ours and len(entry.shapes) > 1:  # it was merged by a rules file
-        placement = (_joined_by(files[MASTER]) or rules.REPLICATED).place(entry.shapes)
+        rule = _joined_by(files[MASTER]) if entry.shapes[0] else None
+        placement = (rule or rules.REPLICATED).place(entry.shapes)
     copies = {state: [_copies(saved, placement, entry.shapes, paths[state])] for state, saved in files.items()}
+    if isinstance(placement, Replicated) and placement.summed and index.addends > 1:
+        copies[MASTER] = [[{WHOLE: WeightedSum([(index.addends, copies[MASTER][0][0][WHOLE])])}]]
     parameter = Parameter(entry.kind, placement, copies, {"step": step} if step else {}, placer.is_averaged(name))
     parameter = parameter.derived(WEIGHT, MASTER, entry.dtype)
     if entry.states is not None and MASTER not in entry.states:
@@ -110,9 +151,14 @@ def _parameter(
     return parameter, list(paths.values())
 
 
-def _settings_for(group: Group, saved: list[Settings | None], parameters: dict[str, Parameter]) -> Settings | None:
-    """Only one stage's groups are saved. Megatron decays its matrices and not its vectors."""
-    if not saved or saved[0] is None or any(parameters[name].ndim > 1 for name in group.names):
+def _is_decayed(group: Group, parameters: dict[str, Parameter]) -> bool:
+    """Megatron decays its matrices and not its vectors."""
+    return any(parameters[name].ndim > 1 for name in group.names)
+
+
+def _settings_by_kind(decayed: bool, saved: list[Settings | None]) -> Settings | None:
+    """For a Megatron stage whose groups are not those of the one stage that was saved."""
+    if not saved or saved[0] is None or decayed:
         return saved[0] if saved else None
     if saved[-1] and not saved[-1].get("weight_decay"):
         return saved[-1]
@@ -120,24 +166,47 @@ def _settings_for(group: Group, saved: list[Settings | None], parameters: dict[s
     return {key: undecayed.get(key, value) for key, value in saved[0].items()}
 
 
-def _groups(state: dict[str, Any], ranks: Ranks, index: Index, parameters: dict[str, Parameter]) -> list[list[Group]]:
+def _settings(param_groups: Any) -> list[Settings | None]:
+    return [settings or None for settings in zero_read.settings_of(param_groups)]
+
+
+def _groups(
+    state: dict[str, Any], ranks: Ranks, index: Index, parameters: dict[str, Parameter]
+) -> tuple[list[list[Group]], list[Loss]]:
+    """Each stage's groups, and a loss if their settings had to be guessed."""
     recorded = [weights.shape_lists(files[0].get("param_shapes")) for (_, t), files in ranks.states.items() if t == 0]
     stages = groups.from_shapes(recorded, ranks, {name: position for position, name in enumerate(parameters)})
-    saved = [settings or None for settings in zero_read.settings_of(state["param_groups"])]
     if ranks.stage3:  # param_shapes lists sub-groups
         lists = [group["params"] for group in state["param_groups"]]
         stages = [[Group(None, tuple(name for i in own for name in stages[0][i].names)) for own in lists]]
-    by_kind = index.weights.model is not None and len(stages) > 1
-    return [
-        [
-            replace(
-                group,
-                settings=_settings_for(group, saved, parameters) if by_kind or len(own) != len(saved) else saved[i],
-            )
-            for i, group in enumerate(own)
-        ]
-        for own in stages
-    ]
+    saved = _settings(state["param_groups"])
+    kinds = [[_is_decayed(group, parameters) for group in own] for own in stages]
+    saved_kinds = next((own for own in kinds if len(own) == len(saved)), None)
+    result, losses = [], []
+    for stage, own in enumerate(stages):
+        if STAGE_SETTINGS in state:
+            settings = _settings(state[STAGE_SETTINGS][stage])
+        elif len(own) == len(saved) and (index.weights.model is None or kinds[stage] == saved_kinds):
+            settings = saved
+        else:
+            settings = [_settings_by_kind(decayed, saved) for decayed in kinds[stage]]
+            if index.weights.model is None and any(saved):
+                what = f"The optimizer's settings of pipeline stage {stage} were not kept, and must be guessed."
+                losses.append(Loss(LossName.OPTIMIZER_STATE, what, "Use the original save."))
+        result.append([replace(group, settings=given) for group, given in zip(own, settings, strict=True)])
+    return result, losses
+
+
+def _restart_maxima(parameters: dict[str, Parameter], stages: list[list[Group]]) -> list[Loss]:
+    """DeepSpeed's converter drops AMSGrad's running maximum. The second moment is its nearest lower bound."""
+    amsgrad = [group for own in stages for group in own if (group.settings or {}).get("amsgrad") is True]
+    losses = []
+    for name in (name for group in amsgrad for name in group.names):
+        copies = parameters[name].copies
+        if "exp_avg_sq" in copies and AMSGRAD_STATE not in copies:
+            parameters[name] = replace(parameters[name], copies={**copies, AMSGRAD_STATE: copies["exp_avg_sq"]})
+            losses = [_LOST_MAXIMUM]
+    return losses
 
 
 def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
@@ -150,9 +219,10 @@ def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
     shapes |= {name: entry.shapes for name, entry in index.entries.items()}
     placer = assemble.Placer(ranks, found.model, hints.custom, shapes)
     parameters, files = {}, [*listing.paths, state_path]
+    experts = Experts(index.entries)
     for name in dict.fromkeys([*found.order, *index.entries]):
         if name in index.entries:
-            parameters[name], paths = _parameter(name, index.entries[name], index, placer, listing, hints)
+            parameters[name], paths = _parameter(name, index, experts, placer, listing, hints)
             files += paths
         elif name in found.shards:
             placement, shards = placer.place(name), found.shards[name]
@@ -168,23 +238,22 @@ def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
         }
     if any(p.scalars for p in parameters.values()):
         listing.refuse_missing([f"zero/{n}/step.pt" for n, p in parameters.items() if p.moments and not p.scalars])
-    stage_groups = _groups(state, ranks, index, parameters)
-    notes = list(ranks.notes)
-    amsgrad = any((group.settings or {}).get("amsgrad") is True for own in stage_groups for group in own)
-    if amsgrad and any(p.moments and "max_exp_avg_sq" not in p.moments for p in parameters.values()):
-        notes.append("The run used AMSGrad, and DeepSpeed's converter dropped max_exp_avg_sq. Use the original save.")
+    stage_groups, losses = _groups(state, ranks, index, parameters)
+    losses += _restart_maxima(parameters, stage_groups)
     optimizer = None
     if index.form:
-        saved, zero = zero_read.start(index.form, state, []), config.zero_section(ranks)
+        own_state = {key: value for key, value in state.items() if key != STAGE_SETTINGS}
+        saved, zero = zero_read.start(index.form, own_state, []), config.zero_section(ranks)
         flags = (zero.get(key) is True for key in ("round_robin_gradients", "parameter_alignment"))
         optimizer = Optimizer(
             index.form, saved.scale, saved.extras, next(flags), next(flags), config.sub_group_size(ranks, [])
         )
+        optimizer = replace(optimizer, losses=tuple(losses))
     return Checkpoint(
-        location=location,
+        location=universal_wrapper.restored(location),
         format="universal",
         release=ranks.release,
-        topology=ranks.topology,
+        topology=replace(ranks.topology, ep=index.ep),
         parameters=parameters,
         modules=found.modules,
         args=ranks.args,
@@ -199,5 +268,5 @@ def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
         ranks=ranks.without_layout(),
         placeholders={name: dtype for name, dtype in found.placeholders.items() if name not in parameters},
         excluded=found.excluded,
-        files=tuple(files),
-    ).noting(*notes)
+        files=tuple(dict.fromkeys(files)),
+    ).noting(*ranks.notes)

@@ -5,89 +5,125 @@ from __future__ import annotations
 import json
 from dataclasses import replace
 from functools import cache
+from math import prod
 from typing import Any
 
 from megatron_ext import release
 from megatron_ext.containers import torch_write
 from megatron_ext.containers.output import Output
-from megatron_ext.containers.records import instance
+from megatron_ext.containers.records import Record, View, instance
 from megatron_ext.dtypes import FLOAT32, DType, is_float
-from megatron_ext.formats import folder, native_write, run_state, side_files, steps, universal_info
-from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Form, Group, Kind, Scalar, cast_value
+from megatron_ext.formats import (
+    folder,
+    native_write,
+    run_state,
+    side_files,
+    universal_groups,
+    universal_info,
+    universal_wrapper,
+)
+from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Form, Group, Kind, Parameter, Scalar, cast_value
+from megatron_ext.formats.experts import Experts, is_expert
+from megatron_ext.formats.universal_groups import STAGE_SETTINGS, shared_settings
 from megatron_ext.formats.zero import loss_scale
 from megatron_ext.formats.zero.read import INNER
 from megatron_ext.formats.zero.write import RankWriter, saved_scalar, saved_settings
-from megatron_ext.placement import Placement, Sliced
-from megatron_ext.planner.plan import Plan, blank, check_name
+from megatron_ext.geometry import Shape
+from megatron_ext.placement import Placement, Replicated, Sliced
+from megatron_ext.planner.plan import Plan, blank, check_name, dtype_of
 from megatron_ext.release import Release
+from megatron_ext.tensors import Chain, Value
 
 MANIFEST_VERSION = 1
 
 
+def _sub_param_shape(fields: dict[str, Any]) -> Record:
+    return instance("deepspeed.checkpoint.universal_checkpoint", "SubparamShape", fields)
+
+
 def _hints(placement: Placement) -> dict[str, Any]:
     """How the loader is to cut the whole tensor. With none, it gives every rank all of it."""
+    if isinstance(placement, Replicated) and not placement.shape:
+        # It cannot cut a scalar, and it would cut a vector of one element among the TP ranks.
+        return {"sub_param_shape": _sub_param_shape({"patterns": [], "shape": (1,), "partition_dim": 0})}
     if not isinstance(placement, Sliced):
         return {}
     hints: dict[str, Any] = {"cat_dim": placement.dim}
     if placement.depends_on_tp and len({size for _, size in placement.sizes}) == 1:
         hints["param_n_sub_params"] = len(placement.sizes)
     elif placement.depends_on_tp:
-        fields = universal_info.sub_param_shape(placement, [])
-        hints = {"sub_param_shape": instance("deepspeed.checkpoint.universal_checkpoint", "SubparamShape", fields)}
-    return hints | ({"vocab_tensor": True} if placement.role == "vocabulary" and placement.dim == 0 else {})
+        hints = {"sub_param_shape": _sub_param_shape(universal_info.sub_param_shape(placement, []))}
+    if placement.role == "vocabulary" and placement.dim == 0:
+        # If this were true, it would fill a larger vocabulary with zero rows, whose logits can swamp the softmax.
+        hints["vocab_tensor"] = False
+    return hints
 
 
-def _step(checkpoint: Checkpoint, name: str, count: int) -> Scalar:
-    """As it was saved. A count from the group becomes a tensor, the one type that every Adam accepts."""
-    return checkpoint.parameters[name].scalars.get("step", Scalar(count, FLOAT32))
+def _stored_shape(parameter: Parameter, ep: int | None) -> Shape:
+    """`ep` is set for an expert. The EP ranks' tensors then lie end to end, along the first dimension."""
+    shape = parameter.placement.shard_shape(0, 1)
+    if ep is not None:
+        rows, *rest = shape or (1,)
+        return (ep * rows, *rest)
+    if not shape and parameter.kind == Kind.TRAINABLE and not isinstance(parameter.placement, Replicated):
+        return (1,)  # the loader cannot cut a scalar, even into one piece
+    return shape
 
 
-def _tensor_file(placement: Placement, dtype: DType, rows: int | None) -> Output:
-    hints, view = _hints(placement), blank(placement.shard_shape(0, 1), dtype)
-    if rows and hints.get("vocab_tensor"):  # as DeepSpeed does it: the rest stays in the file
-        view = replace(view, shape=(rows, *view.shape[1:]))
-    return torch_write.archive({**hints, "param": view})
+def _tensor_file(placement: Placement, shape: Shape, dtype: DType, expert: bool) -> Output:
+    hints = _hints(placement)
+    if expert:  # each EP rank takes an equal share of the rows, so at another degree the loader stops
+        hints |= {"is_expert_param": True, "ep_num_experts": shape[0]}
+    return torch_write.archive({**hints, "param": blank(shape, dtype)})
 
 
-def _tensors(plan: Plan, checkpoint: Checkpoint, counts: dict[str, int], rows: int | None) -> None:
+def _states(parameter: Parameter) -> dict[str, Value]:
+    master = parameter.value(parameter.best)
+    if parameter.best == WEIGHT and is_float(parameter.dtype()) and parameter.dtype().itemsize < 4:
+        master = cast_value(master, FLOAT32)
+    return {MASTER: master} | {state: parameter.value(state) for state in parameter.moments}
+
+
+def _end_to_end(plan: Plan, values: list[Value], placement: Placement, stored: Shape) -> View:
+    view, shape = blank(stored, dtype_of(values[0])), placement.shard_shape(0, 1)
+    line = Chain([view])
+    for index, value in enumerate(values):
+        plan.place(value, placement.blocks(0, 1), shape, line, index * prod(shape))
+    return view
+
+
+def _tensors(plan: Plan, checkpoint: Checkpoint) -> None:
+    """A folder for each name that a rank knows. A tied name's has the value alone."""
     tensor_file = cache(_tensor_file)  # most differ only in their data
     step_files: dict[tuple[Scalar, str], Output] = {}
-    for name in (*checkpoint.parameters, *checkpoint.aliases):
-        parameter = checkpoint.parameters.get(checkpoint.aliases.get(name, name))
-        if parameter is None:
+    counts, ep = universal_groups.step_counts(checkpoint), checkpoint.topology.ep
+    experts = Experts(checkpoint.parameters)
+    for name in experts.held([*checkpoint.parameters, *checkpoint.aliases], ep, 0):
+        own = checkpoint.aliases.get(name, name)
+        if own not in checkpoint.parameters:
             continue
         check_name(name)
-        values = {MASTER: parameter.value(parameter.best)}
-        if parameter.best == WEIGHT and is_float(parameter.dtype()) and parameter.dtype().itemsize < 4:
-            values[MASTER] = cast_value(values[MASTER], FLOAT32)
-        if name in checkpoint.parameters:
-            values |= {state: parameter.value(state) for state in parameter.moments}
-        for state, value in values.items():
+        parameter, expert = checkpoint.parameters[own], is_expert(name)
+        shape = _stored_shape(parameter, ep if expert else None)
+        peers = [experts.overall(own, ep, rank) for rank in range(ep)] if expert else [own]
+        states = [_states(checkpoint.parameters[peer]) for peer in peers]
+        for state in states[0] if name == own else [MASTER]:
             check_name(f"{state}.pt")
-            view = plan.shard(value, parameter.placement)
-            file = tensor_file(parameter.placement, view.dtype, rows)
+            view = _end_to_end(plan, [values[state] for values in states], parameter.placement, shape)
+            file = tensor_file(parameter.placement, shape, view.dtype, expert)
             plan.add(f"zero/{name}/{state}.pt", file.holding(view.storage))
-        if name in counts:
-            step = _step(checkpoint, name, counts[name])
+        if step := counts.get(name):
             key = step, repr(step.value)  # 1 and 1.0 are equal, but are not saved alike
             if key not in step_files:
                 step_files[key] = torch_write.archive(saved_scalar(step))
             plan.add(f"zero/{name}/step.pt", step_files[key])
 
 
-def shared_settings(groups: list[Group]) -> tuple[dict[str, Any], list[str]]:
-    """The settings that all groups have in common, and the keys of the rest."""
-    settings = [group.settings or {} for group in groups] or [{}]
-    keys = dict.fromkeys(key for own in settings for key in own)
-    common = {
-        key: settings[0][key]
-        for key in keys
-        if all(key in own and own[key] == settings[0].get(key) for own in settings)
-    }
-    return common, [key for key in keys if key not in common]
+def _param_groups(settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{**saved_settings(own), "params": [index]} for index, own in enumerate(settings)]
 
 
-def _optimizer_state(checkpoint: Checkpoint, groups: list[Group], counts: dict[str, int]) -> dict[str, Any]:
+def _optimizer_state(checkpoint: Checkpoint, positions: list[list[Group]]) -> dict[str, Any]:
     state: dict[str, Any] = {}
     if optimizer := checkpoint.optimizer:
         if optimizer.scale:
@@ -95,14 +131,17 @@ def _optimizer_state(checkpoint: Checkpoint, groups: list[Group], counts: dict[s
             state |= loss_scale.as_object(optimizer.scale, config, Release.recorded(release.CURRENT))
         state |= optimizer.extras
     state["ds_version"] = checkpoint.release.text
-    state["param_groups"] = [{**saved_settings(group.settings), "params": [i]} for i, group in enumerate(groups)]
+    settings = [shared_settings(groups) for groups in positions]
+    # The loader passes over the weights of a job's groups beyond this list. None has more groups than parameters.
+    state["param_groups"] = _param_groups(settings or [{}] * len(checkpoint.parameters))
+    by_stage = [[group.settings or {} for group in stage] for stage in checkpoint.groups]
+    if any(own != settings for own in by_stage):
+        state[STAGE_SETTINGS] = [_param_groups(own) for own in by_stage]
     # Stage 3 gives group 0's settings to every group. It is shown only those that all groups share.
-    first = next(iter(counts), None)
+    common = shared_settings([group for groups in positions for group in groups])
     state[INNER] = {
-        "state": {0: {"step": saved_scalar(_step(checkpoint, first, counts[first])) if first else 0}},
-        "param_groups": [
-            {**saved_settings(shared_settings(groups)[0]), "params": [i]} for i in range(max(1, len(groups)))
-        ],
+        "state": {0: {"step": saved_scalar(universal_groups.stage3_step(checkpoint))}},
+        "param_groups": _param_groups([common] * max(1, len(positions))),
     }
     return state
 
@@ -130,11 +169,13 @@ def _manifest(checkpoint: Checkpoint) -> str:
         "unsaved": {name: dtype.name for name, dtype in checkpoint.placeholders.items()},
         "excluded": checkpoint.excluded,
         "tensors": tensors,
+        "ep": checkpoint.topology.ep,  # an expert's folder holds a tensor of each EP rank
+        "addends": tp,  # a bias that TP ranks add up is stored as one rank's share
     }
     return json.dumps(manifest, separators=(",", ":")) + "\n"
 
 
-def _model_files(plan: Plan, checkpoint: Checkpoint) -> None:
+def _model_files(plan: Plan, checkpoint: Checkpoint, stage3: bool) -> None:
     """Always with param_shapes, and never with an optimizer inside."""
     optimizer = checkpoint.optimizer
     if optimizer and optimizer.form != Form.BF16:
@@ -144,23 +185,19 @@ def _model_files(plan: Plan, checkpoint: Checkpoint) -> None:
     for stage, tp_rank in ranks:
         state = native_write.model_files(RankWriter(plan, plain, stage, tp_rank), None)[0]
         plan.save(folder.model_file(stage * checkpoint.topology.tp + tp_rank), state)
-        if module := checkpoint.modules.module:  # stage 3 looks for another name, and reads only the buffers
+        if stage3 and (module := checkpoint.modules.module):  # it looks for another name, and reads only the buffers
             hollow = native_write.placeholders(checkpoint)
             module = native_write.filled(plan, checkpoint, module, tp_rank, hollow)
             plan.save(folder.model_file(tp_rank, 0), {**state, "module": module})
 
 
-def write(plan: Plan, checkpoint: Checkpoint, groups: list[Group], tag: str, vocabulary_rows: int | None) -> None:
-    """`groups` are the optimizer's as a single stage would have them: the loader goes by position."""
-    counts = steps.optimizer_steps(checkpoint) if checkpoint.optimizer else {}
-    counts = {name: count for name, count in counts.items() if checkpoint.parameters[name].kind == Kind.TRAINABLE}
-    _tensors(plan, checkpoint, counts, vocabulary_rows)
-    plan.save("zero/optimizer_state.pt", _optimizer_state(checkpoint, groups, counts))
-    _model_files(plan, checkpoint)
+def write(plan: Plan, checkpoint: Checkpoint, positions: list[list[Group]], tag: str, stage3: bool) -> None:
+    """`positions` has the groups that get each entry of param_groups. Without `stage3`, that stage cannot load it."""
+    _tensors(plan, checkpoint)
+    plan.save("zero/optimizer_state.pt", _optimizer_state(checkpoint, positions))
+    _model_files(plan, checkpoint, stage3)
     plan.write(side_files.MANIFEST, _manifest(checkpoint))
     side_files.copy_tag_folder(plan, checkpoint, "")
-    for path in side_files.in_save_directory(checkpoint.location):
-        if path.name in ("config.json", "generation_config.json") and path.name not in plan.files:
-            plan.copy_file(path.name, path)
+    universal_wrapper.write(plan, checkpoint.location)
     plan.beside["latest_universal"] = tag.encode()
     plan.replaces = folder.ANY_FILE

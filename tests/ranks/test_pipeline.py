@@ -98,17 +98,11 @@ def degrees(tp, pp):
 
 
 @pytest.mark.parametrize(
-    ("case", "pp", "more"),
-    [
-        (corpus.BLOOM_TP1, 2, ()),
-        (corpus.BLOCKED, 3, ("--make-vocab-size-divisible-by", 4)),
-        (corpus.LLAMA, 3, ("--make-vocab-size-divisible-by", 4, "--zero-stage", 1)),
-    ],
-    ids=["bloom", "blocked", "llama"],
+    ("case", "pp"), [(corpus.BLOOM_TP1, 2), (corpus.BLOCKED, 3), (corpus.LLAMA, 3)], ids=["bloom", "blocked", "llama"]
 )
-def test_stock_deepspeed_loads_our_universal_at_a_larger_tp_and_pp(case, pp, more, folder):
+def test_stock_deepspeed_loads_our_universal_at_a_larger_tp_and_pp(case, pp, folder):
     result = once(megatron_ext.to_universal, case.path, folder / "tag")
-    check(case, job(4 * pp, resume, case, *degrees(4, pp), *result.flags, *more))
+    check(case, job(4 * pp, resume, case, *degrees(4, pp), *result.flags, config=advised_config(result)))
 
 
 def resave(case, source, target):

@@ -1,0 +1,190 @@
+"""What to tell a trainer so that it loads a universal checkpoint rightly."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.errors import choices
+from megatron_ext.families.megatron import BIGSCIENCE, DEEPSPEEDAI, NEOX
+from megatron_ext.formats import run_state, side_files, universal_groups
+from megatron_ext.formats.checkpoint import Checkpoint, Form
+from megatron_ext.transforms import for_loader, tensor_parallel, vocabulary
+from megatron_ext.transforms.for_loader import Degrees
+from megatron_ext.transforms.vocabulary import DIVISOR, PAD_TO
+
+_GENERATOR_KEYS = ("rng_state", "rng_tracker_states")
+
+
+@dataclass
+class Advice:
+    lines: list[str] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)
+
+    def add_flags(self, *words: object) -> None:
+        self.flags.extend(map(str, words))
+
+
+def _trainer(checkpoint: Checkpoint) -> str | None:
+    return checkpoint.model.trainer if checkpoint.model else None
+
+
+def _has_generators(checkpoint: Checkpoint) -> bool:
+    return any(checkpoint.run.get(key) for key in _GENERATOR_KEYS)
+
+
+def _is_imported(checkpoint: Checkpoint) -> bool:
+    """Whether no trainer has run it yet, so that its schedule and optimizer settings are placeholders."""
+    return checkpoint.model is not None and run_state.step_of(checkpoint.run) == 0 and not _has_generators(checkpoint)
+
+
+def _needs_new_generators(checkpoint: Checkpoint) -> bool:
+    """The loader deals the model files out by rank number, whatever the job's TP and PP.
+
+    TP ranks then share an attention dropout stream, or differ in the hidden one. The deepspeedai fork mends the first.
+    """
+    if not _has_generators(checkpoint) or checkpoint.args.get("data_parallel_random_init"):
+        return True
+    if all(checkpoint.args.get(key) == 0 for key in ("attention_dropout", "hidden_dropout")):
+        return False
+    return _trainer(checkpoint) != DEEPSPEEDAI or checkpoint.topology.pp > 1
+
+
+def _common_divisor(checkpoint: Checkpoint, rows: int, degrees: list[int]) -> tuple[int, list[int]]:
+    """The divisor with which the trainer pads to exactly `rows` at the most of the degrees, and those degrees."""
+    own = checkpoint.args[DIVISOR]
+    fewest_tokens = vocabulary.true_size(checkpoint) or rows - own * checkpoint.topology.tp + 1
+
+    def served(divisor: int) -> list[int]:
+        return [tp for tp in degrees if rows % (divisor * tp) == 0 and divisor * tp > rows - fewest_tokens]
+
+    candidates = [own, *(divisor for divisor in range(1, rows + 1) if rows % divisor == 0)]
+    best = max(candidates, key=lambda divisor: (checkpoint.topology.tp in served(divisor), len(served(divisor))))
+    return best, served(best)
+
+
+def _pin_vocabulary(advice: Advice, checkpoint: Checkpoint, degrees: Degrees) -> None:
+    """The loader takes the vocabulary's rows as they are, so the job must have as many."""
+    rows = vocabulary.padded_size(checkpoint)
+    if rows is None or for_loader.is_autotp(checkpoint):
+        return
+    if not vocabulary.can_pad(checkpoint):
+        advice.lines.append(f"The job's vocabulary must have exactly {rows} rows.")
+        return
+    wanted = [degrees.tp] if degrees.tp else tensor_parallel.valid_degrees(checkpoint)
+    if PAD_TO in checkpoint.args or _trainer(checkpoint) == BIGSCIENCE:
+        served = [tp for tp in wanted if rows % tp == 0]
+        divisor = checkpoint.args[DIVISOR] if rows % checkpoint.args[DIVISOR] == 0 else 1
+        advice.add_flags("--pad-vocab-size-to", rows)
+    else:
+        divisor, served = _common_divisor(checkpoint, rows, wanted)
+    advice.add_flags("--make-vocab-size-divisible-by", divisor)
+    line = f"The flags keep the vocabulary at its {rows} rows for TP {choices(served)}."
+    if served != wanted:
+        line += " For another TP, convert with --tp."
+    advice.lines.append(line)
+
+
+def _start_flags(checkpoint: Checkpoint) -> list[str]:
+    """For a folder whose optimizer state is absent, or is not to be used."""
+    if _trainer(checkpoint) == DEEPSPEEDAI:
+        return ["--finetune"]
+    if _is_imported(checkpoint):
+        return ["--finetune", "--no-load-optim", "--override-lr-scheduler"]
+    return ["--no-load-optim"]
+
+
+def _for_megatron(advice: Advice, checkpoint: Checkpoint, degrees: Degrees, stages: list[int], save: Path) -> None:
+    if degrees.tp:
+        advice.add_flags("--tensor-model-parallel-size", degrees.tp)
+    if checkpoint.modules.module:
+        advice.add_flags("--no-pipeline-parallel")
+    elif _trainer(checkpoint) == DEEPSPEEDAI:
+        advice.lines.append("Do not pass --no-pipeline-parallel, under which the parameters have other names.")
+    if checkpoint.modules.experts:
+        advice.add_flags("--moe-expert-parallel-size", degrees.ep)
+        if checkpoint.topology.tp > 1:
+            advice.add_flags("--enable-expert-tensor-parallelism")
+    _pin_vocabulary(advice, checkpoint, degrees)
+    if checkpoint.zero_stage not in stages:
+        advice.add_flags("--zero-stage", 1)
+    if checkpoint.optimizer is None or _is_imported(checkpoint):
+        advice.add_flags(*_start_flags(checkpoint))
+    if _needs_new_generators(checkpoint):
+        advice.add_flags("--no-load-rng")
+    advice.add_flags("--universal-checkpoint", "--load", save)
+    model = checkpoint.model
+    if model and model.trainer == DEEPSPEEDAI and model.qkv_layout:
+        when = "from" if model.qkv_layout == "blocked" else "before"
+        advice.lines.append(f"The QKV layout is {model.qkv_layout}: use the fork as it is {when} commit 676a482c.")
+
+
+def _for_neox(advice: Advice, checkpoint: Checkpoint, save: Path) -> None:
+    """It compares its degree and padding with the saved ones, so those are the only ones that load."""
+    settings: dict[str, Any] = {"model_parallel_size": checkpoint.topology.tp}
+    if DIVISOR in checkpoint.args:
+        settings[DIVISOR] = checkpoint.args[DIVISOR]
+    if checkpoint.optimizer is None or _is_imported(checkpoint):
+        settings["finetune"] = True
+    if _needs_new_generators(checkpoint):
+        settings["no_load_rng"] = True
+    settings |= {"checkpoint": {"load_universal": True}, "load": str(save)}
+    advice.lines.append(f"GPT-NeoX config: {json.dumps(settings)}")
+    advice.lines.append("GPT-NeoX's own DeeperSpeed is older than that. With it, use reshape instead.")
+
+
+def _for_engine(advice: Advice, checkpoint: Checkpoint, degrees: Degrees, target: Path) -> None:
+    call = f"engine.load_checkpoint({str(target.parent)!r}, {target.name!r}"
+    if checkpoint.optimizer is None:
+        call += ", load_optimizer_states=False"
+    advice.lines.append(f"Resume with {call}).")
+    if degrees.tp:
+        advice.lines.append(f"Run at TP={degrees.tp}.")
+    elif tensor_parallel.without_rule(checkpoint) or for_loader.is_autotp(checkpoint):
+        advice.lines.append("Run without TP, or under AutoTP.")
+    if checkpoint.modules.experts:
+        advice.lines.append(f"Run at EP={degrees.ep}.")
+    if (rows := vocabulary.padded_size(checkpoint)) and not for_loader.is_autotp(checkpoint):
+        advice.lines.append(f"The job's vocabulary must have exactly {rows} rows.")
+    if wrapper := side_files.wrapper(checkpoint.location):
+        advice.lines.append(f"To resume under {wrapper}, run reshape on this folder, which puts its files back.")
+
+
+def _groups_line(checkpoint: Checkpoint, stages: list[int]) -> str | None:
+    groups = max(checkpoint.groups, key=len, default=[])
+    if checkpoint.optimizer is None or not groups:
+        return None
+    line = f"The optimizer must have the saved groups ({len(groups)}), in the same order"
+    if checkpoint.modules.layers:
+        line += ", on every pipeline stage"
+    shared = universal_groups.shared_settings(groups)
+    if 3 in stages and any(group.settings and group.settings != shared for group in groups):
+        return f"{line}. Under stage 3, each keeps the weight decay that the job gives it."
+    return f"{line}."
+
+
+def advice_for(checkpoint: Checkpoint, degrees: Degrees, stage3: bool, target: Path) -> Advice:
+    """For the checkpoint as it was written to the tag folder `target`."""
+    stages = [1]
+    if not checkpoint.modules.layers:
+        stages.append(2)
+    if stage3:
+        stages.append(3)
+    config: dict[str, Any] = {"checkpoint": {"load_universal": True}}
+    if checkpoint.optimizer and checkpoint.optimizer.form == Form.BF16:
+        config["data_types"] = {"grad_accum_dtype": "fp32"}
+    advice = Advice([f"DeepSpeed config: {json.dumps(config)}"])
+    advice.lines.append(f"Run under ZeRO stage {choices(stages)}, with DeepSpeed 0.20 or later.")
+    if stage3 and degrees.tp is None and "tensor_model_parallel_size" in checkpoint.args:
+        advice.lines.append("Stage 3 loads it only at TP 1.")
+    if line := _groups_line(checkpoint, stages):
+        advice.lines.append(line)
+    if _trainer(checkpoint) == NEOX:
+        _for_neox(advice, checkpoint, target.parent)
+    elif "tensor_model_parallel_size" in checkpoint.args:
+        _for_megatron(advice, checkpoint, degrees, stages, target.parent)
+    else:
+        _for_engine(advice, checkpoint, degrees, target)
+    return advice
