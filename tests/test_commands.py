@@ -77,7 +77,7 @@ def test_run_state_is_carried_and_new_tp_ranks_get_their_own_dropout(tmp_path):
     ("words", "told"),
     [
         (("--tp", 3), "Choose 1, 2, 4 or 8"),
-        (("--pp", 9), "Choose 1, 2, 3"),
+        (("--pp", 9), "Choose 1, 2 or 3."),
         (("--dp", 0), "1 or more"),
         (("--dp", 10**6), "limit"),
         (("--ep", 2), "no experts"),

@@ -25,6 +25,20 @@ def trained(case, states):
     return {key: tensor for key, tensor in states.items() if key[0] in names}
 
 
+def states_under_zero(case):
+    """The truth, with the moments that ZeRO would have had."""
+    scale = 256 if case.name.startswith("zero0-fp16") else 1  # which their gradients were divided by, and never had
+    factors = {"exp_avg": scale, "exp_avg_sq": scale**2}
+    return {key: tensor * factors.get(key[1], 1) for key, tensor in reference.true_states(case).items()}
+
+
+def accepted(case):
+    """These tests take every save to degrees that some cannot keep their batch at, or do not tell their layout."""
+    if case.name.startswith("zero0-fp32") or "frozeninopt" in case.name:
+        return ["unknown-layout"]
+    return ["global-batch"] if case.name.startswith(("hf-trainer", "lightning")) else []
+
+
 def without_buffers(tensors):
     """The Megatron truths hold only what is trained."""
     return {name: tensor for name, tensor in tensors.items() if not name.endswith("inv_freq")}
@@ -44,14 +58,11 @@ def test_export_equals_the_truth(case, tmp_path):
 @corpus.each()
 def test_universal_equals_the_truth_and_converts_back(case, tmp_path):
     degrees = {corpus.MOE.name: {"ep": 1}, corpus.NEOX.name: {"tp": 1}}.get(case.name, {})
-    accepted = [] if case.is_megatron else ["frozen-weights"]
-    megatron_ext.to_universal(case.path, tmp_path / "universal/tag", accept_loss=accepted, **degrees, **case.options)
+    losses = [] if case.is_megatron else ["frozen-weights", *accepted(case)]
+    megatron_ext.to_universal(case.path, tmp_path / "universal/tag", accept_loss=losses, **degrees, **case.options)
     assert (tmp_path / "universal/latest_universal").read_text() == "tag"
     states = reference.universal_states(tmp_path / "universal/tag")
-    scale = 256 if case.name.startswith("zero0-fp16") else 1  # which their gradients were divided by, and never had
-    factors = {"exp_avg": scale, "exp_avg_sq": scale**2}
-    truth = {key: tensor * factors.get(key[1], 1) for key, tensor in reference.true_states(case).items()}
-    assert_same(trained(case, states), truth)
+    assert_same(trained(case, states), states_under_zero(case))
     model = {name: tensor.float() for (name, state), tensor in states.items() if state == "fp32"}
     assert_same(
         without_buffers(model), {n: t.float() for n, t in reference.true_model(case).items() if n not in lost(case)}
@@ -62,10 +73,10 @@ def test_universal_equals_the_truth_and_converts_back(case, tmp_path):
 def check_reshape(case, source, target, **options):
     if case.is_megatron:
         options |= {"padded_vocab_size": "keep"}
-    megatron_ext.reshape(source, target, **options, **case.options)
+    megatron_ext.reshape(source, target, accept_loss=accepted(case), **options, **case.options)
     folder = corpus.tag_folder(target)
     shards = reference.zero_shards(folder, options["tp"])
-    assert_same(reference.merged(case, shards), reference.true_states(case))
+    assert_same(reference.merged(case, shards), states_under_zero(case))
     if options["zero_stage"] < 3:
         weights = reference.weight_shards(folder)
         for (name, state), by_rank in shards.items():
@@ -114,7 +125,7 @@ def test_the_lazy_mapping_equals_the_truth(case):
 @corpus.each(lambda case: "drift" not in case.name)
 def test_verify_and_diff_find_nothing_wrong(case, tmp_path):
     assert megatron_ext.verify(case.path).problems == []
-    megatron_ext.reshape(case.path, tmp_path / "out", dp=4)
+    megatron_ext.reshape(case.path, tmp_path / "out", dp=4, accept_loss=set(accepted(case)) - {"unknown-layout"})
     assert megatron_ext.verify(tmp_path / "out").problems == []
     assert megatron_ext.diff(case.path, tmp_path / "out").differences == []
 
@@ -127,7 +138,7 @@ def test_upstreams_universal_is_read(case, tmp_path):
 @corpus.each(lambda case: case in (corpus.BLOOM, corpus.DRIFTED, corpus.STAGE_3, corpus.TRAINER))
 def test_files_have_right_crcs_and_can_be_mapped(case, tmp_path):
     options = {"replicas": "average"} if case == corpus.DRIFTED else {}
-    megatron_ext.reshape(case.path, tmp_path / "native", dp=5, **options)
+    megatron_ext.reshape(case.path, tmp_path / "native", dp=5, accept_loss=accepted(case), **options)
     megatron_ext.to_universal(case.path, tmp_path / "universal", accept_loss="frozen-weights", **options)
     megatron_ext.export(case.path, tmp_path / "model", format="torch", **options)
     paths = [*tmp_path.rglob("*_states.pt"), *tmp_path.glob("universal/zero/**/*.pt"), *tmp_path.glob("model/*.bin")]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from megatron_ext import release
-from megatron_ext.commands import hub, launch, writing
+from megatron_ext.commands import hub, writing
 from megatron_ext.commands.export import DTypeName, dtype_named
 from megatron_ext.commands.options import ImportOptions, PathLike, ReshapeOptions, check
 from megatron_ext.commands.reshape import write_native

@@ -45,6 +45,8 @@ def _add_engine(plan: Plan, source: Checkpoint, options: ReshapeOptions, edited:
     tag = source.location.folder.name
     if source.format != "native" or (tag.startswith("global_step") and edited):
         tag = f"global_step{run_state.step_of(checkpoint.run) or 0}"
+    if source.format == "universal" and side_files.wrapper(source.location) in side_files.FIXED_TAGS:
+        tag = side_files.wrapper_tag(source.location)
     native_write.write(plan, tensor_parallel.coarsened(checkpoint), tag)
     return checkpoint.noting(*reading.missing_note(checkpoint), *launch.notes(checkpoint)), tag
 

@@ -48,6 +48,12 @@ def _sibling_weights(names: Collection[str], modules: Sequence[str]) -> list[str
     return lacking
 
 
+def recorded(names: Collection[str], ranks: Ranks) -> tuple[str, ...] | None:
+    """What our own saves and reshapes list as left out."""
+    listed = ranks.first.get(EXCLUDED_FROZEN)
+    return tuple(name for name in map(str, listed) if name not in names) if isinstance(listed, list) else None
+
+
 def excluded(
     names: Collection[str], modules: Sequence[str], ranks: Ranks, zero_stage: int | None
 ) -> tuple[str, ...] | None:
@@ -56,9 +62,8 @@ def excluded(
     `names` are the saved tensors and `modules` all modules of the model. Stages 2 and 3 record that they excluded
     something. Stages 0 and 1 do not.
     """
-    recorded = ranks.first.get(EXCLUDED_FROZEN)
-    if isinstance(recorded, list):
-        return tuple(name for name in map(str, recorded) if name not in names)
+    if (listed := recorded(names, ranks)) is not None:
+        return listed
     can_exclude = ranks.release.since(release.EXCLUDES_FROZEN)
     records_it = (zero_stage or 0) >= 2
     flagged = can_exclude and records_it and ranks.first.get("frozen_param_shapes", {}) is None

@@ -17,6 +17,7 @@ from megatron_ext.formats.ranks import CONFIGS
 from megatron_ext.planner.plan import Plan
 
 TRAINER, ACCELERATE, LIGHTNING = "Hugging Face Trainer", "Accelerate", "Lightning"
+FIXED_TAGS = (ACCELERATE, LIGHTNING)  # they look for the tag folder by its name
 ITERATION = "latest_checkpointed_iteration.txt"
 MANIFEST = "megatron_ext.json"
 MODEL_FILES = r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
@@ -37,10 +38,10 @@ def wrapper(location: Location) -> str | None:
     if save is None:
         return None
     if (save / "trainer_state.json").is_file():
-        return "Hugging Face Trainer"
+        return TRAINER
     if (save / "random_states_0.pkl").is_file():
-        return "Accelerate"
-    return "Lightning" if save.suffix == ".ckpt" or wrapper_tag(location) == "checkpoint" else None
+        return ACCELERATE
+    return LIGHTNING if save.suffix == ".ckpt" or wrapper_tag(location) == "checkpoint" else None
 
 
 def _is_save(path: Path) -> bool:

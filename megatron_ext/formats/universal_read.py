@@ -52,7 +52,7 @@ from megatron_ext.losses import Loss, LossName
 from megatron_ext.placement import WHOLE, Opaque, Placement, Replicated
 from megatron_ext.planner.plan import check_name
 from megatron_ext.tensors import Chain, Flat, InMemory, Stored, Tensor, Value, WeightedSum, merge, shard, with_rows
-from megatron_ext.transforms.vocabulary import _mean_row as mean_row
+from megatron_ext.transforms.vocabulary import mean_row as mean_row
 
 _LOST_MAXIMUM = Loss(
     LossName.OPTIMIZER_STATE,

@@ -134,6 +134,7 @@ def _from_layer_files(listing: Listing, ranks: Ranks, recorded: Shapes, hints: H
     weights.order = list(dict.fromkeys(weights.order))
     if lost := sorted(name for name in recorded if name not in weights.shards):
         raise DamagedError(f"No layer file in {listing.folder} holds {some(lost)}. Restore the missing file.")
+    weights.excluded = never_saved.recorded(weights.order, ranks)
     return weights
 
 

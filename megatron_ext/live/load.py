@@ -30,7 +30,7 @@ from megatron_ext.live.unmatched import Allowed
 from megatron_ext.losses import Loss, LossName
 from megatron_ext.placement import Opaque, Placement, Replicated
 from megatron_ext.tensors import Tensor, Value, cast, merge, shard
-from megatron_ext.transforms import optimizer, rename, replicas, retarget, vocabulary
+from megatron_ext.transforms import optimizer, rank_state, rename, replicas, retarget, vocabulary
 from megatron_ext.transforms.restate import restate
 
 log = logging.getLogger("megatron_ext")
@@ -201,6 +201,23 @@ def _with_run_state_for(model: LiveModel, source: Checkpoint, padded: Checkpoint
     return restate(source, replace(padded, topology=topology, stages=[]))
 
 
+def _as_this_job(model: LiveModel, source: Checkpoint) -> Checkpoint:
+    """The source with the running job's degrees and ZeRO stage."""
+    pp = model.engine.num_stages if model.engine.pipeline_parallelism else 1
+    topology = replace(source.topology, tp=model.tp, pp=pp, dp=dist.get_world_size() // (model.tp * pp))
+    return replace(source, topology=topology, zero_stage=int(model.engine.zero_optimization_stage()))
+
+
+def _on_dp_rank(source: Checkpoint, dp_rank: int, policy: str | None) -> Checkpoint:
+    """With the client state that this rank of stage 3 saved and, unless they are to agree, its own buffers."""
+    ranks = {rank: [states[dp_rank % len(states)]] for rank, states in source.ranks.items()}
+    parameters = dict(source.parameters)
+    for name, parameter in source.parameters.items():
+        if parameter.by_dp_rank and policy is None:
+            parameters[name] = replace(parameter.with_values({WEIGHT: parameter.weight_on(dp_rank)}), by_dp_rank=False)
+    return replace(source, ranks=ranks, parameters=parameters)
+
+
 def _opened(
     model: LiveModel, path: PathLike, options: MergeOptions, changes: Mapping[str, str], weights_only: bool
 ) -> tuple[Checkpoint, dict[str, str]]:
@@ -209,6 +226,11 @@ def _opened(
         raise CheckpointError(f"{source.optimizer.obstacle} So does weights_only=True.")
     matched = _match(model, source, changes)
     apart = list(source.parameters) if source.topology.tp == model.tp else []
+    job = _as_this_job(model, source)
+    if not weights_only:
+        source = source.losing(*rank_state.client_state_losses(source, job))
+    if job.topology == source.topology and job.zero_stage == source.zero_stage == 3:
+        source = _on_dp_rank(source, dist.get_rank(model.engine.optimizer.dp_process_group), options.get("replicas"))
     source = replicas.divide_sums(reading.merged(source, options, apart, moments=not weights_only), model.tp)
     if objects := source.modules.objects:
         what = f"Only tensors are restored, so the model would keep its present {some(objects)}."

@@ -45,7 +45,7 @@ def _with_passes_recounted(state: dict[str, Any], old: Batch, new: Batch) -> dic
 
 def _undividable(source: Checkpoint, target: Checkpoint, samples: int) -> Checkpoint:
     replicas = batches.replicas_of(target)
-    what = f"The global batch of {samples} does not divide by DP {replicas}."
+    what = f"The global batch of {samples} no longer divides by DP {replicas}."
     wrapper = side_files.wrapper(source.location)
     if wrapper not in _COUNTS_ITS_OWN_STEPS:
         return target.noting(f"{what} Change the global batch, or DP.")
@@ -79,4 +79,9 @@ def continued(source: Checkpoint, target: Checkpoint) -> Checkpoint:
             rank: [_with_passes_recounted(state, old, new) for state in states] for rank, states in target.ranks.items()
         }
         return replace(target, ranks=ranks)
+    if old and new and new.micro < old.micro and side_files.wrapper(source.location) not in _COUNTS_ITS_OWN_STEPS:
+        return target.noting(
+            f"The global batch of {samples} no longer divides by micro batch {old.micro} x DP {replicas}. "
+            f"Use a micro batch of {new.micro}."
+        )
     return target

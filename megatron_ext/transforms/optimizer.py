@@ -183,8 +183,9 @@ def _frozen_in_buffers(checkpoint: Checkpoint, stage: int, writer: Release) -> l
     if not idle or len(idle) == sum("exp_avg_sq" in p.copies for p in checkpoint.parameters.values()):
         return []
     what = (
-        f"{some(idle)} never got a gradient. DeepSpeed {checkpoint.release} kept frozen parameters in the optimizer, "
-        f"and {writer} does not: if these are frozen, the sizes will not match on loading."
+        f"{some(idle)} never got a gradient. Stage {checkpoint.zero_stage} of DeepSpeed {checkpoint.release} kept "
+        f"frozen parameters in the optimizer, and stage {stage} of {writer} does not: if these are frozen, the sizes "
+        "will not match on loading."
     )
     return [Loss(LossName.UNKNOWN_LAYOUT, what, "Name the frozen ones with 'edit --freeze'.")]
 

@@ -40,21 +40,23 @@ def _regrouped_states(source: Checkpoint, target: Checkpoint | None) -> Iterator
         yield [source.ranks[stage, 0][0] for stage in range(old.pp)]
 
 
-def losses(source: Checkpoint, target: Checkpoint | None) -> list[Loss]:
-    """What differs between ranks that the target does not keep: client state, and files named after a rank.
-
-    Without a `target`, the result is to be loaded at any topology.
-    """
+def client_state_losses(source: Checkpoint, target: Checkpoint | None) -> list[Loss]:
+    """Without a `target`, the result is to be loaded at any topology."""
     if not source.ranks:
         return []
-    found = []
     keys = dict.fromkeys(key for states in _regrouped_states(source, target) for key in _differing_keys(states))
-    if keys:
-        what = (
-            f"The client state {some(map(repr, keys))} differs between ranks, and cannot be cut anew: ranks that go "
-            "lose theirs, and new ranks get a copy of another's."
-        )
-        found.append(Loss(LossName.RANK_STATE, what, "Keep the degrees and the ZeRO stage."))
+    if not keys:
+        return []
+    what = (
+        f"The client state {some(map(repr, keys))} differs between ranks, and cannot be cut anew: ranks that go "
+        "lose theirs, and new ranks get a copy of another's."
+    )
+    return [Loss(LossName.RANK_STATE, what, "Keep the degrees and the ZeRO stage.")]
+
+
+def losses(source: Checkpoint, target: Checkpoint | None) -> list[Loss]:
+    """What differs between ranks that the target does not keep: client state, and files named after a rank."""
+    found = client_state_losses(source, target)
     if (target is None or source.topology != target.topology) and source.format != "state_dict":
         paths = [*side_files.in_tag_folder(source.location), *side_files.in_save_directory(source.location)]
         if per_rank := [path.name for path in paths if re.search(_RANK_IN_NAME, path.name)]:

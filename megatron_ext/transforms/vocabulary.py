@@ -86,7 +86,8 @@ def pinning(checkpoint: Checkpoint, size: int, tp: int) -> dict[str, int]:
     return {PAD_TO: size, DIVISOR: args[DIVISOR] if size % args[DIVISOR] == 0 else 1}
 
 
-def _mean_row(tensor: Tensor, rows: int) -> Array:
+def mean_row(tensor: Tensor, rows: int) -> Array:
+    """The mean of the first `rows` rows, in float64."""
     total = np.zeros(tensor.shape[1:], np.float64)
     with Reader() as reader:
         for box in measure.windows(Box.whole(tensor.shape).along(0, 0, rows)):
@@ -104,7 +105,7 @@ def with_size(checkpoint: Checkpoint, size: int, mean: bool = False) -> Checkpoi
         if isinstance(place := parameter.placement, Sliced) and is_vocabulary(parameter):
             shape, rest = (size, *place.shape[1:]), {}
             if mean and size > place.shape[0]:
-                row = _mean_row(parameter.value(parameter.best)[WHOLE], true_size(checkpoint) or place.shape[0])
+                row = mean_row(parameter.value(parameter.best)[WHOLE], true_size(checkpoint) or place.shape[0])
                 rows = InMemory(np.broadcast_to(row.astype(parameter.dtype()), shape))
                 rest = {state: cast(rows, parameter.dtype(state)) for state in {WEIGHT, parameter.best}}
             values = {s: {WHOLE: with_rows(parameter.value(s)[WHOLE], size, rest.get(s))} for s in parameter.copies}
