@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from megatron_ext.commands import export_hf, hub, reading, writing
+from megatron_ext.commands import export_hf, hf_files, hub, reading, writing
 from megatron_ext.commands.options import PathLike, WriteOptions, check
 from megatron_ext.commands.writing import Result
 from megatron_ext.containers.files import read_json
@@ -109,8 +109,9 @@ def export(
     tensor_parallel.check(checkpoint, 1, "export")
     checkpoint = reading.merged(checkpoint, options, moments=False)
     used: list[Path] = []
-    if base_path := (None if base is None else hub.locate(base)):
-        tensors, used = state_dict.read(base_path, options.get("check_crc", True))
+    if base_path := (None if base is None else state_dict.whole_model(hub.locate(base))):
+        with well_formed(base_path):
+            tensors, used = state_dict.read(base_path, options.get("check_crc", True))
         checkpoint = base_model.completed(checkpoint, tensors)
     if exclude_frozen:
         kept = {name: p for name, p in checkpoint.parameters.items() if p.kind != Kind.FROZEN}
@@ -125,18 +126,19 @@ def export(
         if format == "hf":
             config_path = export_hf.find_config(checkpoint, config, base_path)
             template = read_json(config_path) if config_path else None
-            files = export_hf.tokenizer_files(tokenizer, config_path)
+            files = hf_files.gather(tokenizer, config_path, export_hf.trainer_folder(checkpoint))
             if checkpoint.model:
                 checkpoint = export_hf.without_padding(checkpoint, files)
                 entries, settings, more = export_hf.from_megatron(
                     checkpoint, _entries(checkpoint, kind), template, bool(config), files
                 )
-                notes += more
             else:
-                entries, settings = export_hf.from_transformers(_entries(checkpoint, kind), template)
-            if config_path and (generation := config_path.with_name("generation_config.json")).is_file():
-                files[generation.name] = generation
-            export_hf.write_side_files(plan, settings, kind, files)
+                entries, settings, more = export_hf.from_transformers(
+                    checkpoint, _entries(checkpoint, kind), template, changes, allow_missing
+                )
+            notes += more
+            ids = hf_files.special_ids(files) if checkpoint.model or tokenizer else {}
+            export_hf.write_side_files(plan, settings, kind, files, ids)
             used += [*files.values(), *filter(None, [config_path])]
         else:
             best = {name: replace(p, copies={p.best: p.copies[p.best]}) for name, p in checkpoint.parameters.items()}

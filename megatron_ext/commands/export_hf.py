@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import json
+import re
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from megatron_ext import measure
-from megatron_ext.commands import hub
+from megatron_ext.commands import hf_files, hub
+from megatron_ext.commands.hf_files import TOKEN_IDS, Files
 from megatron_ext.commands.options import PathLike
-from megatron_ext.containers.files import read_json
 from megatron_ext.containers.reader import Reader
 from megatron_ext.dtypes import DType
 from megatron_ext.errors import CheckpointError, some
 from megatron_ext.families import hf_config, trainer_settings
 from megatron_ext.families.architecture import Architecture
 from megatron_ext.families.huggingface import FAMILIES, Family
-from megatron_ext.formats import huggingface
-from megatron_ext.formats.checkpoint import Checkpoint
+from megatron_ext.formats import hf_names, huggingface, side_files
+from megatron_ext.formats.checkpoint import Checkpoint, Kind
 from megatron_ext.formats.state_dict import Entry
 from megatron_ext.geometry import Box
 from megatron_ext.planner.plan import Plan
@@ -26,7 +27,7 @@ from megatron_ext.tensors import Tensor, Value, Zeros, shard
 from megatron_ext.transforms import vocabulary
 
 CONFIG = "config.json"
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_HEAD = "lm_head.weight"
 
 
 def find_config(checkpoint: Checkpoint, given: PathLike | None, base: Path | None) -> Path | None:
@@ -34,47 +35,21 @@ def find_config(checkpoint: Checkpoint, given: PathLike | None, base: Path | Non
     if given is not None:
         path = hub.locate(given, weights=False)
         return path / CONFIG if path.is_dir() else path
+    if base and base.name.endswith(".json"):  # the index of a sharded model
+        base = base.parent
     folders = (checkpoint.location.folder, checkpoint.location.save, base)
     return next((folder / CONFIG for folder in folders if folder and (folder / CONFIG).is_file()), None)
 
 
-def tokenizer_files(tokenizer: PathLike | None, config: Path | None) -> dict[str, Path]:
-    """By the names that they get. Without `tokenizer`, those that lie beside the config."""
-    path = (
-        config.parent if config and tokenizer is None else None if tokenizer is None else hub.locate(tokenizer, False)
-    )
-    if path is not None and path.is_file():
-        return {"tokenizer.json" if path.suffix == ".json" else "tokenizer.model": path}
-    found = {name: path / name for name in hub.TOKENIZER_FILES if path and (path / name).is_file()}
-    if tokenizer is not None and not found:
-        raise CheckpointError(f"{tokenizer} holds no tokenizer files, such as tokenizer.json. Give a folder that does.")
-    return found
+def trainer_folder(checkpoint: Checkpoint) -> Path | None:
+    """Where Hugging Face's Trainer saved the run's tokenizer and processor, if it wrote this checkpoint."""
+    location = checkpoint.location
+    return location.save if side_files.wrapper(location) == "Hugging Face Trainer" else None
 
 
-def _tokens(files: dict[str, Path]) -> dict[str, int]:
-    tokens: dict[str, int] = {}
-    if "tokenizer.json" in files:
-        saved = read_json(files["tokenizer.json"])
-        known = saved.get("model", {}).get("vocab", {})
-        tokens = dict(known) if isinstance(known, dict) else {entry[0]: number for number, entry in enumerate(known)}
-        tokens |= {added["content"]: added["id"] for added in saved.get("added_tokens", ())}
-    elif "vocab.json" in files:
-        tokens = read_json(files["vocab.json"])
-    return tokens | (read_json(files["added_tokens.json"]) if tokens and "added_tokens.json" in files else {})
-
-
-def _token_ids(files: dict[str, Path], tokens: dict[str, int]) -> dict[str, int]:
-    special: dict[str, Any] = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        special |= {key: value for key, value in read_json(files[name]).items() if value} if name in files else {}
-    named = {key: special.get(key.removesuffix("_id")) for key in _TOKEN_IDS}
-    texts = {key: token.get("content") if isinstance(token, dict) else token for key, token in named.items()}
-    return {key: tokens[text] for key, text in texts.items() if text in tokens}
-
-
-def without_padding(checkpoint: Checkpoint, files: dict[str, Path]) -> Checkpoint:
+def without_padding(checkpoint: Checkpoint, files: Files) -> Checkpoint:
     padded, true = vocabulary.padded_size(checkpoint), vocabulary.true_size(checkpoint)
-    needed = max(_tokens(files).values(), default=-1) + 1
+    needed = max(hf_files.tokens(files).values(), default=-1) + 1
     if padded is None:
         return checkpoint
     if needed > (true or padded):
@@ -116,7 +91,7 @@ def from_megatron(
     named: dict[str, Entry],
     template: dict[str, Any] | None,
     asked: bool,
-    files: dict[str, Path],
+    files: Files,
 ) -> tuple[dict[str, Entry], dict[str, Any], list[str]]:
     """The entries under transformers' names, the config, and notes. `asked`: the user chose the template."""
     model, notes = checkpoint.model, []
@@ -144,47 +119,104 @@ def from_megatron(
             raise CheckpointError(f"--config describes another model: the checkpoint has {some(changed)}.")
         if changed:
             notes.append(f"The model no longer fits its imported config ({some(changed)}), so a new one is written.")
-            template, family = {key: template[key] for key in _TOKEN_IDS if key in template}, None
+            template, family = {key: template[key] for key in TOKEN_IDS if key in template}, None
         else:
             architecture = before
     family = family or hf_config.family_for(architecture)
     derived = hf_config.from_architecture(architecture, family)
-    config = {**dict.fromkeys(_TOKEN_IDS), **(template or {}), **_token_ids(files, _tokens(files))}
-    if all(config[key] is None for key in _TOKEN_IDS):
+    config = {**dict.fromkeys(TOKEN_IDS), **(template or {})}
+    if all(config[key] is None for key in TOKEN_IDS) and not hf_files.special_ids(files):
         notes.append("The checkpoint does not know its special tokens' ids. --tokenizer or --config adds them.")
     sizes = (family.keys[field][0] for field in ("vocabulary", "max_positions") if field in family.keys)
     config |= {key: derived[key] for key in ("architectures", *sizes)} if "model_type" in config else derived
+    if (hf_config.sliding_window(config, family) or architecture.max_positions) < architecture.max_positions:
+        config["sliding_window"] = None  # the trainer attended to its whole context
     return huggingface.entries(values, architecture, family), config, notes
 
 
+def _refuse_wrapper_prefix(
+    names: list[str], config: dict[str, Any], checkpoint: Checkpoint, changes: Mapping[str, str]
+) -> None:
+    """transformers would fill every weight whose name it does not find with random values."""
+    if trainer_folder(checkpoint) and find_config(checkpoint, None, None) and not changes:
+        return  # Trainer saves a config only for a model of transformers' own
+    prefix = hf_names.proven_prefix(config, names)
+    if prefix is None:
+        still_wrapped = side_files.wrapper(checkpoint.location) == "Lightning" and not changes
+        prefix = hf_names.likely_prefix(names, still_wrapped)
+    if not prefix or any(new.startswith(prefix) for new in changes.values()):
+        return
+    whole = next((old for old, new in changes.items() if not new), "") + prefix
+    raise CheckpointError(
+        f"The names begin with '{prefix}', as under a wrapper, so transformers would find none of its weights. "
+        f"Pass --strip-prefix {whole} or, if the model's own names begin so, --rename {whole}={prefix}"
+    )
+
+
+def _check_tensors(named: dict[str, Entry], config: dict[str, Any], lacking: list[str]) -> None:
+    """Refuses tensors that do not fit the config, as far as we know the model."""
+    tensors: dict[str, Tensor] = {name: shard(entry.value, entry.placement) for name, entry in named.items()}
+    family = FAMILIES.get(str(config.get("model_type")))
+    if family and config.get("architectures") in (None, [family.architecture]) and not config.get("auto_map"):
+        architecture = hf_config.to_architecture(config, family, strict=False)
+        dtype = next(iter(tensors.values())).dtype
+        for slot in huggingface.slots(architecture, family):
+            if slot.name in lacking:
+                tensors[slot.name] = Zeros(slot.placement.shape, dtype)
+        try:
+            huggingface.read(tensors, architecture, family)
+        except CheckpointError as error:
+            raise CheckpointError(f"{error} If a wrapper added a prefix, use --strip-prefix.") from error
+    head, tokens = tensors.get(_HEAD), config.get("vocab_size")
+    if head and hf_names.is_causal(config) and tokens not in (None, head.shape[0]) and not config.get("auto_map"):
+        raise CheckpointError(
+            f"{_HEAD} has {head.shape[0]} rows, and the config a vocab_size of {tokens}. "
+            "Give the trained model's config with --config."
+        )
+
+
 def from_transformers(
-    named: dict[str, Entry], config: dict[str, Any] | None
-) -> tuple[dict[str, Entry], dict[str, Any]]:
-    """A model that was trained under transformers' own names."""
+    checkpoint: Checkpoint,
+    named: dict[str, Entry],
+    config: dict[str, Any] | None,
+    changes: Mapping[str, str],
+    allow_missing: bool,
+) -> tuple[dict[str, Entry], dict[str, Any], list[str]]:
+    """The entries, the config and notes for a model that was trained under transformers' own names.
+
+    `changes` are the prefixes that the user has replaced.
+    """
     if config is None:
         raise CheckpointError(
             "This is no Megatron or GPT-NeoX model, and there is no config.json with it. "
             "Give its config with --config, or use --format safetensors."
         )
-    if adapters := [name for name in named if ".lora_" in name]:
+    if adapters := [name for name in named if re.search(r"\.(lora_|base_layer\.|modules_to_save\.)", name)]:
         raise CheckpointError(f"transformers has no place for {some(adapters, 2)}. Use --format safetensors and PEFT.")
-    family = FAMILIES.get(str(config.get("model_type")))
-    if family and config.get("architectures") in (None, [family.architecture]):
-        architecture = hf_config.to_architecture(config, family, strict=False)
-        tensors: dict[str, Tensor] = {name: shard(entry.value, entry.placement) for name, entry in named.items()}
-        try:
-            huggingface.read(tensors, architecture, family)
-        except CheckpointError as error:
-            raise CheckpointError(f"{error} If a wrapper added a prefix, use --strip-prefix.") from error
-    head = named.get("lm_head.weight")
-    if head and config.get("tie_word_embeddings") and list(named.values()).count(head) > 1:
-        named = {name: entry for name, entry in named.items() if name != "lm_head.weight"}
-    return named, dict(config)
+    named = {name.replace("_orig_mod.", ""): entry for name, entry in named.items()}  # torch.compile's wrapper
+    _refuse_wrapper_prefix(list(named), config, checkpoint, changes)
+    notes = []
+    if lacking := hf_names.lacking_weights(config, named):
+        if not allow_missing:
+            raise CheckpointError(
+                f"The config calls for {some(lacking, 12)}, which the checkpoint lacks. If they were frozen and never "
+                "saved, give the model that training started from with --base, or pass --allow-missing."
+            )
+        notes.append(f"The result lacks weights that its config calls for: {some(lacking, 12)}.")
+    _check_tensors(named, config, lacking)
+    if _HEAD in named and hf_config.is_tied(config):
+        trained = _HEAD in checkpoint.parameters and checkpoint.parameters[_HEAD].kind == Kind.TRAINABLE
+        if list(named.values()).count(named[_HEAD]) > 1:
+            named = {name: entry for name, entry in named.items() if name != _HEAD}
+        elif trained and hf_names.is_causal(config) and not lacking:
+            config = {**config, "tie_word_embeddings": False}
+            notes.append("The head was trained apart from the embedding, so the config no longer ties them.")
+    return named, config, notes
 
 
-def write_side_files(plan: Plan, config: dict[str, Any], dtype: DType, files: dict[str, Path]) -> None:
+def write_side_files(plan: Plan, config: dict[str, Any], dtype: DType, files: Files, ids: dict[str, int]) -> None:
+    """`ids` are those of the tokenizer's special tokens, with which the configs must agree."""
     config = {**config, "torch_dtype": dtype.name, "dtype": dtype.name}  # transformers 4 and 5
-    plan.write(CONFIG, json.dumps(config, indent=2, sort_keys=True) + "\n")
+    hf_files.write_json(plan, CONFIG, hf_files.with_ids(config, ids))
     plan.markers.append(CONFIG)
-    for name, path in files.items():
-        plan.copy_file(name, path)
+    hf_files.write(plan, files, ids)

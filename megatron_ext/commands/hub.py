@@ -8,10 +8,14 @@ from pathlib import Path
 from megatron_ext.commands.options import PathLike
 from megatron_ext.errors import CheckpointError
 
+# Patterns for what save_pretrained writes.
 TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("*.model", "*.spm", "*.tiktoken", "*.tokenizer", "*.codes", "tekken.json", "*vocab*.json", "vocab*.txt"),
+    *("merges.txt", "dict.txt", "normalizer.json", "emoji.json", "byte_maps.json", "word_*.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
+PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
 
 
 def locate(model: PathLike, weights: bool = True) -> Path:
@@ -29,7 +33,7 @@ def locate(model: PathLike, weights: bool = True) -> Path:
     wanted = ["config.json", "generation_config.json"]
     try:
         if not weights:
-            return Path(snapshot_download(str(model), allow_patterns=[*wanted, *TOKENIZER_FILES]))
+            return Path(snapshot_download(str(model), allow_patterns=[*wanted, *TOKENIZER_FILES, *PROCESSOR_FILES]))
         folder = Path(snapshot_download(str(model), allow_patterns=[*wanted, "model*.safetensors", "model.*.json"]))
         if not any(folder.glob("model*.safetensors")):
             snapshot_download(str(model), allow_patterns=["pytorch_model*.bin", "pytorch_model.*.json"])

@@ -51,7 +51,7 @@ def _with_all_biases(architecture: Architecture, values: dict[str, Value]) -> tu
     return full, {**zeros, **values}
 
 
-def _is_blocked(architecture: Architecture, trainer: str, layout: str | None) -> bool:
+def _is_blocked(architecture: Architecture, trainer: str, layout: str | None, stage: int | None) -> bool:
     """By default as the fork's latest commit wants it, unless that cannot run the model: it has lost rotary too."""
     if layout not in (None, *QKV_LAYOUTS):
         raise CheckpointError(f"--qkv-layout takes {choices(QKV_LAYOUTS)}, not {layout}.")
@@ -60,7 +60,23 @@ def _is_blocked(architecture: Architecture, trainer: str, layout: str | None) ->
         raise CheckpointError(
             "Only the deepspeedai fork has the blocked QKV layout, and not for grouped-query attention."
         )
+    if layout == "blocked" and architecture.positions == "rotary" and (stage or 0) < 2:
+        raise CheckpointError(
+            "The commits of the fork that have the blocked QKV layout cannot run rotary positions in a pipeline. "
+            "Leave --qkv-layout out."
+        )
     return layout == "blocked" if layout else possible and architecture.positions != "rotary"
+
+
+def _as_yaml(settings: dict[str, Any], separator: str = " ") -> str:
+    """Flat settings as JSON that PyYAML reads alike. It takes 1e-05 for a string, and 1.0e-05 for a number."""
+    items = []
+    for key, value in settings.items():
+        text = json.dumps(value)
+        if isinstance(value, float) and "." not in text:
+            text = text.replace("e", ".0e")
+        items.append(f"{json.dumps(key)}: {text}")
+    return "{" + f",{separator}".join(items) + "}"
 
 
 def _neox_settings(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -93,6 +109,7 @@ def import_model(
         architecture, chosen = hf_config.to_architecture(config, family), trainer or family.trainer
         tensors, files = state_dict.read(folder, options.get("check_crc", True))
         values = huggingface.read(tensors, architecture, family)
+        dropout = hf_config.dropout(config, family)
     if add_zero_biases:
         architecture, values = _with_all_biases(architecture, values)
     if beyond := trainer_settings.beyond(architecture, chosen):
@@ -105,7 +122,7 @@ def import_model(
     kind = dtype_named(dtype) if dtype else TRAINING_DTYPES.get(own.name, FLOAT32)
     writer = Release.requested(options.get("for_deepspeed") or _usual_release(chosen, kind))
     asked = options.get("zero_stage")
-    blocked = _is_blocked(architecture, chosen, options.get("qkv_layout"))
+    blocked = _is_blocked(architecture, chosen, options.get("qkv_layout"), asked)
     checkpoint = fresh.checkpoint(
         values, architecture, chosen, dtype=kind, stage=int(asked != 0), blocked=blocked, writer=writer, origin=folder
     )
@@ -118,15 +135,18 @@ def import_model(
         for extra in extras:
             plan.copy_file(f"{tag}/{extra.name}", extra)
         if chosen == NEOX:
-            plan.write(f"{tag}/configs/model.yml", json.dumps(_neox_settings(result), indent=2) + "\n")
+            plan.write(f"{tag}/configs/model.yml", _as_yaml(_neox_settings(result) | dropout, "\n ") + "\n")
 
     reshaping = cast(ReshapeOptions, {**options, "zero_stage": asked or None, "new_rows": "mean"})
     request = ("import", chosen, kind.name, asked, add_zero_biases)
     result = write_native(replace(checkpoint, files=(*files, *extras)), path, request, reshaping, complete=complete)
     if chosen == NEOX:
-        settings = {**_neox_settings(written[0]), "finetune": True, "load": str(path)}
-        return replace(result, launch=(*result.launch[:2], f"GPT-NeoX 2.0 config: {json.dumps(settings)}"))
+        settings = {**_neox_settings(written[0]), **dropout, "finetune": True, "load": str(path)}
+        return replace(result, launch=(*result.launch[:2], f"GPT-NeoX 2.0 config: {_as_yaml(settings)}"))
     precision = {"float16": ["--fp16"], "bfloat16": ["--bf16"]}.get(kind.name, [])
-    flags = [*map(str, trainer_settings.arguments(architecture, chosen)[1]), *precision, "--deepspeed", *_START[chosen]]
+    flags = [str(flag) for flag in trainer_settings.arguments(architecture, chosen)[1]]
+    for key, rate in dropout.items():  # both forks would otherwise take 0.1
+        flags += [f"--{key.replace('_', '-')}", str(rate)]
+    flags += [*precision, "--deepspeed", *_START[chosen]]
     later = f"{' '.join(_START[chosen])}: for the first launch only. Your optimizer settings then apply."
     return replace(result, flags=(*flags, *launch.flags(written[0], path)), launch=(*result.launch, later))

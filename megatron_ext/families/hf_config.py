@@ -21,14 +21,34 @@ def family_of(config: Mapping[str, Any]) -> Family:
     return FAMILIES[kind]
 
 
+def is_tied(config: Mapping[str, Any]) -> bool:
+    """Whether the config is known to tie the head to the embedding."""
+    family = FAMILIES.get(str(config.get("model_type")))
+    return bool(config.get("tie_word_embeddings", family and family.keys["tied"][1]))
+
+
+def sliding_window(config: Mapping[str, Any], family: Family) -> int | None:
+    """How many tokens back the attention looks, if the config limits that."""
+    if not config.get("use_sliding_window", family.model_type != "qwen2"):
+        return None
+    window: int | None = config.get("sliding_window", 4096 if family.model_type == "mistral" else None)
+    return window
+
+
+def dropout(config: Mapping[str, Any], family: Family) -> dict[str, float]:
+    """The model's dropout, by the trainers' names for it."""
+    rates = {"attention_dropout": 0.0, "hidden_dropout": 0.0}
+    return rates | {name: float(config.get(key, default) or 0) for name, (key, default) in family.dropout.items()}
+
+
 def _refuse_extras(config: Mapping[str, Any], family: Family, max_positions: int) -> None:
     found = [f"{key} = {config[key]}" for key, value in family.neutral.items() if config.get(key, value) != value]
     for key in ("rope_scaling", "rope_parameters"):
         rope = config.get(key) or {}
         if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
             found.append(f"the rotary scaling '{kind}' ({key})")
-    window = config.get("sliding_window", 4096 if family.model_type == "mistral" else None)
-    if window and window < max_positions and config.get("use_sliding_window", family.model_type != "qwen2"):
+    window = sliding_window(config, family)
+    if window and window < max_positions:
         found.append(f"a sliding window of {window} tokens (sliding_window)")
     if config.get("quantization_config"):
         found.append("quantised weights (quantization_config)")
@@ -50,6 +70,8 @@ def to_architecture(config: Mapping[str, Any], family: Family, strict: bool = Tr
         nested |= config.get("rope_scaling") or config.get("rope_parameters") or {}
         values |= {name: nested[key] for key, name in _ROTARY.items() if nested.get(key)}
     values["activation"] = ACTIVATIONS.get(values["activation"], values["activation"])
+    if not strict:  # whether the MLP is gated follows from the family, whatever its activation
+        values["activation"] = family.limits["activation"][0]
     values["kv_heads"] = values.get("kv_heads") or values["heads"]
     values["head_dim"] = values.get("head_dim") or values["hidden"] // values["heads"]
     values["ffn"] = values.get("ffn") or 4 * values["hidden"]

@@ -33,6 +33,8 @@ class Family:
     older_keys: Mapping[str, str] = field(default_factory=dict)
     derived: str = "(?!)"  # buffers that follow from the config
     heads: tuple[str, ...] = ("lm_head",)
+    # The trainers' two dropout settings: config key, and transformers' default. One that is not listed is zero.
+    dropout: Mapping[str, tuple[str, float]] = field(default_factory=dict)
 
 
 ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "silu": "swiglu"}
@@ -46,6 +48,7 @@ _GPT: Limits = {
     "embedding_norm": (False,),
     "activation": ("gelu_tanh", "gelu", "relu"),
 }
+_DROPOUT = {key: (key, 0.0) for key in ("attention_dropout", "hidden_dropout")}
 _SEQUENTIAL: Limits = {"parallel_residual": (False,), "residual_after_norm": (False,)}
 
 
@@ -95,6 +98,7 @@ GPT2 = Family(
         "max_position_embeddings": "n_positions",
     },
     derived=r".*\.attn\.(masked_)?bias",
+    dropout={"attention_dropout": ("attn_pdrop", 0.1), "hidden_dropout": ("resid_pdrop", 0.1)},
 )
 
 BLOOM = Family(
@@ -126,6 +130,7 @@ BLOOM = Family(
     },
     trainer="bigscience",
     older_keys={"n_embed": "hidden_size", "num_attention_heads": "n_head", "num_hidden_layers": "n_layer"},
+    dropout=_DROPOUT,
 )
 
 LLAMA = Family(
@@ -171,6 +176,7 @@ LLAMA = Family(
     trainer="deepspeedai",
     neutral={"rope_interleaved": False},
     derived=r".*\.rotary_emb\.inv_freq",
+    dropout={"attention_dropout": _DROPOUT["attention_dropout"]},
 )
 _UNBIASED = {name: key for name, key in LLAMA.keys.items() if not name.endswith("_bias")}
 MISTRAL = replace(
@@ -217,6 +223,7 @@ GPT_NEOX = Family(
     trainer="neox",
     derived=r".*\.(attention\.(masked_)?bias|rotary_emb\.inv_freq)",
     heads=("embed_out", "lm_head"),
+    dropout=_DROPOUT,
 )
 
 # Export takes the first that can express the model.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from megatron_ext.errors import CheckpointError, choices
 from megatron_ext.families import rules
 from megatron_ext.families.naming import Naming
 from megatron_ext.families.rules import COLUMN, REPLICATED, ROW, SUMMED, VOCABULARY, MisfitError, Rule
@@ -18,9 +19,14 @@ TRAINERS = {
     DEEPSPEEDAI: "deepspeedai/Megatron-DeepSpeed",
     NEOX: "EleutherAI/gpt-neox",
 }
-QKV_LAYOUTS = ("grouped", "blocked")
+QKV_LAYOUTS = ("grouped", "blocked")  # those that can be converted into each other
+INTERLEAVED = "interleaved"  # GPT-NeoX's first layout for grouped-query attention
+_NEOX_GQA_HINT = (
+    f"--arg qkv_layout=blocked for GPT-NeoX from commit 96c242eb (November 2024), or {INTERLEAVED} for an earlier one"
+)
 FPDT = "ds_sequence_parallel_fpdt"  # came with the blocked layout, in commit 676a482c of the deepspeedai fork
 WORD_EMBEDDINGS = "embedding.word_embeddings.weight"
+LOCAL_POSITIONS = "embedding.position_embeddings.local_embeddings.weight"  # the deepspeedai fork's --sequence-parallel
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class Model:
     @property
     def qkv_layout(self) -> str | None:
         """None where the files do not tell."""
-        if self.args.get("qkv_layout") in QKV_LAYOUTS:
+        if self.args.get("qkv_layout") in (*QKV_LAYOUTS, INTERLEAVED):
             return str(self.args["qkv_layout"])
         if self.trainer == DEEPSPEEDAI:
             recorded = "checkpoint_version" in self.args
@@ -92,13 +98,30 @@ class _Context:
         return (self.shapes[self.name] or (0,))[0]
 
 
+def _check_given_layout(model: Model) -> None:
+    """Refuses a layout that the user gave, if the trainer has never had it for such a model."""
+    given = model.args.get("qkv_layout")
+    if given is None:
+        return
+    if model.trainer == NEOX and model.heads != model.kv_heads:
+        possible, remedy = ["blocked", INTERLEAVED], f"Give {_NEOX_GQA_HINT}."
+    elif model.trainer == DEEPSPEEDAI:
+        possible, remedy = list(QKV_LAYOUTS), f"Choose {choices(QKV_LAYOUTS)}."
+    else:
+        possible, remedy = ["grouped"], "Leave --arg qkv_layout out or, if heads share keys, give --arg num_kv_heads=N."
+    if given not in possible:
+        raise CheckpointError(f"{TRAINERS[model.trainer]} has no QKV layout '{given}' for this model. {remedy}")
+
+
 def _qkv(context: _Context) -> Rule:
     model = context.model
     heads, kv_heads, layout = model.heads, model.kv_heads, model.qkv_layout
     if isinstance(version := model.args.get("checkpoint_version"), (int, float)) and version < 2:
         raise MisfitError(f"checkpoint_version {version} has an older QKV order")
+    _check_given_layout(model)
     if layout is None:
-        raise MisfitError("the QKV layout is not recorded: give --arg qkv_layout=grouped or blocked")
+        hint = _NEOX_GQA_HINT if model.trainer == NEOX else "--arg qkv_layout=grouped or blocked"
+        raise MisfitError(f"the QKV layout is not recorded: give {hint}")
     if heads is None or kv_heads is None:
         if layout == "blocked":
             raise MisfitError("the number of heads is not recorded: give --arg num_attention_heads=N")
@@ -152,6 +175,7 @@ _MLP = _LAYER + r"mlp\.(mlp\.|experts\.\d+\.|deepspeed_moe\.experts\.deepspeed_e
 _MEGATRON_TABLE: _Table = [
     (r"embedding\.word_embeddings\.weight", VOCABULARY),
     (r"embedding\.word_embeddings\.norm" + _ANY, REPLICATED),
+    (re.escape(LOCAL_POSITIONS), COLUMN),
     (r"embedding\.(position|tokentype)_embeddings\.weight", REPLICATED),
     (_LAYER + "input_layernorm" + _ANY, REPLICATED),
     (_LAYER + r"self_attention\.query_key_value" + _ANY, _qkv),

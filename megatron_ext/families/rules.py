@@ -71,7 +71,11 @@ VOCABULARY = Rule("sliced", role="vocabulary")
 
 
 def qkv(heads: int, kv_heads: int, layout: str) -> Rule:
-    """'grouped' rows are [kv group][q heads, k, v]. In the 'blocked' layout each shard is [all q, all k, all v]."""
+    """'grouped' rows are [kv group][q heads, k, v]. In the 'blocked' layout each shard is [all q, all k, all v].
+
+    In the 'interleaved' layout each query head is followed by an equal slice of all k, and then of all v.
+    """
     parts = (("q", heads), ("k", kv_heads), ("v", kv_heads))
     unit_name = "attention heads" if heads == kv_heads else "key/value heads"
-    return Rule("sliced", 0, parts, kv_heads if layout == "grouped" else None, kv_heads, unit_name, "qkv")
+    groups = {"grouped": kv_heads, "interleaved": heads, "blocked": None}[layout]
+    return Rule("sliced", 0, parts, groups, kv_heads, unit_name, "qkv")

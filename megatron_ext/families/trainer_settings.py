@@ -52,15 +52,18 @@ _UNEXPRESSED = (
     "use_qk_layernorm",
     "prefix_lm",
 )
+# BigScience's fork does not save that a model attends both ways over its prefix. These settings are for such models.
+_PREFIX_LM_TRACES = ("loss_on_targets_only", "reweight_loss_based_on_position_frequency")
 
 
 def neutral_name(model: Model, name: str) -> str | None:
-    """The canonical name as Megatron spells it. GPT-NeoX has its own word for two things."""
+    """The canonical name as Megatron spells it. Trainers and their settings have other words for some things."""
     canonical = model.naming.canonical(name)
     for theirs, ours in (
         (".attention.", ".self_attention."),
         (".linear1.", ".dense_h_to_4h."),
         (".linear2.", ".dense_4h_to_h."),
+        (".position_embeddings.local_embeddings.", ".position_embeddings."),
     ):
         canonical = canonical and canonical.replace(theirs, ours)
     return canonical
@@ -109,12 +112,14 @@ def _neox(args: Mapping[str, Any]) -> dict[str, Any]:
     }
     if sparse := sorted(kinds - {"global", "flash"}):
         raise CheckpointError(f"No transformers family has the attention '{some(sparse)}' (attention_config).")
+    norm = args.get("norm", "layernorm")
+    epsilon = args.get("rms_norm_epsilon", 1e-8) if norm == "rmsnorm" else args.get("layernorm_epsilon", 1e-5)
     return {
         "positions": _needed(args, "pos_emb"),
         "rotary_base": args.get("rotary_emb_base", 10000),
         "rotary_fraction": _needed(args, "rotary_pct") if args["pos_emb"] == "rotary" else 1.0,
-        "norm": args.get("norm", "layernorm"),
-        "epsilon": float(args.get("layernorm_epsilon", 1e-5)),  # YAML reads 1e-5 as a string
+        "norm": norm,
+        "epsilon": float(epsilon),  # YAML reads 1e-5 as a string
         "activation": "gelu_tanh" if activation == "gelu" and _needed(args, "bias_gelu_fusion") else activation,
         "parallel_residual": bool(parallel),
     }
@@ -125,6 +130,11 @@ def to_architecture(model: Model, shapes: Mapping[str, Mapping[str, Shape]]) -> 
     args, block = model.args, "layers.0."
     if found := [f"{key} = {args[key]}" for key in _UNEXPRESSED if args.get(key)]:
         raise CheckpointError(f"No transformers family can express {some(found)}. It is not approximated.")
+    if traces := [key for key in _PREFIX_LM_TRACES if args.get(key)]:
+        raise CheckpointError(
+            f"The run had {some(traces)}, the mark of a prefix LM, whose attention no transformers family can express. "
+            f"If its attention was causal all the same, say so with {' '.join(f'--arg {key}=false' for key in traces)}."
+        )
     heads = _needed(args, "num_attention_heads")
     wanted = ("embedding.word_embeddings", f"{block}self_attention.dense", f"{block}mlp.dense_4h_to_h")
     if absent := [name for name in wanted if f"{name}.weight" not in shapes]:

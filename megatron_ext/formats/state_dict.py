@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from megatron_ext.containers import safetensors, torch_read
+from megatron_ext.containers import numpy_objects, safetensors, torch_read
 from megatron_ext.containers.files import read_json
-from megatron_ext.containers.records import View
+from megatron_ext.containers.records import walk
 from megatron_ext.errors import CheckpointError, DamagedError, some
 from megatron_ext.formats.checkpoint import WEIGHT, Checkpoint, Kind, Parameter, Topology
 from megatron_ext.formats.folder import Location
-from megatron_ext.formats.modules import Modules, StateDict, views_of
+from megatron_ext.formats.modules import Modules, StateDict, _leaves, views_of
 from megatron_ext.formats.side_files import MODEL_FILES
 from megatron_ext.placement import WHOLE, Opaque, Placement
 from megatron_ext.planner.plan import Plan
 from megatron_ext.release import Release
-from megatron_ext.tensors import Stored, Tensor, Value
+from megatron_ext.tensors import InMemory, Stored, Tensor, Value
 
 _NAMES = {"safetensors": ("model", "safetensors"), "torch": ("pytorch_model", "bin")}
 _ENTRY_FILES = [f"{stem}.{suffix}{index}" for stem, suffix in _NAMES.values() for index in ("", ".index.json")]
@@ -30,14 +32,26 @@ def is_one(path: Path) -> bool:
     return path.suffix in SUFFIXES if path.is_file() else any((path / name).exists() for name in _ENTRY_FILES)
 
 
-def _load(path: Path, check_crc: bool) -> dict[str, View]:
+def _load(path: Path, check_crc: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A file's tensors, with NumPy's arrays among them, and its other entries, such as a step count."""
     if path.suffix == ".safetensors":
-        return safetensors.load(path)
+        return {name: Stored(view) for name, view in safetensors.load(path).items()}, {}
     saved = torch_read.load(path, check_crc)
-    views = views_of(saved)
-    if objects := [name for name, holds in StateDict.emptied(saved).objects.items() if holds]:
-        raise CheckpointError(f"{some(objects)} in {path} is not a plain tensor: quantised or sparse. Save it as one.")
-    return views
+    views, holds_tensors = views_of(saved), StateDict.emptied(saved).objects
+    tensors: dict[str, Tensor] = {}
+    others = {}
+    for name, value in _leaves(saved, ""):
+        if name in views:
+            tensors[name] = Stored(views[name])
+        elif (array := numpy_objects.as_array(value)) is not None:
+            tensors[name] = InMemory(array)
+        elif holds_tensors.get(name):
+            raise CheckpointError(f"{name} in {path} is not a plain tensor: quantised or sparse. Save it as one.")
+        elif any(numpy_objects.is_numpy(inner) for inner, _ in walk(value)):
+            raise CheckpointError(f"{name} in {path} is not a plain array of numbers. Save it as a tensor.")
+        else:
+            others[name] = value
+    return tensors, others
 
 
 def shard_files(path: Path) -> tuple[list[Path], dict[str, str]]:
@@ -57,29 +71,52 @@ def shard_files(path: Path) -> tuple[list[Path], dict[str, str]]:
     return [*(path.parent / name for name in dict.fromkeys(homes.values())), path], homes
 
 
+def whole_model(path: Path) -> Path:
+    """The index that lists this file, if it is one shard of a model. Any other path is the whole already."""
+    if not path.is_file() or path.suffix == ".json":
+        return path
+    for index in sorted(path.parent.glob("*.index*.json")):
+        homes = read_json(index).get("weight_map")
+        if isinstance(homes, dict) and path.name in homes.values():
+            return index
+    if (numbered := re.search(r"-\d+-of-0*(\d+)\.", path.name)) and numbered[1] != "1":
+        raise CheckpointError(
+            f"{path} is one shard of {numbered[1]}, and no index beside it lists it. "
+            "Give the model's folder, with all its shards and their index."
+        )
+    return path
+
+
 def read(path: Path, check_crc: bool = True) -> tuple[dict[str, Tensor], list[Path]]:
     """The tensors of a file or a model's folder, and the files that were read."""
+    tensors, _, files = _read_all(path, check_crc)
+    return tensors, files
+
+
+def _read_all(path: Path, check_crc: bool) -> tuple[dict[str, Tensor], dict[str, Any], list[Path]]:
     files, homes = shard_files(path)
     tensors: dict[str, Tensor] = {}
+    others: dict[str, Any] = {}
     for file in files[:-1] if homes else files:
-        views = _load(file, check_crc)
-        if twice := [name for name in views if name in tensors]:
+        own_tensors, own_others = _load(file, check_crc)
+        if twice := [name for name in own_tensors if name in tensors]:
             raise DamagedError(f"{some(twice)} is in {file} and in another shard. Download the model again.")
-        tensors |= {name: Stored(view) for name, view in views.items()}
+        tensors |= own_tensors
+        others |= own_others
     if lost := [name for name in homes if name not in tensors]:
         raise DamagedError(f"{files[-1]} lists {some(lost)}, which no shard holds. Download the model again.")
     if not tensors:
         raise CheckpointError(f"{path} holds no tensors. Give a state_dict.")
-    return tensors, files
+    return tensors, others, files
 
 
 def as_checkpoint(path: Path, check_crc: bool) -> Checkpoint:
-    tensors, files = read(path, check_crc)
+    tensors, others, files = _read_all(path, check_crc)
     parameters = {
         name: Parameter(Kind.UNTRAINED, Opaque((tensor.shape,)), {WEIGHT: [[{WHOLE: tensor}]]})
         for name, tensor in tensors.items()
     }
-    modules = Modules(StateDict.of(parameters))
+    modules = Modules(StateDict("", {**StateDict.of(parameters).tree, **others}))
     return Checkpoint(
         Location(path), "state_dict", Release.recorded(None), Topology(), parameters, modules, files=tuple(files)
     )
