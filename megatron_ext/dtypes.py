@@ -41,6 +41,23 @@ def is_float(dtype: DType) -> bool:
     return dtype in (FLOAT32, FLOAT16, BFLOAT16, np.float64)
 
 
+def can_be_nan(dtype: DType) -> bool:
+    """Whether the type has values that are not numbers. Unlike `is_float`, it covers float8 and complex types."""
+    return dtype.kind not in "biu"
+
+
+def exact_common_type(a: DType, b: DType) -> DType | None:
+    """A type that holds every value of both. None between kinds of number, such as floats and integers."""
+    if a == b:
+        return a
+    if a.kind in "iu" and b.kind in "iu":
+        wide = np.promote_types(a, b)
+        return wide if wide.kind in "iu" else None
+    if not can_be_nan(a) or not can_be_nan(b) or (a.kind == "c") != (b.kind == "c"):
+        return None
+    return max(FLOAT32, a, b, key=lambda dtype: dtype.itemsize)
+
+
 def epsilon(dtype: DType) -> float:
     return 2.0**-7 if dtype == BFLOAT16 else float(np.finfo(dtype).eps)
 

@@ -10,7 +10,7 @@ import numpy as np
 from megatron_ext import measure
 from megatron_ext.commands import reading
 from megatron_ext.commands.options import MergeOptions, PathLike, check
-from megatron_ext.containers.reader import Reader
+from megatron_ext.containers.reader import Reader, Stamp
 from megatron_ext.dtypes import Array
 from megatron_ext.formats.checkpoint import Checkpoint
 from megatron_ext.geometry import Box
@@ -31,10 +31,14 @@ def to_array(tensor: Tensor, reader: Reader) -> Array:
 
 
 class Tensors(Mapping[str, Array]):
-    """Whole numpy arrays by name, as an unsharded model has them. Nothing is cached."""
+    """Whole numpy arrays by name, as an unsharded model has them. No values are cached.
 
-    def __init__(self, checkpoint: Checkpoint, state: str | None = None) -> None:
+    The first read from a storage checks the CRC of all of it. One storage may hold many tensors.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, state: str | None = None, sound: set[Stamp] | None = None) -> None:
         self._checkpoint, self._state = checkpoint, state
+        self._sound = set() if sound is None else sound  # storages whose CRCs were found right
         names = {**{name: name for name in checkpoint.parameters}, **checkpoint.aliases}
         self._parameters = {
             name: parameter
@@ -45,7 +49,12 @@ class Tensors(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         parameter = self._parameters[name]
         with Reader(16 * measure.WINDOW) as reader:
-            return to_array(parameter.whole(self._state or parameter.best), reader)
+            array = to_array(parameter.whole(self._state or parameter.best), reader)
+            for storage, spans in reader.spans.drain():
+                if storage not in self._sound:
+                    reader.check(storage, spans)
+                    self._sound.add(storage)
+        return array
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._parameters)
@@ -68,7 +77,7 @@ class Tensors(Mapping[str, Array]):
         """The same mapping for one state, with the names that have it."""
         if state not in self.states:
             raise KeyError(f"{state}: the checkpoint has {', '.join(self.states)}")
-        return Tensors(self._checkpoint, state)
+        return Tensors(self._checkpoint, state, self._sound)
 
     @property
     def missing(self) -> list[str]:

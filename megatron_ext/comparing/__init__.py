@@ -1,0 +1,1 @@
+"""What diff compares: names, tensors, padding rows, run state and side files."""
