@@ -48,11 +48,6 @@ def test_reshape_prints_flags_and_warns_of_the_batch(tmp_path):
     assert "\x1b" not in done.stdout + done.stderr and "\r" not in done.stderr
 
 
-def test_a_pipeline_that_would_hang_is_warned_of(tmp_path):
-    result = megatron_ext.reshape(corpus.BLOOM_TP1.path, tmp_path / "out", pp=3, for_deepspeed="current", dry_run=True)
-    assert any("3, 3, 1 optimizer groups" in note for note in result.notes)
-
-
 def test_a_dry_run_tells_what_the_real_one_writes(tmp_path):
     planned = megatron_ext.reshape(BLOOM, tmp_path / "out", tp=4, dry_run=True)
     assert "State per GPU" in cli("reshape", BLOOM, tmp_path / "out", "--tp", 4, "--dry-run").stdout

@@ -12,10 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import megatron_ext
 from megatron_ext import CheckpointError
-from megatron_ext.commands import reading
-from megatron_ext.commands.reshape import write_native
 from megatron_ext.formats import hf_names
-from megatron_ext.transforms import local_positions
 from support import corpus, models, reference, synthetic
 from support.damage import changing
 from support.reference import assert_same
@@ -306,6 +303,5 @@ def test_sequence_parallel_positions_are_split_by_rows(tmp_path):
     assert_same(shards, dict(enumerate(whole.chunk(4))))
     megatron_ext.export(tag, tmp_path / "model", format="hf", dtype="bfloat16")
     assert reference.same(models.from_pretrained(tmp_path / "model").transformer.wpe.weight, whole)
-    source = local_positions.for_degree(reading.merged(reading.read(tag, {}), {}), 1)
-    write_native(source, tmp_path / "one", "reshape", {"tp": 1})
+    megatron_ext.reshape(tag, tmp_path / "one", tp=1)
     assert_same(reference.weight_shards(corpus.tag_folder(tmp_path / "one"))[f"{module}.weight"], {0: whole})

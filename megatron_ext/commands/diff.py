@@ -12,7 +12,7 @@ from megatron_ext.commands.options import PathLike, ReadOptions, check
 from megatron_ext.comparing import files, names, run
 from megatron_ext.comparing.findings import Findings
 from megatron_ext.comparing.tensors import TensorComparer
-from megatron_ext.errors import CheckpointError, some
+from megatron_ext.errors import CheckpointError, choices, some
 from megatron_ext.executor.resources import given_cpus
 from megatron_ext.executor.run import in_threads
 from megatron_ext.formats.checkpoint import Checkpoint
@@ -108,6 +108,12 @@ def _with_true_size(a: Checkpoint, b: Checkpoint, size: int | None) -> tuple[Che
     return a, b
 
 
+def _by_tag(checkpoint: Checkpoint, options: ReadOptions) -> dict[str, Checkpoint]:
+    """Every model of its save."""
+    engines = [checkpoint, *reading.other_engines(checkpoint, options)]
+    return {engine.location.folder.name: engine for engine in engines}
+
+
 def diff(
     a: PathLike,
     b: PathLike,
@@ -119,7 +125,28 @@ def diff(
 ) -> Comparison:
     """Compares bit for bit. `tag` chooses in A and `tag_b` in B."""
     check(options, ReadOptions)
-    left = reading.read(a, {**options, "vocab_size": None})
-    right = reading.read(b, {**options, "vocab_size": None, "tag": tag_b})
-    left, right = _with_true_size(left, right, options.get("vocab_size"))
-    return compare(left, right, weights_only=weights_only, check_crc=options.get("check_crc", True), progress=progress)
+    options_a: ReadOptions = {**options, "vocab_size": None}
+    options_b: ReadOptions = {**options_a, "tag": tag_b}
+    left, right = reading.read(a, options_a), reading.read(b, options_b)
+
+    def compared(one: Checkpoint, other: Checkpoint) -> Comparison:
+        one, other = _with_true_size(one, other, options.get("vocab_size"))
+        check_crc = options.get("check_crc", True)
+        return compare(one, other, weights_only=weights_only, check_crc=check_crc, progress=progress)
+
+    if not left.other_engines and not right.other_engines:
+        return compared(left, right)
+    engines_a, engines_b = _by_tag(left, options_a), _by_tag(right, options_b)
+    if not engines_a.keys() & engines_b.keys():
+        side, flag, engines = ("A", "--tag", engines_a) if left.other_engines else ("B", "--tag-b", engines_b)
+        raise CheckpointError(f"{side} holds several models. Choose one with {flag}: {choices(engines)}.")
+    differences, notes, count = [], set(), 0
+    for tag in sorted({*engines_a, *engines_b}):
+        if tag in engines_a and tag in engines_b:
+            own = compared(engines_a[tag], engines_b[tag])
+            differences += [f"{tag}: {line}" for line in own.differences]
+            notes.update(own.notes)
+            count += own.compared
+        else:
+            differences.append(f"{tag}: only in {'A' if tag in engines_a else 'B'}")
+    return Comparison(differences, sorted(notes), count, weights_only)

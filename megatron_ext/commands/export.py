@@ -13,7 +13,7 @@ from megatron_ext.commands.writing import Result
 from megatron_ext.containers.files import read_json
 from megatron_ext.dtypes import FLOAT32, TRAINING_DTYPES, DType, is_float
 from megatron_ext.errors import CheckpointError, choices, some
-from megatron_ext.formats import state_dict
+from megatron_ext.formats import hf_names, state_dict
 from megatron_ext.formats.checkpoint import Checkpoint, Kind, cast_value
 from megatron_ext.formats.modules import Modules, StateDict
 from megatron_ext.formats.source import well_formed
@@ -45,11 +45,20 @@ def _refuse_gaps(checkpoint: Checkpoint, allow_missing: bool) -> Checkpoint:
         which = some(checkpoint.missing, 12) or "the save used exclude_frozen_parameters"
         if not allow_missing:
             raise CheckpointError(
-                f"Frozen weights were never saved: {which}. "
+                f"Frozen weights were never saved, or only in part: {which}. "
                 "Give the model that training started from with --base, or pass --allow-missing."
             )
         notes.append(f"The result lacks frozen weights that were never saved: {which}.")
     return checkpoint.noting(*notes)
+
+
+def _with_gaps_from_config(checkpoint: Checkpoint, base: Path | None) -> Checkpoint:
+    """Stages 0 and 1 do not record that they left frozen weights out, but a config.json beside them may show it."""
+    path = export_hf.find_config(checkpoint, None, base)
+    if path is None or checkpoint.missing or checkpoint.excluded is not None or (checkpoint.zero_stage or 0) > 1:
+        return checkpoint
+    lacking = hf_names.lacking_weights(read_json(path), [*checkpoint.parameters, *checkpoint.aliases])
+    return replace(checkpoint, excluded=tuple(lacking)) if lacking else checkpoint
 
 
 def _entries(checkpoint: Checkpoint, dtype: DType) -> dict[str, Entry]:
@@ -119,6 +128,8 @@ def export(
     if exclude_frozen:
         kept = {name: p for name, p in checkpoint.parameters.items() if p.kind != Kind.FROZEN}
         checkpoint = replace(checkpoint, parameters=kept, placeholders={}, excluded=None)
+    elif format != "hf" and not checkpoint.model:
+        checkpoint = _with_gaps_from_config(checkpoint, base_path)
     checkpoint, plan = _refuse_gaps(checkpoint, allow_missing), Plan()
     notes = _precision_note(checkpoint, kind)
     with well_formed(checkpoint.location.folder):

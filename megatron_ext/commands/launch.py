@@ -16,7 +16,7 @@ from megatron_ext.formats.batch import Batch
 from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Form, Kind
 from megatron_ext.formats.experts import is_expert
 from megatron_ext.losses import LossName
-from megatron_ext.transforms import continuation, loadable, vocabulary
+from megatron_ext.transforms import continuation, loadable, local_positions, vocabulary
 
 
 def _is_megatron(checkpoint: Checkpoint) -> bool:
@@ -47,6 +47,8 @@ def flags(source: Checkpoint, checkpoint: Checkpoint, target: Path) -> list[str]
     ]
     if checkpoint.modules.module:
         found.append("--no-pipeline-parallel")
+    if local_positions.name_in(checkpoint):
+        found.append("--sequence-parallel")
     if checkpoint.modules.experts:
         found += [
             "--moe-expert-parallel-size",
@@ -82,6 +84,15 @@ def deepspeed_config(checkpoint: Checkpoint) -> dict[str, Any]:
         zero["sub_group_size"] = optimizer.sub_group_size
     accumulates = optimizer.form == Form.BF16 and stage == 1
     return {"zero_optimization": zero} | ({"data_types": {"grad_accum_dtype": "fp32"}} if accumulates else {})
+
+
+def fork_advice(checkpoint: Checkpoint) -> str | None:
+    """Which commits of the deepspeedai fork have this QKV layout."""
+    model = checkpoint.model
+    if not model or model.trainer != DEEPSPEEDAI or not model.qkv_layout:
+        return None
+    when = "from" if model.qkv_layout == "blocked" else "before"
+    return f"The QKV layout is {model.qkv_layout}: use the fork as it is {when} commit 676a482c (December 2024)."
 
 
 def _batch_advice(batch: Batch, wrapper: str | None) -> str:
@@ -138,11 +149,8 @@ def advice(source: Checkpoint, checkpoint: Checkpoint, target: Path) -> list[str
         if head := checkpoint.parameters.get(model.naming.spell("head.weight")):
             settings["output_layer_parallelism"] = "row" if getattr(head.placement, "dim", 0) else "column"
         lines.append(f"GPT-NeoX config: {json.dumps({**settings, 'load': str(target)})}")
-    elif model and model.trainer == DEEPSPEEDAI and model.qkv_layout:
-        when = "from" if model.qkv_layout == "blocked" else "before"
-        lines.append(
-            f"The QKV layout is {model.qkv_layout}: use the fork as it is {when} commit 676a482c (December 2024)."
-        )
+    elif fork := fork_advice(checkpoint):
+        lines.append(fork)
     elif not _is_megatron(checkpoint):
         calls = {
             side_files.TRAINER: "trainer.train(resume_from_checkpoint=",

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.commands import launch
 from megatron_ext.errors import choices
 from megatron_ext.families.megatron import BIGSCIENCE, DEEPSPEEDAI, NEOX
 from megatron_ext.formats import run_state, side_files, universal_groups
 from megatron_ext.formats.checkpoint import Checkpoint, Form
-from megatron_ext.transforms import for_loader, tensor_parallel, vocabulary
+from megatron_ext.transforms import for_loader, local_positions, tensor_parallel, vocabulary
 from megatron_ext.transforms.for_loader import Degrees
 from megatron_ext.transforms.vocabulary import DIVISOR, PAD_TO
 
@@ -107,6 +108,8 @@ def _for_megatron(advice: Advice, checkpoint: Checkpoint, degrees: Degrees, stag
         advice.add_flags("--moe-expert-parallel-size", degrees.ep)
         if checkpoint.topology.tp > 1:
             advice.add_flags("--enable-expert-tensor-parallelism")
+    if local_positions.name_in(checkpoint):
+        advice.add_flags("--sequence-parallel")
     _pin_vocabulary(advice, checkpoint, degrees)
     if checkpoint.zero_stage not in stages:
         advice.add_flags("--zero-stage", 1)
@@ -115,10 +118,8 @@ def _for_megatron(advice: Advice, checkpoint: Checkpoint, degrees: Degrees, stag
     if _needs_new_generators(checkpoint):
         advice.add_flags("--no-load-rng")
     advice.add_flags("--universal-checkpoint", "--load", save)
-    model = checkpoint.model
-    if model and model.trainer == DEEPSPEEDAI and model.qkv_layout:
-        when = "from" if model.qkv_layout == "blocked" else "before"
-        advice.lines.append(f"The QKV layout is {model.qkv_layout}: use the fork as it is {when} commit 676a482c.")
+    if fork := launch.fork_advice(checkpoint):
+        advice.lines.append(fork)
 
 
 def _for_neox(advice: Advice, checkpoint: Checkpoint, save: Path) -> None:

@@ -17,7 +17,7 @@ from megatron_ext.containers import safetensors, torch_read
 from megatron_ext.containers.checksums import Span, Spans
 from megatron_ext.containers.reader import Reader, Stamp, stamp
 from megatron_ext.containers.records import Storage, View, walk
-from megatron_ext.dtypes import is_float
+from megatron_ext.dtypes import can_be_nan
 from megatron_ext.errors import CheckpointError, DamagedError, some
 from megatron_ext.executor.resources import given_cpus
 from megatron_ext.executor.run import in_threads
@@ -78,7 +78,7 @@ def _values(name: str, parameter: Parameter, reader: Reader) -> list[Problem]:
         count = 0
         for tensor in (tensor for stage in stages for value in stage for tensor in value.values()):
             derived = isinstance(tensor, Cast) and state == WEIGHT
-            numbers = is_float(tensor.dtype) and not parameter.packed
+            numbers = can_be_nan(tensor.dtype) and not parameter.packed
             for box in measure.windows(Box.whole(tensor.shape)) if numbers and not derived else ():
                 reader.recycle()
                 values = tensor.read(reader, box)

@@ -26,7 +26,7 @@ _RESTORED = (
     r"|custom_checkpoint_\d+\.pkl|rng_state_0\.pth|random_states_0\.pkl"
 )
 _GENERATORS = r"rng_state_\d+\.pth|random_states_\d+\.pkl"
-_TRAINER_LAYOUT_KEYS = ("train_batch_size", "best_model_checkpoint")
+_TRAINER_LAYOUT_KEYS = ("train_batch_size", "best_model_checkpoint", "best_global_step")
 _NEOX_LAYOUT_KEYS = (
     *LAYOUT_ARGS,
     *("pipe_parallel_size", "pipe_partition_method", "zero_optimization", "original_vocab_size"),

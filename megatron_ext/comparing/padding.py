@@ -32,7 +32,7 @@ def _rows_from(tensor: Tensor, first_row: int, reader: Reader) -> Iterator[Array
 
 def _are_mean(tensor: Tensor, first_row: int, averaged_rows: int, reader: Reader) -> bool:
     """To the precision of 16-bit weights, to which new rows are rounded."""
-    mean = vocabulary._mean_row(tensor, averaged_rows).reshape(-1)
+    mean = vocabulary.mean_row(tensor, averaged_rows).reshape(-1)
     tolerance = epsilon(BFLOAT16) * np.abs(mean).max(initial=0)
     return all((np.abs(block - mean) <= tolerance).all() for block in _rows_from(tensor, first_row, reader))
 

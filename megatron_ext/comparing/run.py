@@ -15,7 +15,7 @@ from megatron_ext.containers.records import View
 from megatron_ext.families.megatron import FPDT
 from megatron_ext.formats import run_state, steps
 from megatron_ext.formats.checkpoint import Checkpoint
-from megatron_ext.formats.modules import _leaves
+from megatron_ext.formats.modules import leaves
 from megatron_ext.geometry import Box
 from megatron_ext.tensors import Stored
 from megatron_ext.transforms.restate import LAYOUT_ARGS, TRACKER
@@ -87,7 +87,7 @@ def _objects(checkpoint: Checkpoint) -> State:
     entries: State = {}
     for state_dict in checkpoint.modules.all:
         names = state_dict.objects
-        entries |= {name: value for name, value in _leaves(state_dict.tree, state_dict.prefix) if name in names}
+        entries |= {name: value for name, value in leaves(state_dict.tree, state_dict.prefix) if name in names}
     return entries
 
 

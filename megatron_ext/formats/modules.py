@@ -21,7 +21,7 @@ def _is_branch(value: Any) -> bool:
     return isinstance(value, dict) and all(isinstance(key, str) for key in value)
 
 
-def _leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     pending, count = [(prefix[:-1], tree, bool(prefix))], 0
     while pending:
         name, value, dotted = pending.pop()
@@ -58,7 +58,7 @@ def _rebuilt(tree: dict[str, Any], prefix: str, leaf: Callable[[str, Any], tuple
 def views_of(tree: Any, prefix: str = "") -> dict[str, View]:
     if not _is_branch(tree):
         raise CheckpointError("Expected a state_dict, a dictionary of named tensors, and found something else.")
-    return {name: view for name, value in _leaves(tree, prefix) if (view := as_view(value))}
+    return {name: view for name, value in leaves(tree, prefix) if (view := as_view(value))}
 
 
 @dataclass(frozen=True)
@@ -79,14 +79,14 @@ class StateDict:
 
     @property
     def names(self) -> list[str]:
-        return [name for name, value in _leaves(self.tree, self.prefix) if value is SLOT]
+        return [name for name, value in leaves(self.tree, self.prefix) if value is SLOT]
 
     @property
     def objects(self) -> dict[str, bool]:
         """Entries that are not plain tensors, and whether tensor data lies inside them."""
         return {
             name: any(isinstance(inner, (View, Storage)) for inner, _ in walk(value))
-            for name, value in _leaves(self.tree, self.prefix)
+            for name, value in leaves(self.tree, self.prefix)
             if value is not SLOT and value is not None
         }
 

@@ -57,25 +57,29 @@ def _flat_weights(writer: RankWriter) -> dict[str, View]:
     return views
 
 
-def _frozen(plan: Plan, checkpoint: Checkpoint, tp_rank: int) -> dict[str, tuple[Size, list[View]]]:
-    """Each frozen parameter's shape and fragments: one per DP rank in stage 3, else the whole."""
-    result, topology = {}, checkpoint.topology
-    for name, parameter in checkpoint.parameters.items():
-        if parameter.kind == Kind.FROZEN or (parameter.kind == Kind.UNTRAINED and checkpoint.zero_stage != 3):
-            shape, dtype = parameter.placement.shard_shape(tp_rank, topology.tp), parameter.dtype()
-            if checkpoint.zero_stage == 3:
-                width = -(-prod(shape) // topology.dp)
-                fragments = [blank((width,), dtype) for _ in range(topology.dp)]
-                line = Stripes(fragments, 0, width)
-                plan.place(parameter.value(WEIGHT), parameter.placement.blocks(tp_rank, topology.tp), shape, line)
-                plan.pad(dtype, line, prod(shape), width * topology.dp)
-            else:
-                fragments = [plan.shard(parameter.value(WEIGHT), parameter.placement, tp_rank, topology.tp)]
-            result[name] = (Size(shape), fragments)
-    return result
+def _frozen_shapes(checkpoint: Checkpoint, tp_rank: int) -> OrderedDict[str, Size]:
+    kinds = (Kind.FROZEN,) if checkpoint.zero_stage == 3 else (Kind.FROZEN, Kind.UNTRAINED)
+    frozen = {name: parameter for name, parameter in checkpoint.parameters.items() if parameter.kind in kinds}
+    tp = checkpoint.topology.tp
+    return OrderedDict((name, Size(p.placement.shard_shape(tp_rank, tp))) for name, p in frozen.items())
+
+
+def _fragments(plan: Plan, checkpoint: Checkpoint, name: str, tp_rank: int) -> list[View]:
+    """A frozen parameter's fragments: one per DP rank in stage 3, else the whole."""
+    parameter, topology = checkpoint.parameters[name], checkpoint.topology
+    if checkpoint.zero_stage != 3:
+        return [plan.shard(parameter.value(WEIGHT), parameter.placement, tp_rank, topology.tp)]
+    shape, dtype = parameter.placement.shard_shape(tp_rank, topology.tp), parameter.dtype()
+    width = -(-prod(shape) // topology.dp)
+    fragments = [blank((width,), dtype) for _ in range(topology.dp)]
+    line = Stripes(fragments, 0, width)
+    plan.place(parameter.value(WEIGHT), parameter.placement.blocks(tp_rank, topology.tp), shape, line)
+    plan.pad(dtype, line, prod(shape), width * topology.dp)
+    return fragments
 
 
 def model_files(writer: RankWriter, embedded: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """One model-parallel rank's model file, or in stage 3 that of each of its DP ranks."""
     plan, checkpoint, tp_rank = writer.plan, writer.checkpoint, writer.tp_rank
     states, module = checkpoint.ranks[writer.stage, tp_rank], checkpoint.modules.module
     form = checkpoint.optimizer.form if checkpoint.optimizer else None
@@ -84,11 +88,13 @@ def model_files(writer: RankWriter, embedded: dict[str, Any] | None) -> list[dic
     # The loader wants a fragment for every frozen parameter, or None; and None says that some were left out.
     complete = not checkpoint.missing and checkpoint.excluded is None
     needed = stage3 and any(parameter.kind == Kind.FROZEN for parameter in checkpoint.parameters.values())
-    fragments = (checkpoint.zero_stage or 0) >= 2 and "frozen_param_shapes" in states[0] and (complete or needed)
-    frozen = _frozen(plan, checkpoint, tp_rank) if fragments else None
+    frozen = fragments = None
+    if (checkpoint.zero_stage or 0) >= 2 and "frozen_param_shapes" in states[0] and (complete or needed):
+        frozen = _frozen_shapes(checkpoint, tp_rank)
+        # It finds fragments by local names, so every EP rank would get the first one's experts.
+        if checkpoint.topology.ep == 1 or not any(map(is_expert, frozen)):
+            fragments = {name: _fragments(plan, checkpoint, name, tp_rank) for name in frozen}
     given = _flat_weights(writer) if module and form == Form.FLAT and not checkpoint.modules.experts else {}
-    # The loader gives each rank's experts the fragments under their local names, which are those of the first rank.
-    frozen_experts = checkpoint.topology.ep > 1 and any(map(is_expert, frozen or ()))
     files = []
     for dp_rank in range(checkpoint.topology.dp if stage3 else 1):
         layout = {
@@ -97,11 +103,11 @@ def model_files(writer: RankWriter, embedded: dict[str, Any] | None) -> list[dic
             "optimizer": embedded,
             "param_shapes": shapes,
             "shared_params": dict(checkpoint.aliases if dp_rank == tp_rank == 0 else {}) if partitioned else None,
-            "frozen_param_shapes": None if frozen is None else OrderedDict((n, f[0]) for n, f in frozen.items()),
-            "frozen_param_fragments": None
-            if frozen is None or frozen_experts
-            else OrderedDict((n, f[1][dp_rank]) for n, f in frozen.items()),
+            "frozen_param_shapes": frozen,
+            "frozen_param_fragments": None,
         }
+        if fragments is not None:
+            layout["frozen_param_fragments"] = OrderedDict((name, own[dp_rank]) for name, own in fragments.items())
         files.append({key: layout.get(key, value) for key, value in states[dp_rank % len(states)].items()})
         if not complete:
             files[-1][run_state.EXCLUDED_FROZEN] = checkpoint.missing

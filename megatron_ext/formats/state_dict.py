@@ -16,7 +16,7 @@ from megatron_ext.containers.records import walk
 from megatron_ext.errors import CheckpointError, DamagedError, some
 from megatron_ext.formats.checkpoint import WEIGHT, Checkpoint, Kind, Parameter, Topology
 from megatron_ext.formats.folder import Location
-from megatron_ext.formats.modules import Modules, StateDict, _leaves, views_of
+from megatron_ext.formats.modules import Modules, StateDict, leaves, views_of
 from megatron_ext.formats.side_files import MODEL_FILES
 from megatron_ext.placement import WHOLE, Opaque, Placement
 from megatron_ext.planner.plan import Plan
@@ -40,7 +40,7 @@ def _load(path: Path, check_crc: bool) -> tuple[dict[str, Tensor], dict[str, Any
     views, holds_tensors = views_of(saved), StateDict.emptied(saved).objects
     tensors: dict[str, Tensor] = {}
     others = {}
-    for name, value in _leaves(saved, ""):
+    for name, value in leaves(saved, ""):
         if name in views:
             tensors[name] = Stored(views[name])
         elif (array := numpy_objects.as_array(value)) is not None:

@@ -16,6 +16,7 @@ from megatron_ext.release import Release
 from megatron_ext.transforms import (
     continuation,
     loadable,
+    local_positions,
     moment_scale,
     optimizer,
     pipeline,
@@ -144,6 +145,7 @@ def retarget(checkpoint: Checkpoint, target: Target) -> Checkpoint:
         checkpoint = checkpoint.noting(f"DeepSpeed {writer} is newer than we know: writing as for {release.CURRENT}.")
     if checkpoint.optimizer is None:
         checkpoint = checkpoint.noting("The source has no optimizer state, so only the weights are written.")
+    checkpoint = local_positions.for_degree(checkpoint, topology.tp)
     checkpoint = tensor_parallel.with_qkv_layout(checkpoint, target.qkv_layout)
     checkpoint = vocabulary.repad(checkpoint, topology.tp, target.padded_vocab_size, target.new_rows)
     checkpoint = optimizer.with_settings(checkpoint, target.group_settings)

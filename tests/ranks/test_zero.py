@@ -63,9 +63,12 @@ def check(found, expected, precision):
     ids=lambda value: value if isinstance(value, str) else "stage{}dp{}".format(*value),
 )
 def test_a_job_resumes_at_another_stage_and_size(precision, old, new, folder):
-    fused = {"optimizer": fused_adam, **plain.NO_LOSS_SCALE} if precision == "fp16" and 0 in (old[0], new[0]) else {}
+    scaled = {"fp16": {"enabled": True, "loss_scale": 16}}  # which stage 0 divides by, and never applies
+    fused = {"optimizer": fused_adam, **scaled} if precision == "fp16" and 0 in (old[0], new[0]) else {}
     expected = job(old[1], first_run, folder / "old", old[0], precision, **fused)[0]
-    result = once(megatron_ext.reshape, folder / "old", folder / "new", zero_stage=new[0], dp=new[1])
+    in_model_order = ["unknown-layout"] if (precision, old[0]) == ("fp32", 0) else []
+    target = {"zero_stage": new[0], "dp": new[1], "accept_loss": in_model_order}
+    result = once(megatron_ext.reshape, folder / "old", folder / "new", **target)
     assert any("loss scale" in note for note in result.notes) == bool(fused)
     found = job(new[1], second_run, folder / "new", new[0], precision, **(fused or {"optimizer": other_decay}))[0]
     check(found, expected, precision)
