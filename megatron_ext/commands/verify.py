@@ -121,8 +121,11 @@ def _unchecked(checkpoint: Checkpoint) -> list[str]:
         notes.append(f"{some(single, 3)}: no master, so an edit that was saved again could not be told.")
     if checkpoint.optimizer:
         notes.append("Moments are saved once: they were checked for CRCs, finite values and their step, not for edits.")
-    if checkpoint.zero_stage == 3 and not all(map(belonging.saved_as, checkpoint.files)):
-        notes.append("The files do not record their own names, so two ranks' files that are swapped could not be told.")
+    if checkpoint.zero_stage == 3 and checkpoint.topology.dp > 1:
+        if all(map(belonging.saved_as, checkpoint.files)):
+            notes.append("Two ranks' files that were swapped and then saved again could not be told.")
+        else:
+            notes.append("The files do not record their names, so two ranks' that are swapped could not be told.")
     return notes
 
 

@@ -14,7 +14,8 @@ from megatron_ext.containers.reader import Reader
 from megatron_ext.containers.records import View
 from megatron_ext.dtypes import bits
 from megatron_ext.errors import DamagedError
-from megatron_ext.formats import folder
+from megatron_ext.formats import folder, run_state
+from megatron_ext.formats.ranks import Ranks
 from megatron_ext.measure import same_views
 from megatron_ext.tensors import Stored
 
@@ -45,6 +46,21 @@ def check_ranks(paths: Sequence[Path]) -> None:
         original = saved_as(path)
         if original and _numbers(original) != _numbers(path.name):
             raise DamagedError(f"{path} was written as {original}: it is a copy, or two files are swapped. {_RESTORE}")
+
+
+def check_recorded_ranks(ranks: Ranks) -> None:
+    """Megatron's arguments say which rank saved them, unless another tool has since changed the topology."""
+    topology = ranks.topology
+    saved = {place: run_state.args_of(files[0]) for place, files in ranks.states.items()}
+    numbers = {place: args.get("rank") for place, args in saved.items() if args.get("world_size") == topology.gpus}
+    if len(set(numbers.values())) < 2:
+        return
+    for (stage, tp_rank), number in numbers.items():
+        if type(number) is int and (number // (topology.tp * topology.dp), number % topology.tp) != (stage, tp_rank):
+            raise DamagedError(
+                f"The model file of mp_rank_{stage * topology.tp + tp_rank:02d} was saved by rank {number}, which had "
+                f"another place: it is a copy, or two files are swapped. {_RESTORE}"
+            )
 
 
 def check_layers(layers: dict[tuple[int, ...], Path]) -> None:

@@ -115,6 +115,8 @@ def _attach_all(
         first, last = attached[stage, 0], attached[stage, tp_rank]
         if not saved[0].obstacle and (first.group_of, first.scalars) != (last.group_of, last.scalars):
             raise DamagedError(f"{clues.label} is from another step or model than TP rank 0. Restore one save.")
+        if not saved[0].obstacle and list(first.states) != list(last.states):
+            raise DamagedError(f"{clues.label} has its layers in another order than TP rank 0. Restore swapped files.")
     return attached, ep
 
 
@@ -201,6 +203,7 @@ def _check_files_belong(listing: Listing, ranks: Ranks) -> None:
     belonging.check_ranks([path for (mp_rank,), path in listing.models.items() if mp_rank < mp])
     belonging.check_ranks([*listing.experts.values(), *listing.expert_optimizers.values()])
     belonging.check_layers(listing.layers)
+    belonging.check_recorded_ranks(ranks)
 
 
 def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
@@ -248,7 +251,7 @@ def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
             stage_groups, optimizer = groups.with_dtypes_merged(
                 stage_groups, optimizer, parameters, hints.custom.groups
             )
-        if found.model and not any(recorded.values()) and not hints.custom.groups:
+        if found.model and attached[0, 0].by_value and not hints.custom.groups:
             groups.check_layer_order(stage_groups, found.model, listing.folder)
     else:
         stage_groups = groups.from_shapes([recorded[rank] for rank in recorded if rank[1] == 0], ranks, position)

@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+import torch
 
 from support import world
 
@@ -11,3 +12,14 @@ def folder():
     path = world.shared_folder()
     yield path
     world.once(shutil.rmtree, path)
+
+
+@pytest.fixture
+def lightning_on_cpu(monkeypatch):
+    """Lightning refuses DeepSpeed without CUDA, though nothing else in its strategy needs it."""
+    from lightning import fabric, pytorch
+
+    for package in (fabric, pytorch):
+        monkeypatch.setattr(package.strategies.deepspeed, "CUDAAccelerator", package.accelerators.CPUAccelerator)
+        numbered = staticmethod(lambda count: [torch.device("cpu", index) for index in range(count)])
+        monkeypatch.setattr(package.accelerators.CPUAccelerator, "get_parallel_devices", numbered)

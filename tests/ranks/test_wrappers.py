@@ -48,17 +48,6 @@ def test_the_trainer_resumes_on_more_processes(folder):
     assert [loss for loss, _ in found] == pytest.approx([loss for loss, _ in expected], abs=plain.ACROSS_SIZES["bf16"])
 
 
-@pytest.fixture
-def lightning_on_cpu(monkeypatch):
-    """Lightning refuses DeepSpeed without CUDA, though nothing else in its strategy needs it."""
-    from lightning import fabric, pytorch
-
-    for package in (fabric, pytorch):
-        monkeypatch.setattr(package.strategies.deepspeed, "CUDAAccelerator", package.accelerators.CPUAccelerator)
-        numbered = staticmethod(lambda count: [torch.device("cpu", index) for index in range(count)])
-        monkeypatch.setattr(package.accelerators.CPUAccelerator, "get_parallel_devices", numbered)
-
-
 def with_lightning(folder, seed, stage, resume=None):
     import lightning
     from lightning.pytorch.strategies import DeepSpeedStrategy

@@ -45,6 +45,7 @@ class Attached:
     mismatched: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     assumed_order: Loss | None = None
+    by_value: bool = False  # the order was not recorded, and was found by holding masters against weights
 
     def add(self, name: str, buffer: Buffer, states: dict[str, Tensor]) -> None:
         self.group_of.setdefault(name, buffer.group)
@@ -102,6 +103,7 @@ def _flat(saved: Saved, clues: Clues, ep: int, ep_rank: int, result: Attached, r
         stated = [[name for group in clues.stated for name in group if name in pool] for pool in clues.pools]
         pools = [clues.experts.held(pool, ep, ep_rank) for pool in (*filter(None, stated), *clues.pools)]
         found = order.rebuild(evidence, pools, overall([buffer.mapped for buffer in buffers]), clues.label)
+        result.by_value = True
     result.mismatched += evidence.mismatches(found)
     for buffer, names in zip(buffers, found):
         if ep_rank == 0:
@@ -164,6 +166,7 @@ def _per_parameter(saved: Saved, clues: Clues, ep: int, ep_rank: int, result: At
         options = [[name for name in pool if fits(entry, name)] for entry in range(len(buffers))]
         if len({own[0] for own in options if len(own) == 1}) == len(buffers):
             found = {entry: own[0] for entry, own in enumerate(options)}, None
+            result.by_value = True
     if not found:
         problem = f"{clues.label} numbers its optimizer's entries, and they match the parameters in no one way."
         if saved.form == Form.SHAPED:
