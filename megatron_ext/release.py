@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_ext.errors import CheckpointError
@@ -38,6 +38,7 @@ CURRENT = "0.20.3"
 class Release:
     text: str | None  # None before 0.4.0, which did not record it
     version: Version
+    guessed: bool = field(default=False, compare=False)  # the save does not record it
 
     @staticmethod
     def recorded(text: Any) -> Release:

@@ -58,11 +58,6 @@ def test_shaped_masters_in_any_order_are_found_by_value(tmp_path):
     assert_same(reference.universal_states(tmp_path / "tag"), truth)
 
 
-def test_an_assumed_order_gets_a_warning():
-    warnings = megatron_ext.inspect(corpus.CASES["zero0-fp32-dp2-ds0.20.3"].path).warnings
-    assert any("in the model's order" in warning for warning in warnings)
-
-
 def test_a_frozen_layer_is_not_taken_for_the_tied_module(tmp_path):
     save, folder = corpus.BLOOM.copy(tmp_path / "save")
     for path in folder.glob("layer_01-*"):

@@ -69,7 +69,10 @@ def loss_notes(checkpoint: Checkpoint) -> list[str]:
     optimizer, known = checkpoint.optimizer, list(checkpoint.losses)
     if optimizer:
         known += filter(None, [*optimizer.losses, optimizer.assumed_order, optimizer.merged_order])
-    return [loss.what for loss in known]
+    notes = [loss.what for loss in known]
+    if checkpoint.partial_optimizer:
+        notes.append(f"DeepSpeed {checkpoint.release} saved only one DP rank's optimizer state, which is of no use.")
+    return notes
 
 
 def missing_note(checkpoint: Checkpoint) -> list[str]:

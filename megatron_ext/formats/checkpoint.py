@@ -183,6 +183,7 @@ class Checkpoint:
     groups: list[list[Group]] = field(default_factory=list)  # by stage; empty if unknown
     zero_stage: int | None = None
     optimizer: Optimizer | None = None
+    partial_optimizer: bool = False  # one DP rank's part of it was saved, which is of no use
     ranks: RankStates = field(default_factory=dict)
     placeholders: dict[str, DType] = field(default_factory=dict)  # saved without values
     excluded: tuple[str, ...] | None = None  # if frozen weights were left out: where they may have been

@@ -27,7 +27,8 @@ from megatron_ext.tensors import Tensor, merge
 Rank = tuple[int, int]  # pipeline stage and TP rank
 
 
-def _optimizers(listing: Listing, ranks: Ranks, hints: Hints) -> dict[Rank, list[Saved]]:
+def _optimizers(listing: Listing, ranks: Ranks, hints: Hints) -> dict[Rank, list[Saved]] | None:
+    """Each rank's saved optimizer. Empty if there is none, and None if DeepSpeed saved only a part of it."""
     tp, dp = ranks.topology.tp, ranks.topology.dp
     mp_ranks = {rank: rank[0] * tp + rank[1] for rank in ranks.states}
     found: dict[Rank, list[Saved]] = {}
@@ -51,10 +52,7 @@ def _optimizers(listing: Listing, ranks: Ranks, hints: Hints) -> dict[Rank, list
         holders = {str(p): load_dict(p, hints) for p in paths} or {folder.model_file(m): ranks.states[rank][0]}
         states = {name: state["optimizer"] for name, state in holders.items() if state.get("optimizer")}
         if any(map(zero_read.is_partial, states.values())):
-            ranks.notes.append(
-                f"DeepSpeed {ranks.release} saved only one DP rank's optimizer state, which is of no use."
-            )
-            return {}
+            return None
         if states:
             found[rank] = [zero_read.from_model_file(state, name) for name, state in states.items()]
     if found and (bare := [folder.model_file(m) for rank, m in mp_ranks.items() if rank not in found]):
@@ -219,7 +217,8 @@ def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
         raise CheckpointError("AutoEP checkpoints are not supported. Use DeepSpeed's ds_to_universal for this one.")
     if listing.experts and (ranks.stage3 or ranks.topology.pp > 1):
         raise CheckpointError("MoE checkpoints are supported without pipeline parallelism, in stages 0 to 2.")
-    saves = _optimizers(listing, ranks, hints)
+    optimizers = _optimizers(listing, ranks, hints)
+    saves = optimizers or {}
     recorded = {
         rank: weights.shape_lists(files[0].get("param_shapes") or (saves[rank][0].param_shapes if saves else None))
         for rank, files in ranks.states.items()
@@ -281,5 +280,6 @@ def read(location: Location, listing: Listing, hints: Hints) -> Checkpoint:
         mismatched=tuple(dict.fromkeys(mismatched)),
         files=tuple(listing.paths),
         losses=tuple(config.unknown_settings(ranks)),
+        partial_optimizer=optimizers is None,
     )
     return zenflow.transposed(checkpoint).noting(*notes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -122,8 +122,9 @@ def _release(first: dict[str, Any], listing: Listing, hints: Hints, notes: list[
         others = [*listing.optimizers.values()][:1] or list(listing.folder.glob("zero/optimizer_state.pt"))
         text = next((load_dict(path, hints).get("ds_version") for path in others), None)
         if text is None and "data_sampler" in first:  # from 0.8.0
-            text = CURRENT
-            notes.append(f"The DeepSpeed release is not recorded. It is taken to be {text}; see --for-deepspeed.")
+            notes.append(f"The DeepSpeed release is not recorded. It is taken to be {CURRENT}; see --for-deepspeed.")
+            is_recent = "sparse_tensor_module_names" not in first  # 0.20 dropped that key
+            return replace(Release.recorded(CURRENT), guessed=not is_recent)
     return Release.recorded(text)
 
 

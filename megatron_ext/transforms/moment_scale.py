@@ -87,6 +87,9 @@ def rescaled(checkpoint: Checkpoint, unscaled_target: bool) -> Checkpoint:
     if all(_are_zero(parameter) for parameter in checkpoint.parameters.values()):
         return checkpoint
     cause = "At stage 0 in fp16, DeepSpeed from 0.18.3 divides gradients by a loss scale that it never applied."
+    if from_unscaled and checkpoint.release.guessed and scale["cur_scale"] != 1:
+        what = f"{cause} This save does not record its release. Its moments would stay as they are, as is right before."
+        return checkpoint.losing(Loss(LossName.OPTIMIZER_STATE, what, "Keep the ZeRO stage and release."))
     if reason := _why_inexact(checkpoint, scale, from_unscaled):
         checkpoint = checkpoint.losing(
             Loss(

@@ -87,6 +87,11 @@ def check_optimizer(checkpoint: Checkpoint, keeps_entries: bool = False) -> Chec
     `keeps_entries`: the target numbers its entries as the source does, so it does not matter whose they are.
     """
     optimizer = checkpoint.optimizer
+    if checkpoint.partial_optimizer:
+        what = (
+            f"DeepSpeed {checkpoint.release} saved only one DP rank's optimizer state, so only the weights carry over."
+        )
+        return checkpoint.losing(Loss(LossName.OPTIMIZER_STATE, what))
     if optimizer is None:
         return checkpoint
     if optimizer.obstacle:
