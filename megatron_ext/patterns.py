@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from functools import lru_cache
 from math import prod
 
@@ -22,7 +23,8 @@ def compiled(pattern: str) -> regex.Pattern[str]:
     try:
         return regex.compile(pattern)
     except (regex.error, RecursionError, ValueError) as error:
-        raise CheckpointError(f"'{pattern}' is not a valid regular expression: {error}.") from error
+        hint = " For any text, write .* in place of *." if pattern.startswith("*") else ""
+        raise CheckpointError(f"'{pattern}' is not a valid regular expression: {error}.{hint}") from error
 
 
 @contextmanager
@@ -39,6 +41,31 @@ def matches(pattern: str, name: str) -> bool:
     """Whether the pattern matches the whole name."""
     with _limited(pattern, name) as expression:
         return expression.fullmatch(name, timeout=limits.PATTERN_SECONDS) is not None
+
+
+def matching(pattern: str, names: Collection[str]) -> list[str]:
+    """The names that a user's pattern matches whole.
+
+    As a shell's wildcard, layers.1.* means one layer. Here it also takes layers 10 to 19, and is then refused.
+    """
+    matched = [name for name in names if matches(pattern, name)]
+    if regex.fullmatch(r"[\w.*]*\d\.\*[\w.*]*", pattern):
+        wildcard = regex.sub(r"(?<!\d)\.\*", "*", pattern)
+        beyond = [name for name in matched if not fnmatchcase(name, wildcard)]
+        if 0 < len(beyond) < len(matched):
+            exact = regex.sub(r"(?<=\d)\.\*", r"\\..*", pattern)
+            wide = regex.sub(r"(?<=\d)\.\*", r"\\d*\\..*", pattern)
+            raise CheckpointError(
+                f"'{pattern}' is a regular expression, and so also matches {beyond[0]}. "
+                f"Write '{exact}' to leave that out, or '{wide}' to take it."
+            )
+    return matched
+
+
+def occurs(pattern: str, name: str) -> bool:
+    """Whether the pattern matches any part of the name."""
+    with _limited(pattern, name) as expression:
+        return expression.search(name, timeout=limits.PATTERN_SECONDS) is not None
 
 
 def starts(pattern: str, name: str) -> bool:

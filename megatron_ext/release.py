@@ -44,13 +44,21 @@ class Release:
 
     @staticmethod
     def requested(text: str) -> Release:
-        text = CURRENT if text in ("current", "latest") else text.removeprefix("v")
-        release = Release.recorded(f"{text}.0" if re.fullmatch(r"\d+\.\d+", text) else text)
-        if release.version < OLDEST_WRITTEN:
-            raise CheckpointError(
-                f"Cannot write for DeepSpeed '{text}'. Give a release from 0.6.0 to {CURRENT}, or 'current'."
-            )
-        return release
+        """The release that a user names. DeepSpeed parses the text that is recorded, so all of it must be valid."""
+        typed = text.strip().lower()
+        found = re.fullmatch(
+            r"v?(?P<major>[01])\.(?P<minor>\d{1,3})(\.(?P<patch>\d{1,3}))?"
+            r"(?P<suffix>((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9]+([._-][a-z0-9]+)*)?)",
+            CURRENT if typed in ("current", "latest") else typed,
+            re.ASCII,
+        )
+        if found:
+            version = (int(found["major"]), int(found["minor"]), int(found["patch"] or 0))
+            if version >= OLDEST_WRITTEN:
+                return Release(".".join(map(str, version)) + found["suffix"], version)
+        raise CheckpointError(
+            f"Cannot write for DeepSpeed '{text}'. Give a release from 0.6.0 to {CURRENT}, or 'current'."
+        )
 
     def since(self, version: Version) -> bool:
         return self.version >= version

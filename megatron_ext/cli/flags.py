@@ -39,7 +39,7 @@ RUN: Flags = {
         "Running", list[str] | None, None, "Go on despite the loss that a refusal named. Repeatable.", metavar="NAME"
     ),
     "dry_run": _switch("Running", "--dry-run", "Plan and report, but write nothing."),
-    "overwrite": _switch("Running", "--overwrite", "Replace what DST holds under the same names."),
+    "overwrite": _switch("Running", "--overwrite", "Replace an earlier result of the same kind in DST."),
     "restart": _switch("Running", "--restart", "Throw away a stopped run instead of continuing it."),
     "no_fsync": _switch("Running", "--no-fsync", "Do not wait for the disk."),
     "no_lock": _switch("Running", "--no-lock", "For file systems without locks."),
@@ -94,23 +94,52 @@ def shared(*groups: Flags) -> Callable[[Command], Command]:
 def parse_size(text: str, flag: str) -> int:
     """5GB is 5 * 10**9 and 5GiB is 5 * 2**30, as in transformers."""
     found = re.fullmatch(r"\s*(\d{1,15}(?:\.\d{1,15})?)\s*(?:([kmgt])(i?))?b?\s*", text, re.IGNORECASE | re.ASCII)
-    power = " kmgt".index((found[2] or " ").lower()) if found else 0
-    if not found or (size := int(float(found[1]) * (1024 if found[3] else 1000) ** power)) < 1:
-        raise CheckpointError(f"{flag} takes a size such as 500MB or 2GiB, not '{text}'.")
-    return size
+    if found and (found[2] or found[1].isdigit()):  # a fraction of a byte is a forgotten unit
+        power = " kmgt".index((found[2] or " ").lower())
+        size = int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+        if size >= 1:
+            return size
+    raise CheckpointError(f"{flag} takes a size such as 500MB or 2GiB, not '{text}'.")
 
 
 def pairs(items: list[str] | None, flag: str, form: str) -> dict[str, str]:
+    """The values of a repeated KEY=VALUE flag."""
     if bad := [item for item in items or () if "=" not in item]:
         raise CheckpointError(f"{flag} takes {form}, not '{bad[0]}'.")
-    return dict(item.split("=", 1) for item in items or ())
+    values: dict[str, str] = {}
+    for item in items or ():
+        key, value = (part.strip() for part in item.split("=", 1))
+        if "=" in value and "," in value:
+            raise CheckpointError(f"{flag} takes one {form}, not '{item}'. Repeat the flag for each.")
+        if values.setdefault(key, value) != value:
+            raise CheckpointError(f"{flag} gives '{key}' both '{values[key]}' and '{value}'. Give it once.")
+    return values
 
 
-def _literal(text: str) -> Any:
+def _padded_vocab_size(text: str) -> int | str:
+    word = text.strip().lower()
+    if word == "keep":
+        return word
+    if not re.fullmatch(r"[0-9]{1,12}", word):
+        raise CheckpointError(f"--padded-vocab-size takes a number of rows or 'keep', not '{text}'.")
+    return int(word)
+
+
+def _one_group(entries: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in entries]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise CheckpointError(f"--group-settings has '{twice[0]}' twice in one group. Give each group its own braces.")
+    return dict(entries)
+
+
+def _group_settings(text: str) -> list[dict[str, Any]]:
     try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except ValueError:
-        return text
+        groups = json.loads(text, object_pairs_hook=_one_group)
+    except (ValueError, RecursionError):
+        groups = None
+    if not isinstance(groups, list) or not all(isinstance(group, dict) for group in groups):
+        raise CheckpointError("""--group-settings takes a JSON list, such as '[{"lr": 1e-4}, {"lr": 1e-4}]'.""")
+    return groups
 
 
 def options(flags: dict[str, Any]) -> dict[str, Any]:
@@ -125,17 +154,15 @@ def options(flags: dict[str, Any]) -> dict[str, Any]:
         if flag in found:
             found[key] = not found.pop(flag)
     if given := pairs(found.pop("arg", None), "--arg", "KEY=VALUE"):
-        found["args"] = {key.lstrip("-").replace("-", "_"): _literal(value) for key, value in given.items()}
+        found["args"] = given
     if "memory" in found:
         found["memory"] = parse_size(found["memory"], "--memory")
     if "padded_vocab_size" in found:
-        found["padded_vocab_size"] = _literal(found["padded_vocab_size"])
+        found["padded_vocab_size"] = _padded_vocab_size(found["padded_vocab_size"])
     if (parts := found.get("pipeline_parts")) is not None:
         if not re.fullmatch(r"\[?\s*\d{1,6}(\s*,\s*\d{1,6})+\s*\]?", parts):
             raise CheckpointError(f"--pipeline-parts takes numbers such as 0,5,11, not '{parts}'.")
         found["pipeline_parts"] = list(map(int, re.findall(r"\d+", parts)))
     if "group_settings" in found:
-        groups = found["group_settings"] = _literal(found["group_settings"])
-        if not isinstance(groups, list) or not all(isinstance(group, dict) for group in groups):
-            raise CheckpointError("""--group-settings takes a JSON list, such as '[{"lr": 1e-4}, {"lr": 1e-4}]'.""")
+        found["group_settings"] = _group_settings(found["group_settings"])
     return found

@@ -1,13 +1,13 @@
-"""All that the command line prints. Text from a checkpoint passes through `plain` on its way."""
+"""All that the command line prints. Text from a checkpoint passes through `plain` or `quoting` on its way."""
 
 from __future__ import annotations
 
 import json
-import shlex
 import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from megatron_ext import quoting
 from megatron_ext.errors import plain, size_text
 
 if TYPE_CHECKING:
@@ -49,7 +49,8 @@ def result(done: Result, seconds: float) -> None:
         say(f"State per GPU: {size_text(done.bytes_per_gpu)} of weights and optimizer state on the fullest.")
     say(*done.launch)
     if done.flags:
-        say("Trainer flags:", "  " + shlex.join(map(plain, done.flags)))
+        say("Trainer flags:")
+        print(f"  {quoting.shell_line(done.flags)}", flush=True)  # `plain` would change the names in it
 
 
 def _ranges(numbers: list[int]) -> str:

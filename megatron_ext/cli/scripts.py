@@ -2,17 +2,42 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
-from pathlib import Path
+from argparse import SUPPRESS, Action, ArgumentParser, Namespace
+from typing import Any
 
-from megatron_ext.cli.main import main
+import typer
+
+from megatron_ext.cli.main import app, main
+from megatron_ext.commands.arguments import local_path
+from megatron_ext.errors import CheckpointError
+from megatron_ext.formats import result_kinds
 
 _DEGREES = ("tp", "pp", "dp")
 
 
+class _PassOn(Action):
+    def __call__(self, parser: ArgumentParser, given: Namespace, value: Any, flag: str | None = None) -> None:
+        given.passed_on = [*given.passed_on, f"{self.option_strings[0]}={value}"]
+
+
 def parser(description: str | None, command: str) -> ArgumentParser:
+    """It knows which flags of the command take a value, or it would take that value for a folder."""
     epilog = f"Any other flag goes to 'megatron-ckpt {command}'."
-    return ArgumentParser(description=description, epilog=epilog, allow_abbrev=False)
+    result = ArgumentParser(description=description, epilog=epilog, allow_abbrev=False, conflict_handler="resolve")
+    result.set_defaults(passed_on=[])
+    commands: Any = typer.main.get_command(app)
+    for option in commands.commands[command].params:
+        if option.param_type_name == "option" and not option.is_flag:
+            name = option.opts[0]
+            spellings = dict.fromkeys([name, "--" + name.removeprefix("--").replace("-", "_")])
+            result.add_argument(*spellings, action=_PassOn, dest="passed_on", default=SUPPRESS, help=SUPPRESS)
+    return result
+
+
+def parse(with_parser: ArgumentParser) -> tuple[Namespace, list[str]]:
+    """The script's own arguments, and those for the command."""
+    given, unknown = with_parser.parse_known_args()
+    return given, [*given.passed_on, *unknown]
 
 
 def add_folders(to: ArgumentParser) -> None:
@@ -33,8 +58,13 @@ def degrees(given: Namespace) -> list[object]:
     return [word for degree in _DEGREES for word in flag(f"--{degree}", getattr(given, f"target_{degree}"))]
 
 
-def holds_weights(folder: Path) -> bool:
-    return any(folder.glob("*model*.safetensors*")) or any(folder.glob("*model*.bin*"))
+def holds_weights(target: str) -> bool:
+    """Whether --overwrite would let an export replace anything in the folder."""
+    try:
+        folder = local_path(target, "DST")
+        return folder.is_dir() and result_kinds.exported_model(()).is_in(folder)
+    except CheckpointError:  # the command refuses it again, with its usual exit status
+        return True
 
 
 def run(*arguments: object) -> None:

@@ -2,36 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from megatron_ext.commands import arguments
 from megatron_ext.commands.options import MergeOptions, PathLike, ReadOptions
 from megatron_ext.errors import CheckpointError, some
-from megatron_ext.families import custom
+from megatron_ext.families import custom, given_settings
 from megatron_ext.formats import source as any_format
 from megatron_ext.formats.checkpoint import Checkpoint, Hints
 from megatron_ext.transforms import replicas, vocabulary
 
 
 def hints(options: ReadOptions) -> Hints:
+    """What the options say about the source, checked and parsed."""
+    arguments.check(options)
     described = custom.Custom()
     if (path := options.get("rules")) is not None:
         try:
             described = custom.parse(Path(path).read_bytes(), str(path))
         except OSError as error:
             raise CheckpointError(f"Cannot read the rules file {path}: {error.strerror}. Check the path.") from error
-    described = replace(described, args={**described.args, **(options.get("args") or {})})
+    described = replace(described, args=described.args | given_settings.parsed(options.get("args") or {}))
     return Hints(options.get("tag"), described, options.get("check_crc", True))
 
 
-def read(source: PathLike, options: ReadOptions) -> Checkpoint:
-    given = hints(options)
+def _read(source: PathLike, options: ReadOptions, given: Hints) -> Checkpoint:
     checkpoint = vocabulary.with_true_size(any_format.read(Path(source), given), options.get("vocab_size"))
-    if unused := given.custom.unused(checkpoint.parameters):
-        checkpoint = checkpoint.noting(f"No tensor's whole name matches the rule for {some(map(repr, unused))}.")
     rules = options.get("rules")
     return checkpoint if rules is None else replace(checkpoint, files=(*checkpoint.files, Path(rules)))
+
+
+def _names(checkpoint: Checkpoint) -> list[str]:
+    return [*checkpoint.parameters, *checkpoint.missing]
+
+
+def read(source: PathLike, options: ReadOptions, other_names: Collection[str] = ()) -> Checkpoint:
+    """Opens a source. Each rule must match one of its tensors, or one of `other_names` that the rules also serve."""
+    given = hints(options)
+    checkpoint = _read(source, options, given)
+    if checkpoint.format != "state_dict":  # its tensors are whole, and no rule is used
+        given.custom.check_applies([*_names(checkpoint), *other_names])
+    return checkpoint
+
+
+def read_both(a: PathLike, b: PathLike, options: ReadOptions, tag_b: str | None) -> tuple[Checkpoint, Checkpoint]:
+    """Opens two sources that share the options. A rule may serve either."""
+    options_b: ReadOptions = {**options, "tag": tag_b}
+    given = hints(options)
+    first, second = _read(a, options, given), _read(b, options_b, hints(options_b))
+    if {first.format, second.format} != {"state_dict"}:
+        given.custom.check_applies([*_names(first), *_names(second)])
+    return first, second
 
 
 def merged(

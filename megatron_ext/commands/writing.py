@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import logging
+import os
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from megatron_ext import __version__, losses
-from megatron_ext.commands import reading
+from megatron_ext.commands import arguments, reading
 from megatron_ext.commands.options import PathLike, ReadOptions, RunOptions
-from megatron_ext.errors import CheckpointError, plain
+from megatron_ext.containers import first_reads
+from megatron_ext.errors import CheckpointError, DamagedError, plain, some
 from megatron_ext.executor import run, team
+from megatron_ext.executor.access import Access
 from megatron_ext.executor.staging import Staging, check_apart
-from megatron_ext.formats import side_files
+from megatron_ext.formats import folder, side_files
 from megatron_ext.formats.checkpoint import Checkpoint
 from megatron_ext.planner.plan import Plan
 
@@ -38,15 +43,18 @@ class Result:
 
 
 def target_path(target: PathLike) -> Path:
-    path = Path(target).resolve()
-    if not path.name or len(path.name.encode()) > 200:
+    """Begins a writing command, before it reads anything. Gives DST as an absolute path."""
+    path = Path(os.path.realpath(arguments.local_path(target, "DST")))
+    if not path.name or len(os.fsencode(path.name)) > 200:
         raise CheckpointError(f"DST '{target}' needs a name of 1 to 200 bytes.")
+    first_reads.start()
     return path
 
 
 def open_pair(source: PathLike, target: PathLike, options: ReadOptions) -> tuple[Checkpoint, Path]:
     """A DeepSpeed checkpoint, and a path that cannot harm it."""
-    checkpoint, path = reading.read(source, options), target_path(target)
+    path = target_path(target)
+    checkpoint = reading.read(source, options)
     if checkpoint.format == "state_dict":
         raise CheckpointError(f"{source} holds a model's weights, not a DeepSpeed checkpoint. Use 'import' first.")
     location = checkpoint.location
@@ -54,21 +62,56 @@ def open_pair(source: PathLike, target: PathLike, options: ReadOptions) -> tuple
     return checkpoint, path
 
 
+def _sources(checkpoint: Checkpoint, target: Path, options: Mapping[str, Any]) -> run.Sources:
+    """All files that the plan was made from. Markers do not count: a running job may move on to its next save."""
+    markers = ("latest", "latest_universal", side_files.ITERATION)
+    record = {path: version for path, version in first_reads.stop().items() if path.name not in markers}
+    files = list(dict.fromkeys([*checkpoint.files, *record]))
+    resolved = {path: path.resolve() for path in files}
+    for path, real_path in resolved.items():
+        if real_path.is_relative_to(target):
+            raise CheckpointError(f"DST {target} holds {path}, which is read. Choose another DST.")
+    if (rules := options.get("rules")) is not None:  # nothing of it is in the output, so it may be more private
+        resolved.pop(Path(rules), None)
+    try:
+        return run.Sources(files, record, Access(resolved.values(), target))
+    except OSError as error:
+        raise DamagedError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def _check_links(checkpoint: Checkpoint, target: Path, sources: Collection[Path]) -> list[str]:
+    """Refuses a DST inside a linked folder that is copied. Gives a note on links whose files are not."""
+    location = checkpoint.location
+    if checkpoint.format != "native":
+        return []
+    root = location.save if location.save and side_files.wrapper(location) else location.folder
+    links = folder.links_under(root)
+    if not links:
+        return []
+    used = {*sources, *(parent for path in sources for parent in path.parents)}
+    check_apart(target, [link for link in links if link in used])
+    if left_out := [link for link in links if link not in used and not link.is_file()]:
+        return [f"Nothing is taken from these links in the source: {some(left_out)}."]
+    return []
+
+
 def finish(plan: Plan, checkpoint: Checkpoint, target: Path, request: object, options: RunOptions) -> Result:
     """`request` holds the command's own arguments. With the options, they identify a run that may be continued."""
+    arguments.check(options)
     plan.check()
-    location, notes = checkpoint.location, list(checkpoint.notes)
+    notes = list(checkpoint.notes)
     notes += losses.refuse_unaccepted(checkpoint.losses, options.get("accept_loss"))
-    sources = list(checkpoint.files)
-    if checkpoint.format != "state_dict":
-        sources += [*side_files.in_tag_folder(location), *side_files.in_save_directory(location)]
-    if inside := next((path for path in checkpoint.files if path.resolve().is_relative_to(target)), None):
-        raise CheckpointError(f"DST {target} holds {inside}, which is read. Choose another DST.")
+    sources = _sources(checkpoint, target, options)
+    notes += _check_links(checkpoint, target, sources.files)
     dry_run, overwrite = options.get("dry_run", False), options.get("overwrite", False)
-    if dry_run:
-        staging = Staging(target, plan, fsync=False)
-        staging.check_target(overwrite)
-        notes += filter(None, [staging.space_problem()])
+    staging = Staging(target, plan, sources.access, fsync=False)
+    staging.destination.check_place()
+    if dry_run or not staging.root.exists():  # else it depends on how far the stopped run got
+        staging.destination.check_contents(overwrite)
+    for change in staging.destination.repointings():
+        notes.append(f"{change.marker} named '{change.old_tag}', and will name '{change.new_tag}'.")
+    if dry_run and (problem := staging.space_problem()):
+        notes.append(problem)
     for note in notes:
         (options.get("notify") or log.warning)(plain(note))
     if not dry_run:

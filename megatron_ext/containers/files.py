@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from megatron_ext import limits
+from megatron_ext.containers import first_reads
 from megatron_ext.containers.records import Storage
 from megatron_ext.containers.torch_objects import MalformedError
 from megatron_ext.dtypes import UINT8
@@ -26,7 +27,9 @@ def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise DamagedError(f"{path} is not a regular file. {RESTORE}")
         with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
+            status = os.fstat(file.fileno())
+            first_reads.note(path, status)
+            size = status.st_size
             if size == 0:
                 raise DamagedError(f"{path} is empty: it was truncated. {RESTORE}")
             if size < 1024 and file.read(32).startswith(b"version https://git-lfs"):
@@ -67,9 +70,11 @@ def read_json(path: Path) -> dict[str, Any]:
 def whole_file(path: Path) -> Storage:
     """Any file as bytes to copy."""
     try:
-        return Storage(UINT8, path.stat().st_size, str(path))
+        status = path.stat()
     except OSError as error:
         raise DamagedError(f"Cannot read {path}: {error.strerror}. {RESTORE}") from error
+    first_reads.note(path, status)
+    return Storage(UINT8, status.st_size, str(path))
 
 
 def sync(path: Path) -> None:

@@ -2,7 +2,7 @@
 
 Each process appends JSON lines to a file of its own: a receipt after each batch, and a mark whenever all
 that it wrote before is known to be on disk. Receipts with no later mark are believed only after their bytes
-have been read back.
+have been read back, and so are those for a file that changed after the journal's last entry.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from pathlib import Path
 from megatron_ext.containers.checksums import Span
 from megatron_ext.containers.files import sync
 from megatron_ext.containers.reader import Stamp
+from megatron_ext.executor.access import open_private
 from megatron_ext.executor.stream import Receipt
 
 _MARK = b'"synced"\n'
@@ -25,7 +26,7 @@ _SYNC_SECONDS = 30
 
 class Journal:
     def __init__(self, path: Path, data: Path, fsync: bool) -> None:
-        self.file = open(path, "xb")  # noqa: SIM115 (closed by close)
+        self.file = open(path, "xb", opener=open_private)  # noqa: SIM115 (closed by close)
         self.data, self.fsync = data, fsync
         self.unsynced: set[str] = set()
         self.synced_at = time.monotonic()
@@ -53,6 +54,11 @@ class Journal:
     def close(self) -> None:
         with self.file:
             self._sync()
+
+
+def last_entry_ns(folder: Path) -> int:
+    """When any process last wrote to its journal, by the file system's clock."""
+    return max((path.stat().st_mtime_ns for path in folder.iterdir()), default=0)
 
 
 def receipts(folder: Path) -> Iterator[tuple[Receipt, bool]]:

@@ -14,13 +14,15 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from megatron_ext.containers import first_reads
 from megatron_ext.containers.checksums import Span, Spans
 from megatron_ext.containers.descriptors import transfer
 from megatron_ext.containers.files import sync
 from megatron_ext.containers.output import Patches
 from megatron_ext.containers.reader import Reader, Stamp
-from megatron_ext.errors import CheckpointError, DamagedError
+from megatron_ext.errors import CheckpointError, DamagedError, some
 from megatron_ext.executor import journal, resources, team
+from megatron_ext.executor.access import Access
 from megatron_ext.executor.staging import VERSION, Staging
 from megatron_ext.executor.stream import Receipt, Sink, stream
 from megatron_ext.executor.writeback import Writeback
@@ -44,6 +46,15 @@ class Settings:
     memory: int | None = None
     launch: team.Launch = field(default_factory=team.Launch)
     progress: Progress | None = None
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The files that a plan was made from."""
+
+    files: Sequence[Path]
+    as_first_read: first_reads.FirstReads
+    access: Access
 
 
 def in_threads(function: Callable[[Item], Any], items: Iterable[Item], workers: int) -> list[Any]:
@@ -91,50 +102,93 @@ def _fingerprint(plan: Plan, request: str, todo: list[windows.Batch]) -> str:
 
 
 class _Run:
-    def __init__(self, plan: Plan, target: Path, sources: Sequence[Path], request: str, settings: Settings):
+    def __init__(self, plan: Plan, target: Path, sources: Sources, request: str, settings: Settings):
         self.plan, self.sources, self.settings = plan, sources, settings
-        self.staging = Staging(target, plan, settings.fsync)
+        self.staging = Staging(target, plan, sources.access, settings.fsync)
         self.resources = resources.choose(
-            settings.workers, settings.memory, settings.launch.neighbours, [target, *sources]
+            settings.workers, settings.memory, settings.launch.neighbours, [target, *sources.files]
         )
         self.batches = windows.batches(plan, windows.BATCH_BYTES)
-        self.identity = {"source": snapshot(sources), "request": _fingerprint(plan, request, self.batches)}
+        self.identity = {"source": snapshot(sources.files), "request": _fingerprint(plan, request, self.batches)}
         self.owned = False  # whether the staging folder holds only what this run may throw away
+        self.is_moving_in = False  # whether a stopped run had begun to move its result into an existing DST
 
-    def prepare(self) -> list[int] | None:
-        """The finished batches, or None if only publishing is left."""
-        staging = self.staging
-        if not staging.root.exists():
-            staging.check_target(self.settings.overwrite)
-        staging.root.mkdir(parents=True, exist_ok=True)
-        if self.settings.lock:
-            staging.lock("leader", fcntl.LOCK_EX)
-            staging.lock("writers", fcntl.LOCK_EX)
-        state = None if self.settings.restart else staging.state()
-        self.owned = state is None
+    def check_unchanged(self) -> None:
+        """Covers the time from each file's first read to the snapshot, which covers the rest of the run."""
+        if changed := first_reads.changed(self.sources.as_first_read):
+            raise CheckpointError(
+                f"The source changed while it was read: {some(changed, 3)}. Wait for its writer, and run it again."
+            )
+
+    def _check_target(self) -> None:
+        if not self.is_moving_in:
+            self.staging.destination.check_contents(self.settings.overwrite)
+
+    def _stopped_state(self) -> dict[str, Any] | None:
+        """What a stopped run of this same command recorded."""
+        state = None if self.settings.restart else self.staging.state()
         if state is not None:
             expected = {"version": VERSION, **self.identity}
             words = {"version": "megatron-ext's version", "source": "the source", "request": "the options"}
             if changed := [words[key] for key, value in expected.items() if state.get(key) != value]:
                 raise CheckpointError(
-                    f"{staging.root} holds a stopped run, and {changed[0]} changed since then. "
+                    f"{self.staging.root} holds a stopped run, and {changed[0]} changed since then. "
                     "Repeat that command to continue it, or pass --restart to throw it away."
                 )
-            if state.get("sealed"):
-                return None
-        staging.check_target(self.settings.overwrite)
-        fresh = state is None or not staging.is_intact()
-        if fresh:
+        return state
+
+    def prepare(self) -> list[int] | None:
+        """The finished batches, or None if the result is in place already."""
+        staging = self.staging
+        if not staging.root.exists():
+            self._check_target()
+        staging.make_root()
+        if self.settings.lock:
+            staging.lock("leader", fcntl.LOCK_EX)
+            staging.lock("writers", fcntl.LOCK_EX)
+        state = self._stopped_state()
+        self.owned = state is None
+        if state is not None and staging.was_renamed(state):
+            return None
+        self.is_moving_in = state is not None and staging.old.exists()
+        self._check_target()
+        finished = None
+        if state is None:
+            staging.clear_old()
+        elif staging.is_intact():
+            finished = self._finished_batches()
+        if finished is None:
             staging.clear()
         if problem := staging.space_problem():
             raise CheckpointError(f"{problem} Free some space, or choose another DST.")
         self.owned = True
-        if fresh:
+        if finished is None:
             staging.create()
             staging.set_state(self.identity, sealed=False)
-        found = list(journal.receipts(staging.journals))
-        good = in_threads(lambda entry: entry[1] or self._reads_back(entry[0]), found, self.resources.workers)
-        return sorted({receipt.batch for (receipt, _), ok in zip(found, good) if ok})
+            return []
+        staging.narrow_modes()
+        return finished
+
+    def _finished_batches(self) -> list[int] | None:
+        """Those whose bytes are in the staged files. None if something else has changed the files."""
+        staging = self.staging
+        last_entry_ns = journal.last_entry_ns(staging.journals)
+        touched = {name for name in self.plan.files if (staging.data / name).stat().st_ctime_ns >= last_entry_ns}
+
+        def is_there(entry: tuple[Receipt, bool]) -> bool:
+            receipt, synced = entry
+            if synced and touched.isdisjoint(path for (path, _), _ in receipt.written):
+                return True
+            return self._reads_back(receipt)
+
+        entries = list(journal.receipts(staging.journals))
+        finished = set()
+        for (receipt, synced), there in zip(entries, in_threads(is_there, entries, self.resources.workers)):
+            if there:
+                finished.add(receipt.batch)
+            elif synced:
+                return None
+        return sorted(finished)
 
     def _reads_back(self, receipt: Receipt) -> bool:
         with Reader(open_files=1) as reader:
@@ -210,7 +264,7 @@ class _Run:
 
         workers = self.resources.workers
         in_threads(check_source, read.drain(), workers)
-        if snapshot(self.sources) != self.identity["source"]:
+        if snapshot(self.sources.files) != self.identity["source"]:
             raise CheckpointError("The source changed while it was read. Wait for its writer, and run it again.")
         waits = self.settings.fsync or not self.staging.is_local  # if not, threads only contend for the interpreter
         others = [name for name in self.plan.files if name not in self.plan.markers]
@@ -218,7 +272,7 @@ class _Run:
         in_threads(close_file, self.plan.markers, 1)
         if self.settings.fsync:
             in_threads(sync, self.staging.folders(), workers)
-        self.staging.check_target(self.settings.overwrite)
+        self._check_target()
         self.staging.set_state(self.identity, sealed=True)
 
     def publish(self) -> None:
@@ -240,9 +294,10 @@ def _attempt(step: Callable[[], Any], target: Path) -> dict[str, Any]:
         return {"error": f"Cannot write {target}: {error.strerror}. {remedy}. {_CONTINUE}", "final": False}
 
 
-def execute(plan: Plan, target: Path, sources: Sequence[Path], request: str, settings: Settings) -> None:
-    """`request` describes all that decides the output besides `sources`, the files that are read."""
+def execute(plan: Plan, target: Path, sources: Sources, request: str, settings: Settings) -> None:
+    """`request` describes all that decides the output besides `sources`."""
     run = _Run(plan, target, sources, request, settings)
+    sources.access.make_parents(target)
     leader = settings.launch.rank == 0
     failures: list[dict[str, Any]] = []
     with run.staging.locks, team.join(settings.launch, target) as exchange:
@@ -254,7 +309,9 @@ def execute(plan: Plan, target: Path, sources: Sequence[Path], request: str, set
             failures.extend(result for result in results if "error" in result)
             return results[0].get("value")
 
-        if any(identity != run.identity for identity in exchange(run.identity)):
+        identities = exchange(run.identity)
+        together(run.check_unchanged, everyone=True)
+        if any(identity != run.identity for identity in identities):
             problem = "The ranks were given different commands or sources. Give all the same, or pass --alone."
             failures.append({"error": problem, "final": False})
         finished = together(run.prepare)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from megatron_ext.errors import CheckpointError
+from megatron_ext.executor.access import PRIVATE_FOLDER, open_private
 
 Exchange = Callable[[Any], list[Any]]
 _SILENCE_SECONDS = 300
@@ -82,28 +83,43 @@ def _over_mpi(launch: Launch) -> Iterator[Exchange]:
     MPI.Finalize()
 
 
+def _write_private(path: Path, text: str) -> None:
+    with open(path, "w", opener=open_private) as file:
+        file.write(text)
+
+
+def _patience_seconds() -> int:
+    given = os.environ.get("MEGATRON_EXT_RANK_TIMEOUT", "").strip()
+    if not given:
+        return _SILENCE_SECONDS
+    if not given.isdecimal() or int(given) == 0:
+        raise CheckpointError(f"MEGATRON_EXT_RANK_TIMEOUT takes a whole number of seconds, such as 600, not '{given}'.")
+    return int(given)
+
+
 class _Mailbox:
     """Under srun the ranks meet in the shared file system, which needs no PMI plug-in to match an MPI."""
 
     def __init__(self, folder: Path, launch: Launch) -> None:
         self.folder, self.launch, self.round = folder, launch, 0
         self.stop = threading.Event()
+        self.patience_seconds = _patience_seconds()
 
     def beat(self) -> None:
         while True:
             with suppress(OSError):
-                (self.folder / f"alive.{self.launch.rank}").write_text(str(time.time()))
+                _write_private(self.folder / f"alive.{self.launch.rank}", str(time.time()))
             if self.stop.wait(1):
                 return
 
     def post(self, value: Any) -> None:
         self.round += 1
         temporary = self.folder / f"next.{self.launch.rank}"
-        temporary.write_text(json.dumps(value))
+        _write_private(temporary, json.dumps(value))
         os.replace(temporary, self.folder / f"{self.round}.{self.launch.rank}")
 
     def collect(self, rank: int) -> Any:
-        patience = _number("MEGATRON_EXT_RANK_TIMEOUT", default=_SILENCE_SECONDS)
+        patience = self.patience_seconds
         pulse, heard, pause = "", time.monotonic(), 0.005
         name = f"{self.round}.{rank}"
         while not (self.folder / name).exists() and name not in os.listdir(self.folder):  # NFS caches misses
@@ -129,7 +145,7 @@ def _over_files(launch: Launch, target: Path) -> Iterator[Exchange]:
     step = "-".join(str(_number(name)) for name in ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID"))
     prefix = f".{target.name}.ranks-"
     mailbox = _Mailbox(target.with_name(prefix + step), launch)
-    mailbox.folder.mkdir(parents=True, exist_ok=True)
+    mailbox.folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
     heart = threading.Thread(target=mailbox.beat, daemon=True)
     heart.start()
     try:
@@ -149,7 +165,7 @@ def _over_files(launch: Launch, target: Path) -> Iterator[Exchange]:
 
 @contextmanager
 def join(launch: Launch, target: Path) -> Iterator[Exchange]:
-    """Every rank must make the same calls of the exchange. Values are JSON data."""
+    """Every rank must make the same calls of the exchange. Values are JSON data. The target's parent must exist."""
     if launch.kind == "alone":
         yield lambda value: [value]
     else:

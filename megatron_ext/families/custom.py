@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import difflib
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron_ext import patterns
-from megatron_ext.errors import CheckpointError, choices
-from megatron_ext.families import rules
+from megatron_ext.errors import CheckpointError, choices, some
+from megatron_ext.families import given_settings, rules
 from megatron_ext.families.rules import Rule
 
 VERSION = 1
@@ -32,8 +33,28 @@ class Custom:
     def rule(self, name: str) -> Rule | None:
         return next((rule for pattern, rule in self.rules if patterns.matches(pattern, name)), None)
 
-    def unused(self, names: Collection[str]) -> list[str]:
-        return [pattern for pattern, _ in self.rules if not any(patterns.matches(pattern, name) for name in names)]
+    def check_applies(self, names: Collection[str]) -> None:
+        """Refuses a rule that can have no effect on these tensors, since another split would be used in its place."""
+        earlier: list[tuple[str, Rule, set[str]]] = []
+        for pattern, rule in self.rules:
+            matched = set(patterns.matching(pattern, names))
+            if not matched:
+                raise CheckpointError(
+                    f"No tensor's whole name matches the rule for '{pattern}'. There are "
+                    f"{some(_resembling(pattern, names), 3)}. Mend the pattern, or take the rule out."
+                )
+            for first_pattern, first_rule, first_matched in earlier:
+                if first_rule != rule and (matched < first_matched or pattern == first_pattern):
+                    raise CheckpointError(
+                        f"The rule for '{pattern}' never applies: the earlier one for '{first_pattern}' matches "
+                        "all its tensors, and the first match wins. Put it first, or take it out."
+                    )
+            earlier.append((pattern, rule, matched))
+
+
+def _resembling(pattern: str, names: Collection[str]) -> Collection[str]:
+    in_part = [name for name in names if patterns.occurs(pattern, name)]
+    return in_part or difflib.get_close_matches(pattern, list(names), 3, 0.3) or names
 
 
 def _only(table: Any, keys: tuple[str, ...], where: str) -> dict[str, Any]:
@@ -59,6 +80,8 @@ def _rule(table: Any, where: str) -> tuple[str, Rule]:
         raise ValueError(f"{where} needs split = {choices(map(repr, _SPLITS))}")
     patterns.compiled(pattern)
     rule = _SPLITS[split]
+    if isinstance(table.get("groups"), list):
+        raise ValueError(f"the list of groups must come before the first [[rule]], or it is part of {where}")
     if split not in ("column", "row") and len(table) > 2:
         raise ValueError(f"{where}: a {split} split takes no key but match")
     if "dim" in table:
@@ -86,13 +109,15 @@ def parse(raw: bytes, origin: str) -> Custom:
 
     try:
         top = _only(tomllib.loads(_decode(raw)), ("version", "rule", "args", "groups"), "the file")
-        if top.get("version", VERSION) != VERSION:
-            raise ValueError(f"its version is {top['version']!r}, and this release reads version {VERSION}")
+        if _count(top.get("version", VERSION), "version") != VERSION:
+            raise ValueError(f"its version is {top['version']}, and this release reads version {VERSION}")
         tables, args, groups = top.get("rule", []), top.get("args", {}), top.get("groups", [])
         if not isinstance(tables, list):
             raise ValueError("write each rule under [[rule]], with two brackets")
         if not isinstance(args, dict):
             raise ValueError("args must be a table")
+        if misplaced := [key for key in ("groups", "version") if key in args]:
+            raise ValueError(f"{misplaced[0]} must come before the first [table], or it is part of that table")
         if not isinstance(groups, list) or not all(
             isinstance(group, list) and all(isinstance(name, str) for name in group) for group in groups
         ):
@@ -103,4 +128,8 @@ def parse(raw: bytes, origin: str) -> Custom:
     except (ValueError, RecursionError) as error:
         hint = " Write patterns in 'single quotes'." if "Unescaped" in str(error) else ""
         raise CheckpointError(f"Cannot use the rules file {origin}: {error}.{hint}") from error
+    try:
+        args = given_settings.parsed(args)
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot use [args] of the rules file {origin}. {error}") from error
     return Custom(found, args, tuple(map(tuple, groups)))

@@ -21,6 +21,7 @@ _PATTERNS = {
     "expert_optimizers": rf"expp_rank_{_N}_mp_rank_{_N}_optim_states\.pt",
 }
 ANY_FILE = "|".join(_PATTERNS.values())
+_FOLDERS_SEARCHED = 1000  # in each folder, for saves that lie deeper than its own entries
 ABSENT = -1  # stands for a number that a file's name leaves out
 
 
@@ -90,11 +91,25 @@ def entries(folder: Path) -> list[Path]:
         raise CheckpointError(f"Cannot list {folder}: {error.strerror}. Check the path.") from error
 
 
+def leads_back(link: Path) -> bool:
+    """Whether a link to a folder leads to one of the folders above it, so that following it would never end."""
+    home = link.resolve()
+    return any(folder.resolve().is_relative_to(home) for folder in link.absolute().parents)
+
+
 def files_under(path: Path) -> list[Path]:
-    """The file itself, or those in the folder. Links to folders are not followed."""
+    """The file itself, or those in the folder. Links are followed, unless they lead back."""
     if not path.is_dir():
         return [path] if path.is_file() else []
-    return [] if path.is_symlink() else [file for entry in entries(path) for file in files_under(entry)]
+    if path.is_symlink() and leads_back(path):
+        return []
+    return [file for entry in entries(path) for file in files_under(entry)]
+
+
+def links_under(path: Path) -> list[Path]:
+    """The links in a folder and in its own subfolders."""
+    paths = (Path(home, name) for home, folders, files in os.walk(path) for name in (*folders, *files))
+    return sorted(filter(Path.is_symlink, paths))
 
 
 def list_files(folder: Path) -> Listing:
@@ -136,7 +151,8 @@ def _saves_below(path: Path, depth: int) -> list[Path]:
     if depth == 0 or not os.access(path, os.R_OK):
         return []
     folders = [entry for entry in entries(path) if entry.is_dir() and not entry.name.startswith(".")]
-    return [save for folder in folders[:1000] for save in _saves_below(folder, depth - 1)]
+    saves = [save for folder in folders[:_FOLDERS_SEARCHED] for save in _saves_below(folder, depth - 1)]
+    return saves + [save for folder in folders[_FOLDERS_SEARCHED:] for save in _saves_below(folder, 0)]
 
 
 def _newest(saves: list[Path]) -> list[Path]:
@@ -144,7 +160,8 @@ def _newest(saves: list[Path]) -> list[Path]:
     if len({save.parent for save in saves}) == 1:
         if all(re.fullmatch(r"checkpoint-\d+", save.name) for save in saves):
             return [max(saves, key=lambda save: int(save.name.partition("-")[2]))]
-        return [save for save in saves if save.name == "last.ckpt"] or saves
+        # A second run in the same folder writes last-v1.ckpt, and leaves the first run's last.ckpt.
+        return [save for save in saves if re.fullmatch(r"last(-v\d+)?\.ckpt", save.name)] or saves
     return saves
 
 

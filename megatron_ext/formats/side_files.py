@@ -8,7 +8,7 @@ from pathlib import Path
 from megatron_ext.containers import output, torch_read
 from megatron_ext.containers.files import read_small
 from megatron_ext.families.megatron import DEEPSPEEDAI
-from megatron_ext.formats import folder, rng, run_state
+from megatron_ext.formats import folder, result_kinds, rng, run_state
 from megatron_ext.formats.checkpoint import Checkpoint
 from megatron_ext.formats.folder import Location
 from megatron_ext.formats.ranks import CONFIGS
@@ -110,5 +110,5 @@ def write(plan: Plan, checkpoint: Checkpoint, tag: str, edited: bool) -> list[st
         plan.markers.append(ITERATION)
     plan.write("latest", tag)
     plan.markers.append("latest")
-    plan.replaces = f"{_RNG_FILE}|{MODEL_FILES}" if wrapper(location) else plan.replaces
+    plan.replaces = result_kinds.save_directory
     return notes

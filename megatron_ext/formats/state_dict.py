@@ -12,10 +12,10 @@ from megatron_ext.containers import safetensors, torch_read
 from megatron_ext.containers.files import read_json
 from megatron_ext.containers.records import View
 from megatron_ext.errors import CheckpointError, DamagedError, some
+from megatron_ext.formats import result_kinds
 from megatron_ext.formats.checkpoint import WEIGHT, Checkpoint, Kind, Parameter, Topology
 from megatron_ext.formats.folder import Location
 from megatron_ext.formats.modules import Modules, StateDict, views_of
-from megatron_ext.formats.side_files import MODEL_FILES
 from megatron_ext.placement import WHOLE, Opaque, Placement
 from megatron_ext.planner.plan import Plan
 from megatron_ext.release import Release
@@ -129,4 +129,4 @@ def write(plan: Plan, entries: Mapping[str, Entry], container: str, max_shard_by
         file = f"{stem}.{suffix}.index.json"
         plan.write(file, json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2) + "\n")
     plan.markers.append(file)
-    plan.replaces = MODEL_FILES
+    plan.replaces = result_kinds.exported_model

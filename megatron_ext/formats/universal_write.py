@@ -12,7 +12,7 @@ from megatron_ext.containers import torch_write
 from megatron_ext.containers.output import Output
 from megatron_ext.containers.records import instance
 from megatron_ext.dtypes import FLOAT32, DType, is_float
-from megatron_ext.formats import folder, native_write, run_state, side_files, steps, universal_info
+from megatron_ext.formats import folder, native_write, result_kinds, run_state, side_files, steps, universal_info
 from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Form, Group, Kind, Scalar, cast_value
 from megatron_ext.formats.zero import loss_scale
 from megatron_ext.formats.zero.read import INNER
@@ -163,4 +163,4 @@ def write(plan: Plan, checkpoint: Checkpoint, groups: list[Group], tag: str, voc
         if path.name in ("config.json", "generation_config.json") and path.name not in plan.files:
             plan.copy_file(path.name, path)
     plan.beside["latest_universal"] = tag.encode()
-    plan.replaces = folder.ANY_FILE
+    plan.replaces = result_kinds.universal_checkpoint

@@ -6,18 +6,24 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 import torch.distributed as dist
 
+from megatron_ext.commands import arguments
 from megatron_ext.commands.options import PathLike
 from megatron_ext.containers import safetensors
+from megatron_ext.containers.output import Output
 from megatron_ext.dtypes import BY_NAME
 from megatron_ext.errors import CheckpointError
+from megatron_ext.executor.destination import Destination
+from megatron_ext.formats import result_kinds
 from megatron_ext.live.model import Arguments, LiveModel, as_integers
 from megatron_ext.live.together import agreed
-from megatron_ext.planner.plan import blank
+from megatron_ext.planner.plan import Plan, blank
+
+_FILE_NAME = "model.safetensors"
 
 
 def _dtypes(model: LiveModel, dtype: torch.dtype) -> dict[str, torch.dtype]:
@@ -48,6 +54,29 @@ def gather_state_dict(
     return found if dist.get_rank() == 0 else None
 
 
+def _replaced_files(target: Path, output: Output, overwrite: bool) -> list[Path]:
+    """Those of an earlier export. Under transformers' file name, that may be a set of shards."""
+    replaced = [target] if target.exists() else []
+    if target.name == _FILE_NAME and target.parent.is_dir():
+        destination = Destination(target.parent, Plan({_FILE_NAME: output}, replaces=result_kinds.exported_model))
+        destination.check_other_files()
+        replaced = [target.parent / name for name in destination.replaced()]
+    if target.is_dir():
+        raise CheckpointError(f"{target} is a folder. Choose another path.")
+    if replaced and not overwrite:
+        raise CheckpointError(f"{replaced[0]} exists. Choose another path, or pass overwrite=True.")
+    return replaced
+
+
+def _create(path: Path, replaced: list[Path]) -> BinaryIO:
+    """A new file that is no more readable than those which it replaces."""
+    mode = 0o666
+    for earlier in filter(Path.exists, replaced):
+        mode &= earlier.stat().st_mode | 0o600
+    path.unlink(missing_ok=True)
+    return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb")
+
+
 def save_model(
     engine: Any,
     path: PathLike,
@@ -60,7 +89,9 @@ def save_model(
     """Call it on every rank. Writes a .safetensors file, or model.safetensors in a folder, and gives its path."""
     model = LiveModel(engine, args, rules)
     dtypes = _dtypes(model, dtype)
-    target = Path(path) if Path(path).suffix == ".safetensors" else Path(path) / "model.safetensors"
+    arguments.check({"overwrite": overwrite})
+    given = arguments.local_path(path, "path")
+    target = given if given.suffix == ".safetensors" else given / _FILE_NAME
     partial, leads = target.with_name(f".{target.name}.partial"), dist.get_rank() == 0
     views = {
         name: blank(model.placement(own).shard_shape(0, 1), BY_NAME[str(dtypes[own]).removeprefix("torch.")])
@@ -71,11 +102,10 @@ def save_model(
     with ExitStack() as stack:
         with agreed():
             if leads:
-                if target.exists() and not overwrite:
-                    raise CheckpointError(f"{target} exists. Choose another path, or pass overwrite=True.")
+                replaced = _replaced_files(target, output, overwrite)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 stack.callback(partial.unlink, missing_ok=True)
-                file = stack.enter_context(open(partial, "wb"))
+                file = stack.enter_context(_create(partial, replaced))
         for names, tensor in _on_rank_0(model, dtypes):
             with agreed():
                 for name in names if tensor is not None and tensor.numel() else ():
@@ -89,4 +119,6 @@ def save_model(
                 file.flush()
                 os.fsync(file.fileno())
                 os.replace(partial, target)
+                for stale in set(replaced) - {target}:
+                    stale.unlink()
     return target

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
@@ -49,18 +49,40 @@ def check_name(name: str) -> None:
         raise CheckpointError(f"{name!r} cannot be a file name. Rename it with 'megatron-ckpt edit --rename'.")
 
 
+@dataclass(frozen=True)
+class ResultKind:
+    """What overwriting does to the files that DST holds. Patterns match whole paths inside DST."""
+
+    name: str
+    is_in: Callable[[Path], bool]  # whether a folder holds an earlier result of this kind
+    own_files: str = "(?!)"  # the earlier result's files, which go even if the new one has none of that name
+    shadows: str = "(?!)"  # other files, which a loader would take in place of the result or along with it
+
+
+def _no_earlier_result(files: Collection[str]) -> ResultKind:
+    return ResultKind("result of the same kind", lambda path: False)
+
+
 @dataclass
 class Plan:
     files: dict[str, Output] = field(default_factory=dict)  # by path inside the target folder
     markers: list[str] = field(default_factory=list)  # what tells a loader that the rest is there
     beside: dict[str, bytes] = field(default_factory=dict)  # markers next to the target folder
-    replaces: str = "(?!)"  # a pattern for entries of an older output that may not stay when overwriting
+    replaces: Callable[[Collection[str]], ResultKind] = _no_earlier_result  # called with the paths of all `files`
     jobs: dict[int, Job] = field(default_factory=dict)
     _copies: dict[Storage, Value] = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
         return sum(file.nbytes for file in self.files.values())
+
+    def folders(self) -> list[str]:
+        """Those inside the target folder, parents first."""
+        names = {""}
+        for name in self.files:
+            while (name := name.rpartition("/")[0]) not in names:
+                names.add(name)
+        return sorted(names - {""})
 
     def place(self, value: Value, blocks: Sequence[Block], shape: Shape, line: Line, offset: int = 0) -> None:
         """Puts the shard that `blocks` make up at `offset` of a line of target tensors."""

@@ -43,19 +43,38 @@ def renamed(checkpoint: Checkpoint, rename: Rename, modules: Modules | None = No
     )
 
 
+def _ends_at_dot(prefix: str, name: str) -> bool:
+    return name == prefix or name.startswith(f"{prefix}.")
+
+
 def by_prefix(changes: Mapping[str, str], names: Collection[str]) -> Callable[[str], str]:
-    """Replaces the longest prefix that matches. A prefix that matches nothing is taken for a typing mistake."""
+    """Replaces the longest prefix that matches. A prefix that matches nothing is taken for a typing mistake.
+
+    A prefix that is a module's name stands for that module: 'blocks.1' leaves blocks.10 alone.
+    """
     if idle := [old for old in changes if not any(name.startswith(old) for name in names)]:
         raise CheckpointError(f"No name starts with '{idle[0]}'. The names are {some(names)}.")
-    longest = sorted(changes, key=len, reverse=True)
-    return lambda name: next((changes[old] + name[len(old) :] for old in longest if name.startswith(old)), name)
+    modules = {old for old in changes if old and any(_ends_at_dot(old, name) for name in names)}
+    longest_first = sorted(changes, key=len, reverse=True)
+
+    def new_name(name: str) -> str:
+        for old in longest_first:
+            new, rest = changes[old], name[len(old) :]
+            if old in modules:
+                if _ends_at_dot(old, name):
+                    return (new.removesuffix(".") + rest).removeprefix(".")
+            elif name.startswith(old):
+                return new + rest
+        return name
+
+    return new_name
 
 
 def selected(wanted: str | Iterable[str], names: Collection[str]) -> list[str]:
     """The names that are listed, or that a listed regular expression matches whole. Each must find some."""
     found: set[str] = set()
     for pattern in [wanted] if isinstance(wanted, str) else wanted:
-        own = [pattern] if pattern in names else [name for name in names if patterns.matches(pattern, name)]
+        own = [pattern] if pattern in names else patterns.matching(pattern, names)
         if not own:
             close = difflib.get_close_matches(pattern, list(names), 3, 0.4) or names
             raise CheckpointError(f"No tensor is named or matches '{pattern}' as a whole. There are {some(close)}.")

@@ -7,5 +7,5 @@ if __name__ == "__main__":
     parser = scripts.parser(__doc__, "reshape")
     scripts.add_folders(parser)
     scripts.add_degrees(parser)
-    given, rest = parser.parse_known_args()
+    given, rest = scripts.parse(parser)
     scripts.run("reshape", given.input_folder, given.output_folder, *scripts.degrees(given), *rest)

@@ -9,5 +9,5 @@ if __name__ == "__main__":
     parser.add_argument("--target_tp", type=int, choices=[1], help="a transformers model is not sharded")
     parser.add_argument("--target_pp", type=int, choices=[1])
     parser.add_argument("--for_release", action="store_true", help="no effect: no counters are exported")
-    given, rest = parser.parse_known_args()
+    given, rest = scripts.parse(parser)
     scripts.run("export", given.input_folder, given.output_folder, "--format", "hf", *rest)

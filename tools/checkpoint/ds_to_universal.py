@@ -11,6 +11,6 @@ if __name__ == "__main__":
     parser.add_argument("--keep_temp_folder", action="store_true", help="no effect: there is none")
     parser.add_argument("--no_strict", action="store_true", help="no effect: a pattern may match nothing")
     parser.add_argument("--inject_missing_state", action="store_true", help="no effect: it is always rebuilt")
-    given, rest = parser.parse_known_args()
+    given, rest = scripts.parse(parser)
     workers = scripts.flag("--workers", max(given.num_extract_workers, given.num_merge_workers) or None)
     scripts.run("to-universal", given.input_folder, given.output_folder, *workers, *rest)
