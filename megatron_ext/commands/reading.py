@@ -29,9 +29,7 @@ def hints(options: ReadOptions) -> Hints:
 
 
 def _read(source: PathLike, options: ReadOptions, given: Hints) -> Checkpoint:
-    checkpoint = vocabulary.with_true_size(any_format.read(Path(source), given), options.get("vocab_size"))
-    rules = options.get("rules")
-    return checkpoint if rules is None else replace(checkpoint, files=(*checkpoint.files, Path(rules)))
+    return vocabulary.with_true_size(any_format.read(Path(source), given), options.get("vocab_size"))
 
 
 def _names(checkpoint: Checkpoint) -> list[str]:

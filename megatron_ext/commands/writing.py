@@ -13,9 +13,8 @@ from megatron_ext import __version__, losses
 from megatron_ext.commands import arguments, reading
 from megatron_ext.commands.options import PathLike, ReadOptions, RunOptions
 from megatron_ext.containers import first_reads
-from megatron_ext.errors import CheckpointError, DamagedError, plain, some
+from megatron_ext.errors import CheckpointError, plain, some
 from megatron_ext.executor import run, team
-from megatron_ext.executor.access import Access
 from megatron_ext.executor.staging import Staging, check_apart
 from megatron_ext.formats import folder, side_files
 from megatron_ext.formats.checkpoint import Checkpoint
@@ -62,21 +61,21 @@ def open_pair(source: PathLike, target: PathLike, options: ReadOptions) -> tuple
     return checkpoint, path
 
 
-def _sources(checkpoint: Checkpoint, target: Path, options: Mapping[str, Any]) -> run.Sources:
-    """All files that the plan was made from. Markers do not count: a running job may move on to its next save."""
+def _as_first_read() -> first_reads.FirstReads:
+    """Markers do not count: a running job may move on to its next save."""
     markers = ("latest", "latest_universal", side_files.ITERATION)
-    record = {path: version for path, version in first_reads.stop().items() if path.name not in markers}
-    files = list(dict.fromkeys([*checkpoint.files, *record]))
-    resolved = {path: path.resolve() for path in files}
-    for path, real_path in resolved.items():
-        if real_path.is_relative_to(target):
-            raise CheckpointError(f"DST {target} holds {path}, which is read. Choose another DST.")
-    if (rules := options.get("rules")) is not None:  # nothing of it is in the output, so it may be more private
-        resolved.pop(Path(rules), None)
-    try:
-        return run.Sources(files, record, Access(resolved.values(), target))
-    except OSError as error:
-        raise DamagedError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return {path: version for path, version in first_reads.stop().items() if path.name not in markers}
+
+
+def _request_text(request: object, options: Mapping[str, Any]) -> str:
+    """All that decides the output, besides the source's files."""
+    neutral = {*RunOptions.__optional_keys__, "tag"}  # the tag shows in the files that are read
+    deciding = {key: value for key, value in options.items() if key not in neutral and value is not None}
+    deciding.setdefault("check_crc", True)
+    deciding["accept_loss"] = sorted(name.value for name in losses.accepted_names(options.get("accept_loss")))
+    if "rules" in deciding:
+        deciding["rules"] = run.snapshot([Path(deciding["rules"])])
+    return repr((__version__, request, sorted(deciding.items())))
 
 
 def _check_links(checkpoint: Checkpoint, target: Path, sources: Collection[Path]) -> list[str]:
@@ -101,10 +100,13 @@ def finish(plan: Plan, checkpoint: Checkpoint, target: Path, request: object, op
     plan.check()
     notes = list(checkpoint.notes)
     notes += losses.refuse_unaccepted(checkpoint.losses, options.get("accept_loss"))
-    sources = _sources(checkpoint, target, options)
-    notes += _check_links(checkpoint, target, sources.files)
+    as_first_read = _as_first_read()
+    sources = list(dict.fromkeys([*checkpoint.files, *as_first_read]))
+    if inside := next((path for path in sources if path.resolve().is_relative_to(target)), None):
+        raise CheckpointError(f"DST {target} holds {inside}, which is read. Choose another DST.")
+    notes += _check_links(checkpoint, target, sources)
     dry_run, overwrite = options.get("dry_run", False), options.get("overwrite", False)
-    staging = Staging(target, plan, sources.access, fsync=False)
+    staging = Staging(target, plan, sources, fsync=False)
     staging.destination.check_place()
     if dry_run or not staging.root.exists():  # else it depends on how far the stopped run got
         staging.destination.check_contents(overwrite)
@@ -124,14 +126,7 @@ def finish(plan: Plan, checkpoint: Checkpoint, target: Path, request: object, op
             memory=options.get("memory"),
             launch=team.detect() if options.get("distributed") else team.Launch(),
             progress=options.get("progress"),
+            as_first_read=as_first_read,
         )
-        neutral = {
-            *RunOptions.__optional_keys__,
-            "tag",
-            "rules",
-        }  # the last two show in the files that are read
-        deciding = {key: value for key, value in options.items() if key not in neutral and value is not None}
-        deciding.setdefault("check_crc", True)
-        deciding["accept_loss"] = sorted(name.value for name in losses.accepted_names(options.get("accept_loss")))
-        run.execute(plan, target, sources, repr((__version__, request, sorted(deciding.items()))), settings)
+        run.execute(plan, target, sources, _request_text(request, options), settings)
     return Result(target, {name: file.nbytes for name, file in plan.files.items()}, not dry_run, tuple(notes))

@@ -74,8 +74,7 @@ class Access:
     """The permissions that all source files have in common, with those of the folders that lead to them."""
 
     def __init__(self, sources: Iterable[Path], target: Path) -> None:
-        """No path may have a link in it."""
-        files = set(sources)
+        files = {source.resolve() for source in sources}
         shared = set(target.parents)  # these guard the output as they guard the source
         homes = {file.parent for file in files} - shared
         above = {folder for home in homes for folder in home.parents} - shared

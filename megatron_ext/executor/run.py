@@ -22,7 +22,6 @@ from megatron_ext.containers.output import Patches
 from megatron_ext.containers.reader import Reader, Stamp
 from megatron_ext.errors import CheckpointError, DamagedError, some
 from megatron_ext.executor import journal, resources, team
-from megatron_ext.executor.access import Access
 from megatron_ext.executor.staging import VERSION, Staging
 from megatron_ext.executor.stream import Receipt, Sink, stream
 from megatron_ext.executor.writeback import Writeback
@@ -46,15 +45,7 @@ class Settings:
     memory: int | None = None
     launch: team.Launch = field(default_factory=team.Launch)
     progress: Progress | None = None
-
-
-@dataclass(frozen=True)
-class Sources:
-    """The files that a plan was made from."""
-
-    files: Sequence[Path]
-    as_first_read: first_reads.FirstReads
-    access: Access
+    as_first_read: first_reads.FirstReads = field(default_factory=dict)  # what the sources must still be
 
 
 def in_threads(function: Callable[[Item], Any], items: Iterable[Item], workers: int) -> list[Any]:
@@ -102,20 +93,20 @@ def _fingerprint(plan: Plan, request: str, todo: list[windows.Batch]) -> str:
 
 
 class _Run:
-    def __init__(self, plan: Plan, target: Path, sources: Sources, request: str, settings: Settings):
+    def __init__(self, plan: Plan, target: Path, sources: Sequence[Path], request: str, settings: Settings):
         self.plan, self.sources, self.settings = plan, sources, settings
-        self.staging = Staging(target, plan, sources.access, settings.fsync)
+        self.staging = Staging(target, plan, sources, settings.fsync)
         self.resources = resources.choose(
-            settings.workers, settings.memory, settings.launch.neighbours, [target, *sources.files]
+            settings.workers, settings.memory, settings.launch.neighbours, [target, *sources]
         )
         self.batches = windows.batches(plan, windows.BATCH_BYTES)
-        self.identity = {"source": snapshot(sources.files), "request": _fingerprint(plan, request, self.batches)}
+        self.identity = {"source": snapshot(sources), "request": _fingerprint(plan, request, self.batches)}
         self.owned = False  # whether the staging folder holds only what this run may throw away
         self.is_moving_in = False  # whether a stopped run had begun to move its result into an existing DST
 
     def check_unchanged(self) -> None:
         """Covers the time from each file's first read to the snapshot, which covers the rest of the run."""
-        if changed := first_reads.changed(self.sources.as_first_read):
+        if changed := first_reads.changed(self.settings.as_first_read):
             raise CheckpointError(
                 f"The source changed while it was read: {some(changed, 3)}. Wait for its writer, and run it again."
             )
@@ -264,7 +255,7 @@ class _Run:
 
         workers = self.resources.workers
         in_threads(check_source, read.drain(), workers)
-        if snapshot(self.sources.files) != self.identity["source"]:
+        if snapshot(self.sources) != self.identity["source"]:
             raise CheckpointError("The source changed while it was read. Wait for its writer, and run it again.")
         waits = self.settings.fsync or not self.staging.is_local  # if not, threads only contend for the interpreter
         others = [name for name in self.plan.files if name not in self.plan.markers]
@@ -294,10 +285,10 @@ def _attempt(step: Callable[[], Any], target: Path) -> dict[str, Any]:
         return {"error": f"Cannot write {target}: {error.strerror}. {remedy}. {_CONTINUE}", "final": False}
 
 
-def execute(plan: Plan, target: Path, sources: Sources, request: str, settings: Settings) -> None:
-    """`request` describes all that decides the output besides `sources`."""
+def execute(plan: Plan, target: Path, sources: Sequence[Path], request: str, settings: Settings) -> None:
+    """`request` describes all that decides the output besides `sources`, the files that it is made from."""
     run = _Run(plan, target, sources, request, settings)
-    sources.access.make_parents(target)
+    run.staging.access.make_parents(target)
     leader = settings.launch.rank == 0
     failures: list[dict[str, Any]] = []
     with run.staging.locks, team.join(settings.launch, target) as exchange:

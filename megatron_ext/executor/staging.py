@@ -56,7 +56,7 @@ def _move_into(staged: Path, target: Path) -> None:
 class Staging:
     target: Path
     plan: Plan
-    access: Access
+    sources: Sequence[Path]
     fsync: bool
     locks: ExitStack = field(default_factory=ExitStack)
 
@@ -76,6 +76,10 @@ class Staging:
     def old(self) -> Path:
         """Takes the earlier result's files. It exists from the moment at which an existing DST is first changed."""
         return self.root / "old"
+
+    @cached_property
+    def access(self) -> Access:
+        return Access(self.sources, self.target)
 
     @cached_property
     def destination(self) -> Destination:

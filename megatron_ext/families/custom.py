@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import difflib
+import re
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron_ext import patterns
-from megatron_ext.errors import CheckpointError, choices, some
+from megatron_ext.errors import CheckpointError, choices, plain, some
 from megatron_ext.families import given_settings, rules
 from megatron_ext.families.rules import Rule
 
@@ -67,17 +68,19 @@ def _only(table: Any, keys: tuple[str, ...], where: str) -> dict[str, Any]:
 
 def _count(value: Any, where: str, least: int = 1) -> int:
     if type(value) is not int or not least <= value <= 1 << 20:
-        raise ValueError(f"{where} must be a whole number from {least} to {1 << 20}, not {value!r}")
+        hint = " without quotes" if isinstance(value, str) else ""
+        raise ValueError(f"{where} must be a whole number from {least} to {1 << 20}{hint}, not {value!r}")
     return value
 
 
 def _rule(table: Any, where: str) -> tuple[str, Rule]:
     table = _only(table, _RULE_KEYS, where)
-    pattern, split = table.get("match"), table.get("split")
+    pattern, split = table.get("match"), str(table.get("split")).strip().lower()
     if not isinstance(pattern, str):
         raise ValueError(f"{where} needs match = 'a regular expression'")
-    if not isinstance(split, str) or split not in _SPLITS:
-        raise ValueError(f"{where} needs split = {choices(map(repr, _SPLITS))}")
+    if split not in _SPLITS:
+        given = f", not {table['split']!r}" if "split" in table else ""
+        raise ValueError(f"{where} needs split = {choices(map(repr, _SPLITS))}{given}")
     patterns.compiled(pattern)
     rule = _SPLITS[split]
     if isinstance(table.get("groups"), list):
@@ -101,14 +104,28 @@ def _decode(raw: bytes) -> str:
     return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
-def parse(raw: bytes, origin: str) -> Custom:
+def _load_toml(text: str) -> dict[str, Any]:
+    """A syntax error shows its line, with any invisible characters spelled out."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
 
+    if not text.strip():
+        raise ValueError("it is empty")
     try:
-        top = _only(tomllib.loads(_decode(raw)), ("version", "rule", "args", "groups"), "the file")
+        return dict(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        if place := re.search(r"at line (\d+)", str(error)):
+            line = text.split("\n")[int(place[1]) - 1]
+            raise ValueError(f"{error}: {plain(line.rstrip()[:100])}") from error
+        raise
+
+
+def parse(raw: bytes, origin: str) -> Custom:
+    """The content of a rules file. `origin` names the file in refusals."""
+    try:
+        top = _only(_load_toml(_decode(raw)), ("version", "rule", "args", "groups"), "the file")
         if _count(top.get("version", VERSION), "version") != VERSION:
             raise ValueError(f"its version is {top['version']}, and this release reads version {VERSION}")
         tables, args, groups = top.get("rule", []), top.get("args", {}), top.get("groups", [])
