@@ -1,6 +1,6 @@
 """Tensors that exist only as a recipe: where their elements lie, and what to do to them.
 
-The operations are a closed set: copy, cast, fill, scale, reduce and check equal. Any box of any tensor can be
+The operations are a closed set: copy, cast, fill, weighted sum, reduce and check equal. Any box of any tensor can be
 gathered on its own, which is what bounds memory.
 """
 
@@ -279,6 +279,21 @@ class Reduced(Tensor):
             np.copyto(out, total / total.dtype.type(self.divisor), casting="unsafe", where=changed)
 
 
+class WeightedSum(Tensor):
+    """Each tensor times its weight, added up in float64 and rounded once."""
+
+    __slots__ = ("terms",)
+
+    def __init__(self, terms: Sequence[tuple[float, Tensor]]) -> None:
+        super().__init__(terms[0][1].shape, terms[0][1].dtype)
+        self.terms = terms
+
+    def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        with np.errstate(all="ignore"):
+            products = [tensor.read(reader, box).astype(np.float64) * weight for weight, tensor in self.terms]
+            np.copyto(out, sum(products[1:], products[0]), casting="unsafe")
+
+
 class Same(Tensor):
     """Copies that must be equal bit for bit. `complaint` is raised if they are not."""
 
@@ -304,6 +319,33 @@ class Same(Tensor):
                 reader.flush()  # before `other` is filled again
             copy.gather(box, other, reader)
             reader.then(check, (), (bits(out), bits(other)))
+
+
+class Rounding(Tensor):
+    """A master that must round to its weight. `complaint` is raised if it does not; NaN stands for any NaN."""
+
+    __slots__ = ("complaint", "master", "weight")
+
+    def __init__(self, master: Tensor, weight: Tensor, complaint: str) -> None:
+        super().__init__(master.shape, master.dtype)
+        self.master, self.weight, self.complaint = master, weight, complaint
+
+    def seams(self, dim: int) -> set[int]:
+        return self.master.seams(dim)
+
+    def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        def check(rounded: Array, masters: Array, weights: Array) -> None:
+            with np.errstate(all="ignore"):
+                np.copyto(rounded, masters, casting="unsafe")
+                differ = bits(rounded) != bits(weights)
+                if differ.any() and not (np.isnan(rounded[differ]) & np.isnan(weights[differ])).all():
+                    reader.check_touched()  # damage is the better explanation, if there is any
+                    raise CheckpointError(self.complaint)
+
+        self.master.gather(box, out, reader)
+        weights = reader.scratch(box.shape, self.weight.dtype)
+        self.weight.gather(box, weights, reader)
+        reader.then(check, (reader.scratch(box.shape, self.weight.dtype),), (out, weights))
 
 
 def cast(tensor: Tensor, dtype: DType, label: str = "") -> Tensor:

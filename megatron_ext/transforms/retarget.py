@@ -9,10 +9,22 @@ from megatron_ext import limits, release
 from megatron_ext.errors import CheckpointError, choices, some
 from megatron_ext.formats.checkpoint import Checkpoint, Settings, Topology
 from megatron_ext.formats.experts import Experts
+from megatron_ext.formats.zero import zenflow
 from megatron_ext.formats.zero.write import trained
+from megatron_ext.losses import Loss, LossName
 from megatron_ext.release import Release
-from megatron_ext.transforms import optimizer, pipeline, regroup, tensor_parallel, vocabulary
-from megatron_ext.transforms.restate import restate
+from megatron_ext.transforms import (
+    continuation,
+    loadable,
+    moment_scale,
+    optimizer,
+    pipeline,
+    rank_state,
+    regroup,
+    tensor_parallel,
+    vocabulary,
+)
+from megatron_ext.transforms.restate import restate, without_validation_logits
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,7 @@ class Target:
     pipeline_parts: Sequence[int] | None = None
     sub_group_size: int | None = None
     group_settings: Sequence[Settings] | None = None
+    keep_fp32: str | Sequence[str] | None = None
 
 
 def writer_for(checkpoint: Checkpoint, requested: str | None) -> Release:
@@ -67,9 +80,19 @@ def topology_for(checkpoint: Checkpoint, target: Target) -> Topology:
     return topology
 
 
-def _check_optimizer(checkpoint: Checkpoint) -> None:
-    if checkpoint.optimizer and checkpoint.optimizer.obstacle:
-        raise CheckpointError(checkpoint.optimizer.obstacle)
+def check_optimizer(checkpoint: Checkpoint, keeps_entries: bool = False) -> Checkpoint:
+    """For a job that carries the optimizer's state over: refuses what cannot be, and records what would be lost.
+
+    `keeps_entries`: the target numbers its entries as the source does, so it does not matter whose they are.
+    """
+    optimizer = checkpoint.optimizer
+    if optimizer is None:
+        return checkpoint
+    if optimizer.obstacle:
+        raise CheckpointError(optimizer.obstacle)
+    if optimizer.assumed_order and not keeps_entries:
+        checkpoint = checkpoint.losing(optimizer.assumed_order)
+    return checkpoint.losing(*optimizer.losses)
 
 
 def _check_experts(checkpoint: Checkpoint, ep: int) -> None:
@@ -82,25 +105,35 @@ def _check_experts(checkpoint: Checkpoint, ep: int) -> None:
         )
 
 
+def _keeps_entries(source: Checkpoint, topology: Topology, stage: int | None) -> bool:
+    """Whether the target's optimizer lists the parameters as the source's does, whatever that order is."""
+    same_shards = replace(topology, dp=source.topology.dp) == source.topology
+    return same_shards and stage == source.zero_stage
+
+
 def for_universal(checkpoint: Checkpoint, qkv_layout: str | None) -> Checkpoint:
     """The model files keep the source's topology, as DeepSpeed's converter has them. Experts are all listed."""
-    _check_optimizer(checkpoint)
+    checkpoint = moment_scale.rescaled(check_optimizer(checkpoint), unscaled_target=False)
+    if zenflow.is_configured(checkpoint):
+        what = "DeepSpeed's universal loader would give a job with ZenFlow at stage 3 its matrices untransposed."
+        checkpoint = checkpoint.losing(Loss(LossName.UNKNOWN_LAYOUT, what, "Use reshape, or load without ZenFlow."))
     source, topology = checkpoint, replace(checkpoint.topology, ep=1)
     checkpoint = tensor_parallel.with_qkv_layout(checkpoint, qkv_layout)
     checkpoint = regroup.for_experts(optimizer.with_settings(checkpoint, None), topology.tp, 1)
     groups = [[group for group in stage if trained(checkpoint, group)] for stage in checkpoint.groups]
-    return restate(source, replace(checkpoint, topology=topology, groups=groups, release=writer_for(source, None)))
+    checkpoint = restate(
+        source, replace(checkpoint, topology=topology, groups=groups, release=writer_for(source, None))
+    )
+    return without_validation_logits(checkpoint).losing(*rank_state.losses(source, None))
 
 
 def retarget(checkpoint: Checkpoint, target: Target) -> Checkpoint:
     """Replicas must have been resolved."""
-    source, topology, writer = (
-        checkpoint,
-        topology_for(checkpoint, target),
-        writer_for(checkpoint, target.for_deepspeed),
-    )
-    _check_optimizer(checkpoint)
+    source = checkpoint
+    topology = topology_for(source, target)
+    writer = writer_for(source, target.for_deepspeed)
     stage = optimizer.default_stage(checkpoint, topology.pp, writer) if target.zero_stage is None else target.zero_stage
+    checkpoint = check_optimizer(checkpoint, keeps_entries=_keeps_entries(source, topology, stage))
     if target.zero_stage is None and stage != checkpoint.zero_stage:
         checkpoint = checkpoint.noting(
             f"The target cannot resume at stage {checkpoint.zero_stage}: writing stage {stage}."
@@ -122,5 +155,12 @@ def retarget(checkpoint: Checkpoint, target: Target) -> Checkpoint:
         checkpoint = pipeline.switched(checkpoint)
     _check_experts(checkpoint, topology.ep)
     checkpoint = regroup.for_experts(checkpoint, topology.tp, topology.ep)
+    checkpoint = optimizer.with_fp32_weights(checkpoint, target.keep_fp32, stage, writer)
     checkpoint = optimizer.for_stage(checkpoint, stage, writer, target.sub_group_size)
-    return restate(source, replace(checkpoint, topology=topology, release=writer))
+    checkpoint = replace(checkpoint, topology=topology, release=writer)
+    loadable.check(source, checkpoint)
+    layouts = [(c.topology.tp, c.topology.pp, vocabulary.padded_size(c)) for c in (source, checkpoint)]
+    if layouts[0] != layouts[1]:
+        checkpoint = without_validation_logits(checkpoint)
+    checkpoint = continuation.continued(source, restate(source, checkpoint))
+    return checkpoint.losing(*rank_state.losses(source, checkpoint))
