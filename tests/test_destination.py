@@ -123,10 +123,11 @@ def test_nothing_of_the_earlier_result_stays(tmp_path):
         JOBS[job](tmp_path / job, overwrite=True)
         JOBS[job](tmp_path / f"fresh {job}")
         assert corpus.contents(tmp_path / job) == corpus.contents(tmp_path / f"fresh {job}")
-    megatron_ext.to_universal(corpus.BLOOM.path, tmp_path / "universal", accept_loss=ANY_LOSS)
+    megatron_ext.to_universal(TRAINER.path, tmp_path / "universal", accept_loss=ANY_LOSS)
     JOBS["universal"](tmp_path / "universal", overwrite=True)
     JOBS["universal"](tmp_path / "fresh/universal")
-    assert sorted(os.listdir(tmp_path / "universal/zero")) == sorted(os.listdir(tmp_path / "fresh/universal/zero"))
+    replaced, fresh = (tmp_path / name for name in ("universal", "fresh/universal"))
+    assert {p.relative_to(replaced) for p in replaced.rglob("*")} == {p.relative_to(fresh) for p in fresh.rglob("*")}
 
 
 def test_transformers_loads_the_new_weights_and_not_the_earlier_ones(tmp_path):

@@ -53,7 +53,7 @@ class Destination:
         """What DST holds, by path inside it. A folder in which the result has nothing is one entry."""
         for name in sorted(os.listdir(self.path / prefix)):
             entry = prefix + name
-            concerns_result = bool(prefix) or entry in self._folders
+            concerns_result = bool(prefix) or entry in self._folders or entry in self._kind.own_folders
             if entry not in self.plan.files and concerns_result and _is_real_folder(self.path / entry):
                 yield from self._entries(f"{entry}/")
             else:

@@ -84,7 +84,8 @@ _NAMES_BY_TYPE = {
     _whole(0): "consumed_train_samples opt_pos_emb_offset zero_stage",
     _optional(_whole(0)): "lr_decay_tokens pad_vocab_size_to sliding_window_width",
     _number(math.inf, "a number of 0 or more"): """
-        adam_eps checkpoint_version clip_grad layernorm_epsilon rope_theta rotary_emb_base weight_decay
+        adam_eps checkpoint_version clip_grad layernorm_epsilon rms_norm_epsilon rope_theta rotary_emb_base
+        weight_decay
     """,
     _number(1, "a number from 0 to 1"): """
         adam_beta1 adam_beta2 attention_dropout hidden_dropout rotary_pct rotary_percent

@@ -63,8 +63,12 @@ def universal_checkpoint(files: Collection[str]) -> ResultKind:
     def is_in(path: Path) -> bool:
         return (path / _UNIVERSAL_SIGN).is_file() and not any(path.glob("*optim_states.pt"))
 
-    own_files = f"{_TAG_FILES}|{_UNIVERSAL_FILES}|{_WRAPPER_STATE}"
-    return ResultKind("universal checkpoint", is_in, own_files)
+    in_wrapper = (
+        rf"{_WRAPPER_STATE}|{_WEIGHTS}|{_ADAPTER}|{_TOKENIZER}|(generation_)?config\.json"
+        r"|latest|training_args\.bin|zero_to_\w+\.py"
+    )
+    own_files = f"{_TAG_FILES}|{_UNIVERSAL_FILES}|wrapper/({in_wrapper})"
+    return ResultKind("universal checkpoint", is_in, own_files, own_folders=("wrapper", "configs"))
 
 
 def exported_model(files: Collection[str]) -> ResultKind:

@@ -57,6 +57,7 @@ class ResultKind:
     is_in: Callable[[Path], bool]  # whether a folder holds an earlier result of this kind
     own_files: str = "(?!)"  # the earlier result's files, which go even if the new one has none of that name
     shadows: str = "(?!)"  # other files, which a loader would take in place of the result or along with it
+    own_folders: tuple[str, ...] = ()  # where `own_files` may lie, besides the folders of the new result
 
 
 def _no_earlier_result(files: Collection[str]) -> ResultKind:
