@@ -126,8 +126,8 @@ def test_padding_rows_that_are_gone_from_the_file_come_back_as_the_mean_row(tmp_
     megatron_ext.to_universal(corpus.BLOCKED.path, tmp_path / "tag")
     with changing(tmp_path / f"tag/zero/{name}/fp32.pt") as saved:
         saved["param"] = rows = saved["param"][:tokens].clone()
-    megatron_ext.to_universal(tmp_path / "tag", tmp_path / "again")
-    found = reference.universal_states(tmp_path / "again")[name, "fp32"]
+    megatron_ext.to_universal(tmp_path / "tag", tmp_path / "again/tag")
+    found = reference.universal_states(tmp_path / "again/tag")[name, "fp32"]
     torch.testing.assert_close(found[tokens:], rows.mean(0).expand(len(found) - tokens, -1))
 
 
