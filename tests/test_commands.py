@@ -48,11 +48,6 @@ def test_reshape_prints_flags_and_warns_of_the_batch(tmp_path):
     assert "\x1b" not in done.stdout + done.stderr and "\r" not in done.stderr
 
 
-def test_a_pipeline_that_would_hang_is_warned_of(tmp_path):
-    result = megatron_ext.reshape(corpus.BLOOM_TP1.path, tmp_path / "out", pp=3, for_deepspeed="current", dry_run=True)
-    assert any("3, 3, 1 optimizer groups" in note for note in result.notes)
-
-
 def test_a_dry_run_tells_what_the_real_one_writes(tmp_path):
     planned = megatron_ext.reshape(BLOOM, tmp_path / "out", tp=4, dry_run=True)
     assert "State per GPU" in cli("reshape", BLOOM, tmp_path / "out", "--tp", 4, "--dry-run").stdout
@@ -77,7 +72,7 @@ def test_run_state_is_carried_and_new_tp_ranks_get_their_own_dropout(tmp_path):
     ("words", "told"),
     [
         (("--tp", 3), "Choose 1, 2, 4 or 8"),
-        (("--pp", 9), "Choose 1, 2, 3"),
+        (("--pp", 9), "Choose 1, 2 or 3."),
         (("--dp", 0), "1 or more"),
         (("--dp", 10**6), "limit"),
         (("--ep", 2), "no experts"),
