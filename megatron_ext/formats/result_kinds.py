@@ -16,8 +16,9 @@ _SHARD = r"(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 _WEIGHTS = rf"(pytorch_)?model{_SHARD}"
 _ADAPTER = rf"adapter_model{_SHARD}|adapter_config\.json"
 _TOKENIZER = (
-    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
-    r"|(tokenizer|spiece|tiktoken)\.model|(vocab|merges)\.txt|chat_template\.jinja"
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken)\.json"
+    r"|(tokenizer|spiece|tiktoken)\.model|(vocab|merges)\.txt"
+    r"|chat_template\.(jinja|json)|additional_chat_templates(/[^/]+\.jinja)?"
 )
 _WRAPPER_SIGNS = ("trainer_state.json", "random_states_0.pkl")  # of Trainer, and of Accelerate
 _WRAPPER_STATE = (
