@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import logging
+import os
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from megatron_ext import __version__, losses
-from megatron_ext.commands import reading
+from megatron_ext.commands import arguments, reading
 from megatron_ext.commands.options import PathLike, ReadOptions, RunOptions
-from megatron_ext.errors import CheckpointError, plain
+from megatron_ext.containers import first_reads
+from megatron_ext.errors import CheckpointError, plain, some
 from megatron_ext.executor import run, team
 from megatron_ext.executor.staging import Staging, check_apart
-from megatron_ext.formats import side_files
+from megatron_ext.formats import folder, side_files
 from megatron_ext.formats.checkpoint import Checkpoint
 from megatron_ext.planner.plan import Plan
 
@@ -38,15 +42,18 @@ class Result:
 
 
 def target_path(target: PathLike) -> Path:
-    path = Path(target).resolve()
-    if not path.name or len(path.name.encode()) > 200:
+    """Begins a writing command, before it reads anything. Gives DST as an absolute path."""
+    path = Path(os.path.realpath(arguments.local_path(target, "DST")))
+    if not path.name or len(os.fsencode(path.name)) > 200:
         raise CheckpointError(f"DST '{target}' needs a name of 1 to 200 bytes.")
+    first_reads.start()
     return path
 
 
 def open_pair(source: PathLike, target: PathLike, options: ReadOptions) -> tuple[Checkpoint, Path]:
     """A DeepSpeed checkpoint, and a path that cannot harm it."""
-    checkpoint, path = reading.read(source, options), target_path(target)
+    path = target_path(target)
+    checkpoint = reading.read(source, options)
     if checkpoint.format == "state_dict":
         raise CheckpointError(f"{source} holds a model's weights, not a DeepSpeed checkpoint. Use 'import' first.")
     location = checkpoint.location
@@ -54,21 +61,59 @@ def open_pair(source: PathLike, target: PathLike, options: ReadOptions) -> tuple
     return checkpoint, path
 
 
+def _as_first_read() -> first_reads.FirstReads:
+    """Markers do not count: a running job may move on to its next save."""
+    markers = ("latest", "latest_universal", side_files.ITERATION)
+    return {path: version for path, version in first_reads.stop().items() if path.name not in markers}
+
+
+def _request_text(request: object, options: Mapping[str, Any]) -> str:
+    """All that decides the output, besides the source's files."""
+    neutral = {*RunOptions.__optional_keys__, "tag"}  # the tag shows in the files that are read
+    deciding = {key: value for key, value in options.items() if key not in neutral and value is not None}
+    deciding.setdefault("check_crc", True)
+    deciding["accept_loss"] = sorted(name.value for name in losses.accepted_names(options.get("accept_loss")))
+    if "rules" in deciding:
+        deciding["rules"] = run.snapshot([Path(deciding["rules"])])
+    return repr((__version__, request, sorted(deciding.items())))
+
+
+def _check_links(checkpoint: Checkpoint, target: Path, sources: Collection[Path]) -> list[str]:
+    """Refuses a DST inside a linked folder that is copied. Gives a note on links whose files are not."""
+    location = checkpoint.location
+    if checkpoint.format != "native":
+        return []
+    root = location.save if location.save and side_files.wrapper(location) else location.folder
+    links = folder.links_under(root)
+    if not links:
+        return []
+    used = {*sources, *(parent for path in sources for parent in path.parents)}
+    check_apart(target, [link for link in links if link in used])
+    if left_out := [link for link in links if link not in used and not link.is_file()]:
+        return [f"Nothing is taken from these links in the source: {some(left_out)}."]
+    return []
+
+
 def finish(plan: Plan, checkpoint: Checkpoint, target: Path, request: object, options: RunOptions) -> Result:
     """`request` holds the command's own arguments. With the options, they identify a run that may be continued."""
+    arguments.check(options)
     plan.check()
-    location, notes = checkpoint.location, list(checkpoint.notes)
+    notes = list(checkpoint.notes)
     notes += losses.refuse_unaccepted(checkpoint.losses, options.get("accept_loss"))
-    sources = list(checkpoint.files)
-    if checkpoint.format != "state_dict":
-        sources += [*side_files.in_tag_folder(location), *side_files.in_save_directory(location)]
-    if inside := next((path for path in checkpoint.files if path.resolve().is_relative_to(target)), None):
+    as_first_read = _as_first_read()
+    sources = list(dict.fromkeys([*checkpoint.files, *as_first_read]))
+    if inside := next((path for path in sources if path.resolve().is_relative_to(target)), None):
         raise CheckpointError(f"DST {target} holds {inside}, which is read. Choose another DST.")
+    notes += _check_links(checkpoint, target, sources)
     dry_run, overwrite = options.get("dry_run", False), options.get("overwrite", False)
-    if dry_run:
-        staging = Staging(target, plan, fsync=False)
-        staging.check_target(overwrite)
-        notes += filter(None, [staging.space_problem()])
+    staging = Staging(target, plan, sources, fsync=False)
+    staging.destination.check_place()
+    if dry_run or not staging.root.exists():  # else it depends on how far the stopped run got
+        staging.destination.check_contents(overwrite)
+    for change in staging.destination.repointings():
+        notes.append(f"{change.marker} named '{change.old_tag}', and will name '{change.new_tag}'.")
+    if dry_run and (problem := staging.space_problem()):
+        notes.append(problem)
     for note in notes:
         (options.get("notify") or log.warning)(plain(note))
     if not dry_run:
@@ -81,14 +126,7 @@ def finish(plan: Plan, checkpoint: Checkpoint, target: Path, request: object, op
             memory=options.get("memory"),
             launch=team.detect() if options.get("distributed") else team.Launch(),
             progress=options.get("progress"),
+            as_first_read=as_first_read,
         )
-        neutral = {
-            *RunOptions.__optional_keys__,
-            "tag",
-            "rules",
-        }  # the last two show in the files that are read
-        deciding = {key: value for key, value in options.items() if key not in neutral and value is not None}
-        deciding.setdefault("check_crc", True)
-        deciding["accept_loss"] = sorted(name.value for name in losses.accepted_names(options.get("accept_loss")))
-        run.execute(plan, target, sources, repr((__version__, request, sorted(deciding.items()))), settings)
+        run.execute(plan, target, sources, _request_text(request, options), settings)
     return Result(target, {name: file.nbytes for name, file in plan.files.items()}, not dry_run, tuple(notes))

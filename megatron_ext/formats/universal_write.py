@@ -16,6 +16,7 @@ from megatron_ext.dtypes import FLOAT32, DType, is_float
 from megatron_ext.formats import (
     folder,
     native_write,
+    result_kinds,
     run_state,
     side_files,
     universal_groups,
@@ -200,4 +201,4 @@ def write(plan: Plan, checkpoint: Checkpoint, positions: list[list[Group]], tag:
     side_files.copy_tag_folder(plan, checkpoint, "")
     universal_wrapper.write(plan, checkpoint.location)
     plan.beside["latest_universal"] = tag.encode()
-    plan.replaces = folder.ANY_FILE
+    plan.replaces = result_kinds.universal_checkpoint
