@@ -236,3 +236,27 @@ def test_each_script_passes_accepted_losses_on(name, tmp_path):
     done = script(name, "--accept-loss", "first-mistake", *folders, "--accept_loss=rank-state", status=2)
     assert re.search("--accept-loss takes .* not 'first-mistake'", done.stderr)
     script(name, "--accept-loss", "frozen-weights", *folders, "--accept_loss=rank-state", "--dry-run")
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("export", "allow_missing"),
+        ("export", "max_shard_size"),
+        ("edit", "reset_step"),
+        ("to_universal", "trim_vocab"),
+        ("import_model", "add_zero_biases"),
+    ],
+)
+def test_a_commands_own_keyword_of_the_wrong_type_is_named(command, name, tmp_path):
+    with pytest.raises(CheckpointError, match=f"^{name} takes"):
+        getattr(megatron_ext, command)(BLOOM, tmp_path / "out", **{name: "no"})
+
+
+def test_a_rule_may_serve_one_side_of_a_diff(tmp_path):
+    rules = tmp_path / "rules.toml"
+    rules.write_text(rule("blocks.0.fc1.weight"))
+    megatron_ext.edit(corpus.STAGE_2.path, tmp_path / "out", drop="blocks.0.fc1.weight")
+    assert not megatron_ext.diff(corpus.STAGE_2.path, tmp_path / "out", rules=rules).same
+    with pytest.raises(CheckpointError, match="whole name matches"):
+        megatron_ext.diff(tmp_path / "out", tmp_path / "out", rules=rules)

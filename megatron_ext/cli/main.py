@@ -133,6 +133,8 @@ def edit(
     **flags: Any,
 ) -> None:
     """Change tensors, names, moments, the step or what is frozen. Reshapes in the same pass if asked."""
+    if reset_moments and reset_moments_of:
+        raise megatron_ext.CheckpointError("--reset-moments resets all. Give it or --reset-moments-of, not both.")
     own = {
         "replace": replace,
         "freeze": freeze,

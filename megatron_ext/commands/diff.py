@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from megatron_ext.commands import reading
+from megatron_ext.commands import arguments, reading
 from megatron_ext.commands.options import PathLike, ReadOptions, check
 from megatron_ext.comparing import files, names, run
 from megatron_ext.comparing.findings import Findings
@@ -125,9 +125,10 @@ def diff(
 ) -> Comparison:
     """Compares bit for bit. `tag` chooses in A and `tag_b` in B."""
     check(options, ReadOptions)
+    arguments.check({"weights_only": weights_only, "vocab_size": options.get("vocab_size")})
     options_a: ReadOptions = {**options, "vocab_size": None}
     options_b: ReadOptions = {**options_a, "tag": tag_b}
-    left, right = reading.read(a, options_a), reading.read(b, options_b)
+    left, right = reading.read_both(a, b, options_a, tag_b)
 
     def compared(one: Checkpoint, other: Checkpoint) -> Comparison:
         one, other = _with_true_size(one, other, options.get("vocab_size"))

@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from megatron_ext.commands import reading, writing
+from megatron_ext.commands import arguments, reading, writing
 from megatron_ext.commands.mapping import to_array
 from megatron_ext.commands.options import PathLike, ReshapeOptions, check
 from megatron_ext.commands.reshape import keeps_dp_ranks, keeps_ranks, write_native
@@ -102,6 +102,7 @@ def edit(
     place, or return a new one.
     """
     check(options, ReshapeOptions)
+    arguments.check({"reset_step": reset_step, "into_group": into_group, "rename_prefix": rename_prefix})
     checkpoint, path = writing.open_pair(source, target, options)
     names = [*checkpoint.parameters, *checkpoint.aliases]
 

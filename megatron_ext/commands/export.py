@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from megatron_ext.commands import export_hf, hf_files, hub, reading, writing
+from megatron_ext.commands import arguments, export_hf, hf_files, hub, reading, writing
 from megatron_ext.commands.options import PathLike, WriteOptions, check
 from megatron_ext.commands.writing import Result
 from megatron_ext.containers.files import read_json
@@ -103,6 +103,8 @@ def export(
 ) -> Result:
     """Writes the folder `target`, with values from the fp32 masters wherever there are any."""
     check(options, WriteOptions)
+    arguments.check({"allow_missing": allow_missing, "exclude_frozen": exclude_frozen, "rename_prefix": rename_prefix})
+    arguments.check({"max_shard_size": max_shard_size, "base": base, "tokenizer": tokenizer, "config": config})
     if format not in FORMATS:
         raise CheckpointError(f"--format takes {choices(FORMATS)}, not {format}.")
     if format != "hf" and (tokenizer or config):

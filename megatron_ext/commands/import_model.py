@@ -6,8 +6,8 @@ import json
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from megatron_ext import release
-from megatron_ext.commands import hub, writing
+from megatron_ext import quoting, release
+from megatron_ext.commands import arguments, hub, writing
 from megatron_ext.commands.export import DTypeName, dtype_named
 from megatron_ext.commands.options import ImportOptions, PathLike, ReshapeOptions, check
 from megatron_ext.commands.reshape import write_native
@@ -72,7 +72,7 @@ def _as_yaml(settings: dict[str, Any], separator: str = " ") -> str:
     """Flat settings as JSON that PyYAML reads alike. It takes 1e-05 for a string, and 1.0e-05 for a number."""
     items = []
     for key, value in settings.items():
-        text = json.dumps(value)
+        text = quoting.json_line(value)
         if isinstance(value, float) and "." not in text:
             text = text.replace("e", ".0e")
         items.append(f"{json.dumps(key)}: {text}")
@@ -97,6 +97,7 @@ def import_model(
 ) -> Result:
     """`model` is a folder or a hub name. By default the family's own trainer is chosen, and the model's dtype."""
     check(options, ImportOptions)
+    arguments.check({**options, "add_zero_biases": add_zero_biases})
     if trainer not in (None, *TRAINERS):
         raise CheckpointError(f"--trainer takes {choices(TRAINERS)}, not {trainer}.")
     path, folder = writing.target_path(target), hub.locate(model)

@@ -7,7 +7,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from megatron_ext import release
+from megatron_ext import quoting, release
 from megatron_ext.dtypes import BFLOAT16
 from megatron_ext.families.megatron import DEEPSPEEDAI, NEOX
 from megatron_ext.formats import batch as batches
@@ -148,7 +148,7 @@ def advice(source: Checkpoint, checkpoint: Checkpoint, target: Path) -> list[str
             settings["pipe_partition_method"] = method
         if head := checkpoint.parameters.get(model.naming.spell("head.weight")):
             settings["output_layer_parallelism"] = "row" if getattr(head.placement, "dim", 0) else "column"
-        lines.append(f"GPT-NeoX config: {json.dumps({**settings, 'load': str(target)})}")
+        lines.append(f"GPT-NeoX config: {quoting.json_line({**settings, 'load': str(target)})}")
     elif fork := fork_advice(checkpoint):
         lines.append(fork)
     elif not _is_megatron(checkpoint):
@@ -158,7 +158,7 @@ def advice(source: Checkpoint, checkpoint: Checkpoint, target: Path) -> list[str
             side_files.ACCELERATE: "accelerator.load_state(",
         }
         call = calls.get(side_files.wrapper(checkpoint.location) or "", "engine.load_checkpoint(")
-        lines.append(f"Resume with {call}{str(target)!r}).")
+        lines.append(f"Resume with {call}{quoting.python_string(target)}).")
     return lines
 
 

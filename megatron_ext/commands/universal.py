@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from megatron_ext import losses
-from megatron_ext.commands import reading, universal_launch, universal_limits, writing
+from megatron_ext.commands import arguments, reading, universal_launch, universal_limits, writing
 from megatron_ext.commands.options import PathLike, WriteOptions, check
 from megatron_ext.commands.writing import Result
 from megatron_ext.formats import universal_groups, universal_write
@@ -39,6 +39,7 @@ def to_universal(
 ) -> Result:
     """Writes the tag folder `target`, and latest_universal beside it. `tp` and `ep` are those of the job to come."""
     check(options, WriteOptions)
+    arguments.check({"tp": tp, "ep": ep, "trim_vocab": trim_vocab})
     checkpoint, path = writing.open_pair(source, target, options)
     accepted = losses.accepted_names(options.get("accept_loss"))
     universal_limits.refuse_unwritable(checkpoint)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from megatron_ext import quoting
 from megatron_ext.commands import launch
 from megatron_ext.errors import choices
 from megatron_ext.families.megatron import BIGSCIENCE, DEEPSPEEDAI, NEOX
@@ -132,12 +133,12 @@ def _for_neox(advice: Advice, checkpoint: Checkpoint, save: Path) -> None:
     if _needs_new_generators(checkpoint):
         settings["no_load_rng"] = True
     settings |= {"checkpoint": {"load_universal": True}, "load": str(save)}
-    advice.lines.append(f"GPT-NeoX config: {json.dumps(settings)}")
+    advice.lines.append(f"GPT-NeoX config: {quoting.json_line(settings)}")
     advice.lines.append("GPT-NeoX's own DeeperSpeed is older than that. With it, use reshape instead.")
 
 
 def _for_engine(advice: Advice, checkpoint: Checkpoint, degrees: Degrees, target: Path) -> None:
-    call = f"engine.load_checkpoint({str(target.parent)!r}, {target.name!r}"
+    call = f"engine.load_checkpoint({quoting.python_string(target.parent)}, {quoting.python_string(target.name)}"
     if checkpoint.optimizer is None:
         call += ", load_optimizer_states=False"
     advice.lines.append(f"Resume with {call}).")

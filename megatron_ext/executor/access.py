@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import stat
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -102,6 +102,17 @@ class Access:
         for folder in reversed(path.parents):
             if not folder.is_dir():
                 folder.mkdir(self.modes_in(folder.parent).folder, exist_ok=True)
+
+
+@contextmanager
+def creating_at_most(mode: int) -> Iterator[None]:
+    """Narrows the umask for a while, for files that another library creates."""
+    before = os.umask(0o077)
+    os.umask(before | 0o777 & ~mode)
+    try:
+        yield
+    finally:
+        os.umask(before)
 
 
 def narrow(path: Path, mode: int) -> None:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_ext import losses, measure
-from megatron_ext.commands import reading
+from megatron_ext.commands import arguments, reading
 from megatron_ext.commands.options import MergeOptions, PathLike
 from megatron_ext.containers.checksums import Spans
 from megatron_ext.containers.reader import Reader, Stamp
@@ -149,7 +149,8 @@ def load_checkpoint(
     Unless `weights_only`, it also restores moments, step counts, loss scale, scheduler and each group's settings.
     Whatever it cannot restore is an error, unless `allow_missing`, `allow_unused` or `accept_loss` names it.
     """
-    model = LiveModel(engine, args, rules)
+    arguments.check({"weights_only": weights_only, "rename_prefix": rename_prefix})
+    model = LiveModel(engine, args, rules, rules_serve_a_checkpoint=True)
     options: MergeOptions = {"tag": tag, "rules": rules, "replicas": replicas, "trust": trust, "check_crc": check_crc}
     changes = Changes(model)
     with Reader(16 * measure.WINDOW) as reader:
@@ -221,7 +222,7 @@ def _on_dp_rank(source: Checkpoint, dp_rank: int, policy: str | None) -> Checkpo
 def _opened(
     model: LiveModel, path: PathLike, options: MergeOptions, changes: Mapping[str, str], weights_only: bool
 ) -> tuple[Checkpoint, dict[str, str]]:
-    source = reading.read(path, options)
+    source = reading.read(path, options, other_names=model.entries)
     if source.optimizer and source.optimizer.obstacle and not weights_only:
         raise CheckpointError(f"{source.optimizer.obstacle} So does weights_only=True.")
     matched = _match(model, source, changes)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from megatron_ext.commands import reading
 from megatron_ext.commands.options import PathLike
 from megatron_ext.errors import CheckpointError
-from megatron_ext.families import detect, naming, rules
+from megatron_ext.families import detect, given_settings, naming, rules
 from megatron_ext.families.megatron import Model
 from megatron_ext.families.rules import MisfitError, Rule
 from megatron_ext.formats import universal_info
@@ -65,7 +65,7 @@ def _trainer_arguments(given: Arguments) -> dict[str, Any]:
     if given is None:
         given = getattr(sys.modules.get("megatron.global_vars"), "_GLOBAL_ARGS", None)
     if given is None or isinstance(given, Mapping):
-        return dict(given or {})
+        return given_settings.with_texts_parsed(given or {})
     return {**vars(given), "checkpoint_version": 3.0}
 
 
@@ -98,7 +98,13 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
 class LiveModel:
     """Making one is a collective call, as are `gather` and `commit`."""
 
-    def __init__(self, holder: Any, args: Arguments = None, rules_file: PathLike | None = None) -> None:
+    def __init__(
+        self,
+        holder: Any,
+        args: Arguments = None,
+        rules_file: PathLike | None = None,
+        rules_serve_a_checkpoint: bool = False,
+    ) -> None:
         self.engine = engine = live_engine.find_engine(holder)
         self.tp_rank, self.tp = live_engine.tensor_parallel(engine)
         self.stage = getattr(engine, "stage_id", 0)
@@ -122,6 +128,8 @@ class LiveModel:
                 self.entries.setdefault(name, entry).shapes.setdefault(tp_rank, shape)
         if any(len(entry.shapes) != self.tp for entry in self.entries.values()):
             raise CheckpointError("The TP ranks hold different tensors. MoE under TP needs expert tensor parallelism.")
+        if not rules_serve_a_checkpoint:  # else reading it checks them, against its names too
+            self.custom.check_applies(self.entries)
         self.model = _family(list(self.entries), _trainer_arguments(args) | self.custom.args)
         state = {
             UNIVERSAL_INFO: getattr(engine.module, UNIVERSAL_INFO, None),

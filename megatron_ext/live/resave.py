@@ -11,9 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_ext.commands import reading
+from megatron_ext.commands import arguments, reading
 from megatron_ext.commands.options import PathLike
 from megatron_ext.errors import CheckpointError
+from megatron_ext.executor import access
 from megatron_ext.formats import folder, run_state, side_files
 from megatron_ext.live.engine import find_engine
 from megatron_ext.live.save import save_checkpoint
@@ -43,6 +44,12 @@ def _inspect(
     return home.folder, described(source), bool(home.save and (home.save / side_files.ITERATION).exists())
 
 
+def _widest_mode(source: Path, save_dir: Path) -> int:
+    """For the new save's files and folders, which may be no more readable than the source."""
+    home = access.nearest_existing(save_dir.resolve())
+    return access.Access(folder.list_files(source).paths, save_dir.resolve()).modes_in(home).folder
+
+
 @contextmanager
 def _as_megatron_saves(module: Any, nested: bool) -> Iterator[None]:
     """Without a pipeline, the fork saves its own nested state_dict, and loads no other."""
@@ -69,7 +76,7 @@ def resave_in_new_format(
     The engine adds slice mappings, and we add universal metadata. The trainer's own state is carried over from
     the source, and no optimizer step is taken.
     """
-    engine, target = find_engine(model), Path(save_dir)
+    engine, target = find_engine(model), arguments.local_path(save_dir, "save_dir")
     source, info, tracked = on_rank(0, lambda: _inspect(engine, load_dir, target, tag, rules))
     with agreed():
         mp_rank = 0 if engine.mpu is None else engine.mpu.get_model_parallel_rank()
@@ -84,7 +91,8 @@ def resave_in_new_format(
         dynamic = type(scaler).__name__ == "DynamicLossScaler"
         for key, value in {"dynamic": dynamic, **(_NEWER_SCALER_ATTRIBUTES if dynamic else {})}.items():
             vars(scaler).setdefault(key, value)
-    with _as_megatron_saves(engine.module, nested):
+    mode = on_rank(0, lambda: _widest_mode(source, target))
+    with _as_megatron_saves(engine.module, nested), access.creating_at_most(mode):
         written = save_checkpoint(engine, target, source.name, {**client, run_state.UNIVERSAL_INFO: info})
     if tracked:
         on_rank(

@@ -14,11 +14,13 @@ from typing import Any
 import torch.distributed as dist
 import torch.distributed.distributed_c10d as c10d
 
+from megatron_ext.commands import arguments
 from megatron_ext.commands.options import PathLike
 from megatron_ext.containers import torch_read
 from megatron_ext.containers.files import sync
 from megatron_ext.errors import CheckpointError, some
 from megatron_ext.formats.experts import is_expert
+from megatron_ext.formats.folder import is_tag_folder, list_files
 from megatron_ext.formats.run_state import EXCLUDED_FROZEN
 from megatron_ext.live.engine import find_engine
 from megatron_ext.live.together import agreed, from_all
@@ -94,13 +96,24 @@ def _frozen_names(engine: Any) -> list[str]:
     return list(dict.fromkeys(name for names in from_all(own) for name in names))
 
 
+def _is_earlier_save(path: Path) -> bool:
+    if not path.is_dir() or (path / "zero").exists():
+        return False
+    return is_tag_folder(path) or not any(path.iterdir())
+
+
 def _publish(folder: Path, partial: Path, tag: str) -> None:
     old, latest = folder / f".{tag}.old", folder / ".latest.partial"
     sync(partial)
-    if (folder / tag).exists():
+    replaces = (folder / tag).exists()
+    if replaces:
         shutil.rmtree(old, ignore_errors=True)
         os.rename(folder / tag, old)
     os.rename(partial, folder / tag)
+    if replaces:
+        for other in list_files(old).others:  # not the engine's, so they stay
+            if not (folder / tag / other.name).exists():
+                os.rename(other, folder / tag / other.name)
     latest.write_text(tag)
     sync(latest)
     sync(folder)
@@ -123,8 +136,9 @@ def save_checkpoint(
 
     The tag folder appears, and `latest` moves, only once every rank's files are whole. Gives the tag folder.
     """
-    engine, folder = find_engine(engine), Path(os.path.abspath(save_dir))
+    engine, folder = find_engine(engine), Path(os.path.abspath(arguments.local_path(save_dir, "save_dir")))
     tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
+    arguments.check({"overwrite": overwrite})
     _meet(folder, tag, timeout)
     partial = folder / f".{tag}.partial"
     leads = (engine.local_rank if engine.use_node_local_storage() else dist.get_rank()) == 0
@@ -134,6 +148,8 @@ def save_checkpoint(
             raise CheckpointError("This save needs DeepSpeed's default checkpoint writer. Remove checkpoint.writer.")
         if leads and (folder / tag).exists() and not overwrite:
             raise CheckpointError(f"{folder / tag} exists. Choose another tag, or pass overwrite=True.")
+        if leads and (folder / tag).exists() and not _is_earlier_save(folder / tag):
+            raise CheckpointError(f"{folder / tag} is no ordinary checkpoint, and is not replaced. Choose another tag.")
         if leads:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
