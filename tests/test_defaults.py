@@ -264,3 +264,12 @@ def test_no_release_is_advised_that_rounds_the_rotary_frequencies(tmp_path):
     assert advice(2, "0.18.2").startswith("Run on 1 GPU with DeepSpeed 0.19.2 or later")
     assert advice(1, "0.18.2") == "Run on 1 GPU with DeepSpeed 0.18.2."
     assert advice(2, "current") == "Run on 1 GPU with DeepSpeed 0.20.3."
+
+
+def test_ranks_of_our_own_output_that_are_swapped_are_noticed(tmp_path):
+    megatron_ext.reshape(corpus.STAGE_3.path, tmp_path / "save", dp=2)
+    first, second = tmp_path.glob("save/*/*optim_states.pt")
+    contents = first.read_bytes()
+    first.write_bytes(second.read_bytes())
+    second.write_bytes(contents)
+    assert "two files are swapped" in megatron_ext.verify(tmp_path / "save").problems[0].message

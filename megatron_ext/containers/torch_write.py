@@ -54,11 +54,11 @@ def _end(count: int, nbytes: int, byte_offset: int) -> bytes:
     )
 
 
-def _lay_out(records: Iterable[tuple[str, int, int]], position: int) -> tuple[Patches, bytes, int]:
+def _lay_out(folder: str, records: Iterable[tuple[str, int, int]], position: int) -> tuple[Patches, bytes, int]:
     """Of (name, nbytes, crc) records from `position` on: their headers, their directory, and where they end."""
     headers, directory = [], []
     for name, nbytes, crc in records:
-        record = (f"archive/{name}".encode(), nbytes, crc, position)
+        record = (f"{folder}/{name}".encode(), nbytes, crc, position)
         header = _local_header(*record)
         headers.append((position, header))
         directory.append(_directory_entry(*record))
@@ -66,17 +66,18 @@ def _lay_out(records: Iterable[tuple[str, int, int]], position: int) -> tuple[Pa
     return headers, b"".join(directory), position
 
 
-def archive(root: Any) -> Output:
+def archive(root: Any, folder: str = "archive") -> Output:
+    """The file that torch.save would make of `root`. It names the zip's one `folder` after the file."""
     pickled, storages = pickler.dump(root)
     sizes = [storage.nbytes for storage in storages]
     small = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}
-    headers, listed, start = _lay_out(((name, len(raw), crc32(raw)) for name, raw in small.items()), 0)
+    headers, listed, start = _lay_out(folder, ((name, len(raw), crc32(raw)) for name, raw in small.items()), 0)
     head = b"".join(header + raw for (_, header), raw in zip(headers, small.values()))
     count = len(small) + len(sizes)
 
     def frame(crcs: Sequence[int]) -> Patches:
         records = ((f"data/{index}", nbytes, crcs[index]) for index, nbytes in enumerate(sizes))
-        headers, directory, stop = _lay_out(records, start)
+        headers, directory, stop = _lay_out(folder, records, start)
         return [(0, head), *headers, (stop, listed + directory + _end(count, len(listed) + len(directory), stop))]
 
     *starts, nbytes = (position + len(content) for position, content in frame([0] * len(sizes))[1:])

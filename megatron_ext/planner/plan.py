@@ -126,7 +126,7 @@ class Plan:
         return view.storage
 
     def save(self, path: str, root: Any) -> None:
-        self.add(path, torch_write.archive(root))
+        self.add(path, torch_write.archive(root, Path(path).stem))
 
     def write(self, path: str, text: str) -> None:
         self.add(path, output.literal(text.encode()))
