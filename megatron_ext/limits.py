@@ -10,3 +10,4 @@ HEADER_BYTES = 64 << 20
 RANKS = 65_536
 LAYERS = 10_000
 PATTERN_SECONDS = 1.0
+TRAINER_STATE_BYTES = 2 << 30  # it holds the run's whole log

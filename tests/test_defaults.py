@@ -273,3 +273,32 @@ def test_ranks_of_our_own_output_that_are_swapped_are_noticed(tmp_path):
     first.write_bytes(second.read_bytes())
     second.write_bytes(contents)
     assert "two files are swapped" in megatron_ext.verify(tmp_path / "save").problems[0].message
+
+
+def test_a_plateau_scheduler_counts_otherwise_and_a_state_from_another_step_is_noticed(tmp_path):
+    save, folder = corpus.TRAINER.copy(tmp_path / "save")
+    torch.save({"last_epoch": 1, "patience": 10}, folder.with_name("scheduler.pt"))
+    assert megatron_ext.verify(save).ok
+    path = folder.with_name("trainer_state.json")
+    path.write_text(json.dumps({**json.loads(path.read_text()), "global_step": 103}))
+    refused(megatron_ext.reshape, save, tmp_path / "out", "at step 103, and the model files and their folder at 3")
+    megatron_ext.export(save, tmp_path / "model")
+
+
+def test_another_model_of_the_same_shapes_is_an_engine_and_a_copy_is_not(tmp_path):
+    save, folder = corpus.STAGE_2.copy(tmp_path / "save")
+    shutil.copytree(folder, save / "best")
+    megatron_ext.to_universal(folder, save / f"{folder.name}_universal", accept_loss="frozen-weights")
+    megatron_ext.export(save, tmp_path / "model")
+    megatron_ext.edit(save, tmp_path / "edited", replace={"value_head.bias": torch.ones(2)})
+    corpus.tag_folder(tmp_path / "edited").rename(save / "model2")
+    folder.rename(save / "model1")
+    (save / "latest").write_text("model1")
+    refused(megatron_ext.export, save, tmp_path / "out", "--tag: model1 or model2")
+
+
+def test_swapped_states_of_a_universal_checkpoint_are_noticed(tmp_path):
+    megatron_ext.to_universal(corpus.LLAMA.path, tmp_path / "tag")
+    master = next(tmp_path.glob("tag/zero/*/exp_avg.pt")).with_name("fp32.pt")
+    shutil.copyfile(master.with_name("exp_avg.pt"), master)
+    refused(megatron_ext.export, tmp_path / "tag", tmp_path / "out", r"was written as exp_avg\.pt")

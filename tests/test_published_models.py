@@ -101,7 +101,9 @@ def test_weights_that_the_config_implies_must_be_there(kind, frozen, named, tmp_
         del module[name]
     save = saved_at_stage_0(tmp_path / "save", module)
     model.config.save_pretrained(save)
-    with pytest.raises(CheckpointError, match=f"The config calls for {re.escape(named)}.*--base"):
+    with pytest.raises(
+        CheckpointError, match=f"(config calls for|never saved:) {re.escape(named.rstrip('*'))}.*--base"
+    ):
         megatron_ext.export(save, tmp_path / "out", format="hf")
     megatron_ext.export(save, tmp_path / "part", format="hf", allow_missing=True)
     assert_same(load_file(tmp_path / "part/model.safetensors"), module)

@@ -43,9 +43,10 @@ def _refuse_gaps(checkpoint: Checkpoint, allow_missing: bool) -> Checkpoint:
     notes = [f"Left out, since they are not tensors: {some(objects)}."] if objects else []
     if checkpoint.missing or checkpoint.excluded is not None:
         which = some(checkpoint.missing, 12) or "the save used exclude_frozen_parameters"
+        how = "saved only in part" if checkpoint.placeholders and checkpoint.zero_stage != 3 else "never saved"
         if not allow_missing:
             raise CheckpointError(
-                f"Frozen weights were never saved, or only in part: {which}. "
+                f"Frozen weights were {how}: {which}. "
                 "Give the model that training started from with --base, or pass --allow-missing."
             )
         notes.append(f"The result lacks frozen weights that were never saved: {which}.")

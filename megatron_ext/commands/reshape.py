@@ -51,14 +51,20 @@ def _add_engine(plan: Plan, source: Checkpoint, options: ReshapeOptions, edited:
     return checkpoint.noting(*reading.missing_note(checkpoint), *launch.notes(checkpoint)), tag
 
 
-def _with_trainer_state(source: Checkpoint, checkpoint: Checkpoint, path: Path) -> tuple[Checkpoint, dict[str, str]]:
+def _with_trainer_state(
+    source: Checkpoint, checkpoint: Checkpoint, path: Path, is_edit: bool
+) -> tuple[Checkpoint, dict[str, str]]:
     """The checkpoint with what Trainer's state loses, and the new text of that state's file if it changes."""
     save = source.location.save
     if save is None or side_files.wrapper(source.location) != side_files.TRAINER:
         return checkpoint, {}
     batch = launch.changed_batch(source, checkpoint)
-    same_layout = (source.topology, source.zero_stage) == (checkpoint.topology, checkpoint.zero_stage)
-    text, losses = trainer_folder.moved_state(save, path, batch.micro if batch else None, same_layout)
+    trainer_folder.check_scheduler_fits(source, checkpoint)
+    layouts = [
+        (c.topology, c.zero_stage, c.release, c.optimizer and c.optimizer.sub_group_size) for c in (source, checkpoint)
+    ]
+    unchanged = layouts[0] == layouts[1] and not is_edit
+    text, losses = trainer_folder.moved_state(save, path, batch.micro if batch else None, unchanged)
     return checkpoint.losing(*losses), {trainer_folder.STATE: text} if text else {}
 
 
@@ -74,10 +80,11 @@ def write_native(
     """Writes a save directory, from checkpoints whose replicas are resolved. `complete` may add files to the plan."""
     plan = Plan()
     with well_formed(source.location.folder):
+        trainer_folder.check(source, trusting=bool(options.get("trust")))
         checkpoint, tag = _add_engine(plan, source, options, edited)
         if complete:
             complete(plan, checkpoint, tag)
-        checkpoint, rewritten = _with_trainer_state(source, checkpoint, path)
+        checkpoint, rewritten = _with_trainer_state(source, checkpoint, path, is_edit=request != "reshape")
         checkpoint = checkpoint.noting(*side_files.write(plan, checkpoint, tag, edited, rewritten))
     for other_source in other_engines:
         with well_formed(other_source.location.folder):

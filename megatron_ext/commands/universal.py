@@ -9,7 +9,7 @@ from megatron_ext import losses
 from megatron_ext.commands import arguments, reading, universal_launch, universal_limits, writing
 from megatron_ext.commands.options import PathLike, WriteOptions, check
 from megatron_ext.commands.writing import Result
-from megatron_ext.formats import universal_groups, universal_write
+from megatron_ext.formats import trainer_folder, universal_groups, universal_write
 from megatron_ext.formats.checkpoint import Checkpoint, Group
 from megatron_ext.formats.source import well_formed
 from megatron_ext.planner.plan import Plan
@@ -43,6 +43,7 @@ def to_universal(
     checkpoint, path = writing.open_pair(source, target, options)
     accepted = losses.accepted_names(options.get("accept_loss"))
     universal_limits.refuse_unwritable(checkpoint)
+    trainer_folder.check(checkpoint, trusting=bool(options.get("trust")))
     degrees = for_loader.degrees_for(checkpoint, tp, ep)
     with well_formed(checkpoint.location.folder):
         checkpoint = retarget.for_universal(reading.merged(checkpoint, options), qkv_layout)

@@ -21,7 +21,7 @@ from megatron_ext.dtypes import can_be_nan
 from megatron_ext.errors import CheckpointError, DamagedError, some
 from megatron_ext.executor.resources import given_cpus
 from megatron_ext.executor.run import in_threads
-from megatron_ext.formats import belonging, engines, folder, side_files, state_dict, steps
+from megatron_ext.formats import belonging, engines, folder, side_files, state_dict, steps, trainer_folder
 from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Kind, Parameter
 from megatron_ext.geometry import Box
 from megatron_ext.tensors import Cast, cast
@@ -133,6 +133,8 @@ def _inconsistencies(checkpoint: Checkpoint) -> list[Problem]:
     problems = []
     if disagreement := steps.disagreement(checkpoint):
         problems.append(Problem("structure", str(checkpoint.location.folder), disagreement))
+    if disagreement := trainer_folder.disagreement(checkpoint):
+        problems.append(Problem("structure", str(checkpoint.location.save), disagreement))
     for name in checkpoint.mismatched:
         if MASTER not in checkpoint.parameters[name].copies:  # masters are compared in full, with the other values
             problems.append(Problem("mismatch", name, masters.mismatch_text(replace(checkpoint, mismatched=(name,)))))

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from megatron_ext import limits
 from megatron_ext.comparing.findings import Findings, only_in
 from megatron_ext.comparing.run import same_checked_views
 from megatron_ext.containers import safetensors, torch_read
@@ -61,7 +62,7 @@ def _content(path: Path, check_crc: bool) -> Any:
         return safetensors.load(path)
     if path.suffix != ".json":
         return torch_read.load(path, check_crc)
-    content = read_json(path)
+    content = read_json(path, limits.TRAINER_STATE_BYTES)
     if path.name == "trainer_state.json":
         return {key: value for key, value in content.items() if key not in _TRAINER_LAYOUT_KEYS}
     return content

@@ -54,15 +54,15 @@ def parse_json(raw: bytes) -> dict[str, Any]:
     return value
 
 
-def read_small(path: Path) -> bytes:
+def read_small(path: Path, limit_bytes: int = limits.HEADER_BYTES) -> bytes:
     with opened(path) as (file, size):
-        if size > limits.HEADER_BYTES:
-            raise MalformedError(f"it is over the limit of {limits.HEADER_BYTES >> 20} MiB")
+        if size > limit_bytes:
+            raise MalformedError(f"it is over the limit of {limit_bytes >> 20} MiB")
         return file.read()
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    raw = read_small(path)
+def read_json(path: Path, limit_bytes: int = limits.HEADER_BYTES) -> dict[str, Any]:
+    raw = read_small(path, limit_bytes)
     with opened(path):
         return parse_json(raw)
 

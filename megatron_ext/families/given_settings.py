@@ -94,7 +94,7 @@ _NAMES_BY_TYPE = {
     _Type("a name", lambda text: _word(text).lower()): "norm normalization optimizer",
     _optional(_WORD): "glu_activation",
     _Type("a JSON list", _json_list): "attention_config",
-    _one_of("grouped", "blocked"): "qkv_layout",
+    _one_of("grouped", "blocked", "interleaved"): "qkv_layout",
     _one_of("column", "row"): "output_layer_parallelism",
     _one_of("rotary", "absolute", "learned", "alibi"): "position_embedding_type",
     _one_of("learned", "rotary", "sinusoidal", "rpe", "alibi", "none"): "pos_emb",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -25,15 +25,15 @@ _SAMPLE = 256  # elements
 _FEW_VALUES = 8  # a partition with no more distinct values may be a norm's initial ones and zeros
 
 
-def saved_as(path: Path) -> str | None:
-    """The name under which a file was written, if it tells: torch.save names the zip's one folder after it."""
+def saved_as(path: Path, known_names: str = folder.ANY_FILE) -> str | None:
+    """The name under which a file was written, if it is a known one: torch.save names the zip's folder after it."""
     with path.open("rb") as file:
         header = file.read(_ZIP_HEADER.size)
         if len(header) < _ZIP_HEADER.size:
             return None
         signature, length = _ZIP_HEADER.unpack(header)
         name = file.read(length).partition(b"/")[0].decode(errors="replace") + ".pt"
-    return name if signature == b"PK\x03\x04" and re.fullmatch(folder.ANY_FILE, name) else None
+    return name if signature == b"PK\x03\x04" and re.fullmatch(known_names, name) else None
 
 
 def _numbers(name: str) -> list[int]:
@@ -45,6 +45,14 @@ def check_ranks(paths: Sequence[Path]) -> None:
     for path in paths:
         original = saved_as(path)
         if original and _numbers(original) != _numbers(path.name):
+            raise DamagedError(f"{path} was written as {original}: it is a copy, or two files are swapped. {_RESTORE}")
+
+
+def check_states(paths: Iterable[Path]) -> None:
+    """Refuses a universal checkpoint's file that was written as another state of its parameter."""
+    for path in paths:
+        original = saved_as(path, r"(fp32|exp_avg|exp_avg_sq)\.pt")
+        if original not in (None, path.name):
             raise DamagedError(f"{path} was written as {original}: it is a copy, or two files are swapped. {_RESTORE}")
 
 

@@ -3,38 +3,57 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_ext.containers import torch_read
+from megatron_ext.containers.records import View, walk
 from megatron_ext.errors import CheckpointError
-from megatron_ext.formats import folder, run_state, weights
+from megatron_ext.formats import folder, run_state
 from megatron_ext.formats.folder import Location
 
 _ACCELERATE_TAG = r"pytorch_model(_\d+)?"
+_STEP_IN_TAG = r"(?i)^\d+$|(global_)?(step|iter|epoch|checkpoint|ckpt)[-_=]?\d+"
 
 
-def _trained(tag_folder: Path) -> tuple[object, object] | None:
-    """The step of a save and the shapes that it trains. None if they cannot be read."""
+@dataclass(frozen=True)
+class _Glimpse:
+    """What a save's first files show."""
+
+    step: int | None
+    world: tuple[object, object]  # the DP and model-parallel sizes
+    content: list[tuple[int, int | None]]  # the size and CRC of each storage
+
+
+def _glimpse(tag_folder: Path) -> _Glimpse | None:
+    """None for a universal checkpoint, and for files that cannot be read."""
     try:
         listing = folder.list_files(tag_folder)
         model_files = listing.models or listing.stage3_models
-        state = torch_read.load(model_files[min(model_files)]) if model_files else None
+        if not model_files or (tag_folder / "zero").is_dir():
+            return None
+        saved = [torch_read.load(files[min(files)]) for files in (model_files, listing.optimizers) if files]
     except CheckpointError:
         return None
-    if not isinstance(state, dict):
+    if not isinstance(saved[0], dict):
         return None
-    shapes = {name: shape for group in weights.shape_lists(state.get("param_shapes")) for name, shape in group.items()}
-    return run_state.step_of(state), shapes or sorted(run_state.section(state, "module"))
+    content = [(view.storage.nbytes, view.storage.crc) for view, _ in walk(saved) if isinstance(view, View)]
+    world = (saved[0].get("dp_world_size"), saved[0].get("mp_world_size"))
+    return _Glimpse(run_state.step_of(saved[0]), world, content)
 
 
 def _is_other_engine(own: Path, other: Path) -> bool:
-    """Accelerate numbers its engines. Under other tags, an engine is another model that was saved at the same step."""
+    """Accelerate numbers its engines. Under other tags, an engine is other content that one job saved at one step."""
     if re.fullmatch(_ACCELERATE_TAG, own.name) and re.fullmatch(_ACCELERATE_TAG, other.name):
         return True
-    if re.sub(r"\d+", "", own.name) == re.sub(r"\d+", "", other.name):  # another step of the same run
+    if re.search(_STEP_IN_TAG, own.name) and re.search(_STEP_IN_TAG, other.name):
+        stems = [re.sub(_STEP_IN_TAG, "", path.name) for path in (own, other)]
+        if stems[0] == stems[1] or not all(stems):  # another step of the run, or a copy of this one
+            return False
+    ours, theirs = _glimpse(own), _glimpse(other)
+    if ours is None or theirs is None:
         return False
-    ours, theirs = _trained(own), _trained(other)
-    return ours is not None and theirs is not None and ours[0] == theirs[0] and ours[1] != theirs[1]
+    return (ours.step, ours.world) == (theirs.step, theirs.world) and ours.content != theirs.content
 
 
 def unchosen(path: Path, tag: str | None, location: Location) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ from megatron_ext.geometry import Shape
 from megatron_ext.losses import Loss, LossName
 
 # Some models have nn.Identity under such a name in one block, and a layer with weights in the next.
-_MAY_BE_IDENTITY = re.compile(r"\d+|.*(norm|ln|bn|shortcut|skip|sample|residual|res_conv|project|scale).*")
+_MAY_BE_IDENTITY = re.compile(r"\d+|proj|adapter|.*(norm|ln|bn|shortcut|skip|sample|residual|res_conv|project|scale).*")
 
 
 def _adapted_weights(names: Collection[str], modules: Sequence[str]) -> list[str]:

@@ -83,4 +83,6 @@ def exported_model(files: Collection[str]) -> ResultKind:
     shadows = [_ADAPTER]
     if any(re.fullmatch(_TOKENIZER, name) for name in files):  # the files of two tokenizers would be mixed
         shadows.append(_TOKENIZER)
+    if "config.json" in files:  # another model's token ids would stay in force
+        shadows.append(r"generation_config\.json")
     return ResultKind("exported model", is_in, _WEIGHTS, "|".join(shadows))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from megatron_ext.errors import DamagedError
-from megatron_ext.formats import engines, folder, native_read, never_saved, steps, trainer_folder
+from megatron_ext.formats import engines, folder, native_read, never_saved, steps
 from megatron_ext.formats.checkpoint import Checkpoint, Hints
 
 DEBUG = "MEGATRON_EXT_DEBUG"
@@ -49,7 +49,5 @@ def read(path: Path, hints: Hints) -> Checkpoint:
         checkpoint = read_format(location, listing, hints)
         steps.check_stages(checkpoint)
         checkpoint = steps.noting_lag(never_saved.with_moment_losses(checkpoint))
-        if location.save and (location.save / trainer_folder.STATE).is_file():
-            trainer_folder.check(checkpoint, location.save)
         checkpoint = replace(checkpoint, other_engines=engines.unchosen(path, hints.tag, location))
     return checkpoint.noting(*filter(None, [location.note]))

@@ -21,6 +21,7 @@ from megatron_ext.families import rules
 from megatron_ext.families.rules import MisfitError, Rule
 from megatron_ext.formats import (
     assemble,
+    belonging,
     folder,
     native_read,
     universal_index,
@@ -134,6 +135,7 @@ def _parameter(
     wanted = [MASTER, *(ADAM_STATES if entry.states is None else entry.states)]
     listing.refuse_missing([f"zero/{stored}/{state}.pt" for state in dict.fromkeys(wanted) if state not in paths])
     files = {state: torch_read.load(paths[state], hints.check_crc) for state in dict.fromkeys([*wanted, *paths])}
+    belonging.check_states(paths.values())
     step = zero_read.scalar(files.pop("step")) if "step" in files else None
     if is_expert(name):
         files = {state: _share(saved, ep_rank, index.ep) for state, saved in files.items()}

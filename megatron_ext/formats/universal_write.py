@@ -71,11 +71,11 @@ def _stored_shape(parameter: Parameter, ep: int | None) -> Shape:
     return shape
 
 
-def _tensor_file(placement: Placement, shape: Shape, dtype: DType, expert: bool) -> Output:
+def _tensor_file(state: str, placement: Placement, shape: Shape, dtype: DType, expert: bool) -> Output:
     hints = _hints(placement)
     if expert:  # each EP rank takes an equal share of the rows, so at another degree the loader stops
         hints |= {"is_expert_param": True, "ep_num_experts": shape[0]}
-    return torch_write.archive({**hints, "param": blank(shape, dtype)})
+    return torch_write.archive({**hints, "param": blank(shape, dtype)}, state)
 
 
 def _states(parameter: Parameter) -> dict[str, Value]:
@@ -111,7 +111,7 @@ def _tensors(plan: Plan, checkpoint: Checkpoint) -> None:
         for state in states[0] if name == own else [MASTER]:
             check_name(f"{state}.pt")
             view = _end_to_end(plan, [values[state] for values in states], parameter.placement, shape)
-            file = tensor_file(parameter.placement, shape, view.dtype, expert)
+            file = tensor_file(state, parameter.placement, shape, view.dtype, expert)
             plan.add(f"zero/{name}/{state}.pt", file.holding(view.storage))
         if step := counts.get(name):
             key = step, repr(step.value)  # 1 and 1.0 are equal, but are not saved alike

@@ -11,7 +11,7 @@ from typing import Any
 
 from megatron_ext.errors import choices
 from megatron_ext.formats import batch as batches
-from megatron_ext.formats import run_state, side_files
+from megatron_ext.formats import run_state, side_files, trainer_folder
 from megatron_ext.formats.batch import Batch
 from megatron_ext.formats.checkpoint import Checkpoint
 from megatron_ext.losses import Loss, LossName
@@ -20,11 +20,19 @@ _COUNTS_ITS_OWN_STEPS = (side_files.TRAINER, side_files.LIGHTNING)
 _BATCH_PROGRESS = "epoch_loop.batch_progress"
 
 
+def _drops_last_batch(source: Checkpoint) -> bool:
+    """Then the length of Trainer's epoch depends on the samples that all ranks take in one forward pass."""
+    save = source.location.save
+    if save is None or side_files.wrapper(source.location) != side_files.TRAINER:
+        return False
+    return trainer_folder.argument(save, "dataloader_drop_last") is True
+
+
 def target_batch(source: Checkpoint, replicas: int) -> Batch | None:
     """The source's global batch on this many replicas. Lightning counts forward passes, so it keeps their number."""
     old = batches.of(source)
     is_lightning = side_files.wrapper(source.location) == side_files.LIGHTNING
-    return old.on(replicas, keep_accumulation=is_lightning) if old else None
+    return old.on(replicas, keep_accumulation=is_lightning or _drops_last_batch(source)) if old else None
 
 
 def _with_passes_recounted(state: dict[str, Any], old: Batch, new: Batch) -> dict[str, Any]:
@@ -74,6 +82,10 @@ def continued(source: Checkpoint, target: Checkpoint) -> Checkpoint:
         return _undividable(source, target, samples)
     old, new = batches.of(source), target_batch(source, replicas)
     is_lightning = side_files.wrapper(source.location) == side_files.LIGHTNING
+    if old and new and new.accumulation != old.accumulation and _drops_last_batch(source):
+        what = f"Under dataloader_drop_last, an epoch at DP {replicas} may have another number of steps."
+        remedy = f"A DP that divides {old.micro * old.replicas} keeps it."
+        return target.losing(Loss(LossName.GLOBAL_BATCH, what, remedy))
     if is_lightning and old and new and new.accumulation != old.accumulation:
         ranks = {
             rank: [_with_passes_recounted(state, old, new) for state in states] for rank, states in target.ranks.items()

@@ -103,4 +103,6 @@ def rescaled(checkpoint: Checkpoint, unscaled_target: bool) -> Checkpoint:
     factor = float(scale["cur_scale"]) if from_unscaled else 1 / float(scale["cur_scale"])
     parameters = {name: _multiplied(parameter, factor) for name, parameter in checkpoint.parameters.items()}
     note = f"{cause} The moments are rescaled by {factor:g} and its square, to fit the target's gradients."
+    if unscaled_target:
+        note += " That release also clips, and adds Adam's epsilon, at that size: --zero-stage 1 avoids that."
     return replace(checkpoint, parameters=parameters).noting(note)

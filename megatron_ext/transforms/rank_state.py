@@ -19,12 +19,18 @@ _UNDERSTOOD = {
     *(run_state.UNIVERSAL_INFO, run_state.VALIDATION_LOGITS, "checkpoint_info", "args", "num_experts", "callbacks"),
     *("rng_state", "random_rng_state", "np_rng_state", "torch_rng_state", "cuda_rng_state", "rng_tracker_states"),
 }
-_RANK_IN_NAME = r"(?i)rank[-_]?\d+"
+_RANK_NUMBER = r"(\S*\.)?((local|global|node)_)?(rank|process_index):"  # each job sets its own
+_RANK_IN_NAME = r"(?i)rank[-_]?0+(?!\d)"  # files that go by rank include the first's
 
 
 def _differing_keys(states: Sequence[dict[str, Any]]) -> Iterator[str]:
     for key in dict.fromkeys(key for state in states for key in state if key not in _UNDERSTOOD):
-        if any(any(differences(states[0].get(key), state.get(key), same_saved)) for state in states[1:]):
+        lines = (
+            line
+            for state in states[1:]
+            for line in differences(states[0].get(key), state.get(key), same_saved, str(key))
+        )
+        if any(not re.match(_RANK_NUMBER, line) for line in lines):
             yield str(key)
 
 
@@ -60,6 +66,6 @@ def losses(source: Checkpoint, target: Checkpoint | None) -> list[Loss]:
     if (target is None or source.topology != target.topology) and source.format != "state_dict":
         paths = [*side_files.in_tag_folder(source.location), *side_files.in_save_directory(source.location)]
         if per_rank := [path.name for path in paths if re.search(_RANK_IN_NAME, path.name)]:
-            what = f"The files {some(per_rank)} belong to the source's ranks. They are copied, and not cut anew."
+            what = f"Files such as {some(per_rank)} belong to the source's ranks, and are copied as they are."
             found.append(Loss(LossName.RANK_STATE, what, "Keep the degrees."))
     return found

@@ -36,7 +36,7 @@ def from_all_ranks(steps):
     return [(sorted(n for samples, _ in ranks for n in samples), ranks[0][1]) for ranks in zip(*gathered, strict=True)]
 
 
-def with_trainer(folder, flags, resume=None, **more):
+def with_trainer(folder, flags, resume=None, samples=SAMPLES, **more):
     import transformers
 
     model, steps = Regression(), []
@@ -54,16 +54,16 @@ def with_trainer(folder, flags, resume=None, **more):
         **{flag.removeprefix("--"): int(value) for flag, value in zip(flags[::2], flags[1::2], strict=True)},
         **more,
     )
-    data = [{"number": number, "labels": 0} for number in range(SAMPLES)]
+    data = [{"number": number, "labels": 0} for number in range(samples)]
     trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data[:4], callbacks=[Watch()])
     trainer.train(resume_from_checkpoint=resume and str(resume))
     return from_all_ranks(steps), trainer.state.best_model_checkpoint
 
 
-def refusal(*paths, **options):
+def refusal(*paths, command=megatron_ext.reshape, **options):
     def refused():
         with pytest.raises(megatron_ext.CheckpointError) as error:
-            megatron_ext.reshape(*paths, **options)
+            command(*paths, **options)
         return str(error.value)
 
     return once(refused)
@@ -88,20 +88,31 @@ def test_the_trainer_goes_on_with_its_samples_and_its_schedule(folder):
     assert "DP 1, 2 or 4 keeps it" in message and "--accept-loss global-batch" in message
 
 
+def test_an_epoch_that_drops_its_last_batch_keeps_its_length(folder):
+    dropping = {"samples": 50, "dataloader_drop_last": True}
+    expected, _ = job(2, with_trainer, folder / "first", BATCH_OF_2, **dropping)[0]
+    flags = once(megatron_ext.reshape, folder / "first/checkpoint-15", folder / "new", dp=1).flags
+    assert job(1, with_trainer, folder / "second", flags, folder / "new", **dropping)[0][0] == expected[15:]
+    message = refusal(folder / "first/checkpoint-15", folder / "frozen", command=megatron_ext.edit, freeze="line.bias")
+    assert "could then not load its scheduler" in message
+
+
 def test_the_best_checkpoint_is_one_that_the_job_can_load(folder):
     # The loss falls, so with the highest as the best, that is the first save.
     best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 5, "greater_is_better": True}
     best["metric_for_best_model"] = "loss"
     assert job(2, with_trainer, folder / "run", BATCH_OF_2, **best)[0][1].endswith("checkpoint-5")
     message = refusal(folder / "run/checkpoint-10", folder / "later", dp=1)
-    assert "checkpoint-5, which the new job cannot load" in message and "--accept-loss best-checkpoint" in message
+    assert "checkpoint-5, which the new job cannot use" in message and "--accept-loss best-checkpoint" in message
     flags = once(
         megatron_ext.reshape, folder / "run/checkpoint-10", folder / "later", dp=1, accept_loss="best-checkpoint"
     ).flags
     assert job(1, with_trainer, folder / "other", flags, folder / "later", **best)[0][1].endswith("other/checkpoint-15")
     once(megatron_ext.reshape, folder / "run/checkpoint-5", folder / "moved", dp=1)
     assert job(1, with_trainer, folder / "run", flags, folder / "moved", **best)[0][1] == str(folder / "moved")
-    assert json.loads((folder / "moved/trainer_state.json").read_text())["global_step"] == 5
+    once(megatron_ext.edit, folder / "moved", folder / "edited", replace={"line.bias": torch.ones(8)})
+    state = json.loads((folder / "edited/trainer_state.json").read_text())
+    assert state["best_model_checkpoint"] == str(folder / "edited")
 
 
 def with_lightning(folder, batch_size, accumulation, resume=None):

@@ -69,6 +69,7 @@ def test_every_case_resumes_at_tp1_pp2_dp2(case, folder):
     result = reshaped(case, folder, 1, 2, 2)
     if "fp16-z0" in case.name:
         assert any("--zero-stage 1 avoids that" in note for note in result.notes)
+        check(case, job(4, resume, case, *result.flags, config=advised_config(result)))
         result = reshaped(case, folder / "advised", 1, 2, 2, zero_stage=1)
     check(case, job(4, resume, case, *result.flags, config=advised_config(result)))
 
