@@ -17,8 +17,9 @@ import numpy as np
 from isal.isal_zlib import crc32, crc32_combine
 
 from megatron_ext.containers import torch_write
-from megatron_ext.containers.records import Global, Size, Storage, View, instance
-from megatron_ext.dtypes import BFLOAT16, FLOAT32, UINT8, Array, DType
+from megatron_ext.containers.records import Global, Size, instance
+from megatron_ext.core.dtypes import BFLOAT16, FLOAT32, UINT8, Array, DType
+from megatron_ext.core.views import Storage, View
 
 Shapes = dict[str, tuple[int, ...]]
 EMBED = "tied_modules.embed."

@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     from megatron_ext.commands.verify import Verdict as Verdict
     from megatron_ext.commands.verify import verify as verify
     from megatron_ext.commands.writing import Result as Result
-    from megatron_ext.errors import CheckpointError as CheckpointError
+    from megatron_ext.core.errors import CheckpointError as CheckpointError
 
 # Imported on first use, so that a command loads only what it needs.
 _HOMES = {
-    "CheckpointError": "errors",
+    "CheckpointError": "core.errors",
     "Comparison": "commands.diff",
     "Report": "commands.inspect",
     "Result": "commands.writing",

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 
 from typer import Option
 
-from megatron_ext.errors import CheckpointError
+from megatron_ext.core.errors import CheckpointError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Flags = dict[str, tuple[Any, Any]]  # name: (annotated type, default)

@@ -7,8 +7,8 @@ import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from megatron_ext import quoting
-from megatron_ext.errors import plain, size_text
+from megatron_ext.core import quoting
+from megatron_ext.core.errors import plain, size_text
 
 if TYPE_CHECKING:
     from megatron_ext import Comparison, Report, Result, Verdict

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
-from megatron_ext.errors import size_text
+from megatron_ext.core.errors import size_text
 
 Report = Callable[[int, int], None]
 _LINE_SECONDS = 10

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from megatron_ext.cli import messages, progress
-from megatron_ext.errors import CheckpointError
-from megatron_ext.executor import team
+from megatron_ext.core.errors import CheckpointError
+from megatron_ext.engine import team
 
 if TYPE_CHECKING:
     from megatron_ext import Result

@@ -9,8 +9,8 @@ import typer
 
 from megatron_ext.cli.main import app, main
 from megatron_ext.commands.arguments import local_path
-from megatron_ext.errors import CheckpointError
-from megatron_ext.formats import result_kinds
+from megatron_ext.core.errors import CheckpointError
+from megatron_ext.trainers import model_folder
 
 _DEGREES = ("tp", "pp", "dp")
 
@@ -62,7 +62,7 @@ def holds_weights(target: str) -> bool:
     """Whether --overwrite would let an export replace anything in the folder."""
     try:
         folder = local_path(target, "DST")
-        return folder.is_dir() and result_kinds.exported_model(()).is_in(folder)
+        return folder.is_dir() and model_folder.exported_model(()).is_in(folder)
     except CheckpointError:  # the command refuses it again, with its usual exit status
         return True
 

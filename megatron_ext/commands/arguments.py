@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from megatron_ext.commands.options import PathLike
-from megatron_ext.errors import CheckpointError
+from megatron_ext.core.errors import CheckpointError
+from megatron_ext.options import PathLike
 
 _REMOTE = re.compile(r"[A-Za-z][\w+.@-]*:(/|$)")  # one slash, since Path turns s3://bucket into s3:/bucket
 

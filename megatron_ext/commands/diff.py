@@ -8,16 +8,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from megatron_ext.commands import arguments, reading
-from megatron_ext.commands.options import PathLike, ReadOptions, check
 from megatron_ext.comparing import files, names, run
 from megatron_ext.comparing.findings import Findings
 from megatron_ext.comparing.tensors import TensorComparer
-from megatron_ext.errors import CheckpointError, choices, some
-from megatron_ext.executor.resources import given_cpus
-from megatron_ext.executor.run import in_threads
-from megatron_ext.formats.checkpoint import Checkpoint
-from megatron_ext.formats.source import well_formed
-from megatron_ext.transforms import moment_scale, vocabulary
+from megatron_ext.core.errors import CheckpointError, choices, some, well_formed
+from megatron_ext.engine.resources import given_cpus
+from megatron_ext.engine.run import in_threads
+from megatron_ext.formats.deepspeed import neutral
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.formats.deepspeed.target import moment_scale
+from megatron_ext.options import PathLike, ReadOptions, check
+from megatron_ext.transforms import vocabulary
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -37,13 +38,17 @@ class Comparison:
         return not self.differences
 
 
-def _has_scaled_moments(checkpoint: Checkpoint) -> bool:
-    unscaled = moment_scale.is_unscaled(checkpoint, checkpoint.zero_stage, checkpoint.release)
+def _has_scaled_moments(checkpoint: DeepSpeedCheckpoint) -> bool:
+    unscaled = moment_scale.is_unscaled(checkpoint, checkpoint.native.zero_stage, checkpoint.native.release)
     return checkpoint.format == "native" and unscaled
 
 
 def _tensors(
-    a: Checkpoint, b: Checkpoint, pairs: list[names.Pair], weights_only: bool, progress: Progress | None
+    a: DeepSpeedCheckpoint,
+    b: DeepSpeedCheckpoint,
+    pairs: list[names.Pair],
+    weights_only: bool,
+    progress: Progress | None,
 ) -> Findings:
     comparer, workers = TensorComparer(a, b, weights_only), min(given_cpus(), 8)
     nbytes = {}
@@ -69,15 +74,16 @@ def _tensors(
 
 
 def compare(
-    a: Checkpoint,
-    b: Checkpoint,
+    a: DeepSpeedCheckpoint,
+    b: DeepSpeedCheckpoint,
     *,
     weights_only: bool = False,
     check_crc: bool = True,
     progress: Progress | None = None,
 ) -> Comparison:
     """Compares one pair of checkpoints. Refuses where it finds no difference and could not look at everything."""
-    weights_only = weights_only or "state_dict" in (a.format, b.format)
+    weights_only = weights_only or not a.is_run or not b.is_run
+    a, b = neutral.as_deepspeed(a), neutral.as_deepspeed(b)
     a, b = names.aligned(a, b), names.aligned(b, a)
     pairs, findings = names.match(a, b)
     if not weights_only and _has_scaled_moments(a) != _has_scaled_moments(b):
@@ -99,16 +105,18 @@ def compare(
     return Comparison(differences, sorted(set(findings.notes)), findings.compared, weights_only)
 
 
-def _with_true_size(a: Checkpoint, b: Checkpoint, size: int | None) -> tuple[Checkpoint, Checkpoint]:
+def _with_true_size(
+    a: DeepSpeedCheckpoint, b: DeepSpeedCheckpoint, size: int | None
+) -> tuple[DeepSpeedCheckpoint, DeepSpeedCheckpoint]:
     """--vocab-size describes a padded vocabulary, which an exported model does not have."""
-    if a.format != "state_dict" or b.format == "state_dict":
+    if a.is_run or not b.is_run:
         a = vocabulary.with_true_size(a, size)
-    if b.format != "state_dict":
+    if b.is_run:
         b = vocabulary.with_true_size(b, size)
     return a, b
 
 
-def _by_tag(checkpoint: Checkpoint, options: ReadOptions) -> dict[str, Checkpoint]:
+def _by_tag(checkpoint: DeepSpeedCheckpoint, options: ReadOptions) -> dict[str, DeepSpeedCheckpoint]:
     """Every model of its save."""
     engines = [checkpoint, *reading.other_engines(checkpoint, options)]
     return {engine.location.folder.name: engine for engine in engines}
@@ -130,7 +138,7 @@ def diff(
     options_b: ReadOptions = {**options_a, "tag": tag_b}
     left, right = reading.read_both(a, b, options_a, tag_b)
 
-    def compared(one: Checkpoint, other: Checkpoint) -> Comparison:
+    def compared(one: DeepSpeedCheckpoint, other: DeepSpeedCheckpoint) -> Comparison:
         one, other = _with_true_size(one, other, options.get("vocab_size"))
         check_crc = options.get("check_crc", True)
         return compare(one, other, weights_only=weights_only, check_crc=check_crc, progress=progress)

@@ -2,35 +2,34 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from megatron_ext.commands import arguments, reading, writing
+from megatron_ext.commands import reading, writing
 from megatron_ext.commands.mapping import to_array
-from megatron_ext.commands.options import PathLike, ReshapeOptions, check
-from megatron_ext.commands.reshape import keeps_dp_ranks, keeps_ranks, write_native
 from megatron_ext.commands.writing import Result
-from megatron_ext.containers.reader import Reader
-from megatron_ext.containers.records import Storage, View
-from megatron_ext.dtypes import BY_NAME, FLOAT32, Array, as_bytes
-from megatron_ext.errors import CheckpointError, some
-from megatron_ext.formats import side_files, state_dict
-from megatron_ext.formats.checkpoint import Checkpoint
-from megatron_ext.formats.source import well_formed
-from megatron_ext.tensors import InMemory, Stored, Tensor, cast
-from megatron_ext.transforms import edits, rename, retarget, tensor_parallel
+from megatron_ext.containers import weight_files
+from megatron_ext.core.checkpoint import Checkpoint, Edited
+from megatron_ext.core.dtypes import BY_NAME, FLOAT32, Array, as_bytes
+from megatron_ext.core.errors import CheckpointError, some, well_formed
+from megatron_ext.core.tensors import InMemory, Stored, Tensor, cast
+from megatron_ext.core.views import Storage, View
+from megatron_ext.engine.reader import Reader
+from megatron_ext.formats import registry
+from megatron_ext.formats.protocol import Format, Target
+from megatron_ext.options import EditOptions, PathLike, Patterns, check
+from megatron_ext.transforms import edits, optimizer_state, rename, tensor_parallel
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-Patterns = str | Sequence[str]
 Function = Callable[[str, Array], Any]
 
 
@@ -50,7 +49,7 @@ def _replacements(
     files: list[Path] = []
     for path in [Path(p) for p in given] if isinstance(given, (list, tuple)) else [Path(str(given))]:
         with well_formed(path):
-            own, paths = state_dict.read(path, check_crc)
+            own, paths = weight_files.read(path, check_crc)
         if twice := [name for name in own if name in tensors]:
             raise CheckpointError(f"{some(twice)} is in {path} and in an earlier file. Give each tensor once.")
         tensors, files = tensors | own, files + paths
@@ -80,98 +79,105 @@ def _computed(
     return results
 
 
-def edit(
-    source: PathLike,
-    target: PathLike,
-    *,
-    replace: PathLike | Sequence[PathLike] | Mapping[str, Any] = (),
-    function: Function | None = None,
-    function_of: Patterns = ".*",
-    freeze: Patterns = (),
-    unfreeze: Patterns = (),
-    into_group: int | None = None,
-    reset_moments: bool | Patterns = False,
-    reset_step: bool = False,
-    drop: Patterns = (),
-    rename_prefix: Mapping[str, str] | None = None,
-    **options: Unpack[ReshapeOptions],
-) -> Result:
-    """Applies the edits in the order of the arguments. All names and patterns are those of the source.
+@dataclass(frozen=True)
+class _Edits:
+    """What to do, with every pattern turned into the source's names."""
 
-    `function(name, array)` gets each whole tensor in `function_of`, in float32. It may change the array in
-    place, or return a new one.
-    """
-    check(options, ReshapeOptions)
-    arguments.check({"reset_step": reset_step, "into_group": into_group, "rename_prefix": rename_prefix})
-    checkpoint, path = writing.open_pair(source, target, options)
-    names = [*checkpoint.parameters, *checkpoint.aliases]
+    new_tensors: dict[str, Tensor]
+    computed: list[str]  # those that go through the user's function
+    frozen: list[str]
+    unfrozen: list[str]
+    reset: list[str]  # those whose moments become zero
+    dropped: set[str]
+    new_name: Callable[[str], str]
 
-    def chosen(patterns: Patterns) -> list[str]:
-        found = dict.fromkeys(checkpoint.aliases.get(name, name) for name in rename.selected(patterns, names))
-        return [name for name in found if name in checkpoint.parameters]
 
-    tensors, files = _replacements(replace, options.get("check_crc", True))
-    applied, to_freeze, to_thaw = chosen(function_of if function else ()), chosen(freeze), chosen(unfreeze)
-    to_reset = chosen(".*" if reset_moments is True else reset_moments or ())
-    dropped = set(rename.selected(drop, [*names, *checkpoint.placeholders]))
-    new_name = rename.by_prefix(rename_prefix or {}, [*names, *checkpoint.placeholders])
-    if both := [name for name in to_freeze if name in to_thaw]:
+def _chosen(checkpoint: Checkpoint, patterns: Patterns) -> list[str]:
+    """The parameters that the patterns match, by their own names or by those of their ties."""
+    matched = rename.selected(patterns, [*checkpoint.parameters, *checkpoint.aliases])
+    owners = dict.fromkeys(checkpoint.aliases.get(name, name) for name in matched)
+    return [name for name in owners if name in checkpoint.parameters]
+
+
+def _edits_for(checkpoint: Checkpoint, new_tensors: dict[str, Tensor], options: EditOptions) -> _Edits:
+    names = [*checkpoint.parameters, *checkpoint.aliases, *checkpoint.placeholders]
+    reset = options.get("reset_moments") or ()
+    wanted = _Edits(
+        new_tensors,
+        computed=_chosen(checkpoint, options.get("function_of", ".*") if options.get("function") else ()),
+        frozen=_chosen(checkpoint, options.get("freeze", ())),
+        unfrozen=_chosen(checkpoint, options.get("unfreeze", ())),
+        reset=_chosen(checkpoint, ".*" if reset is True else reset),
+        dropped=set(rename.selected(options.get("drop", ()), names)),
+        new_name=rename.by_prefix(options.get("rename_prefix") or {}, names),
+    )
+    if both := [name for name in wanted.frozen if name in wanted.unfrozen]:
         raise CheckpointError(f"{some(both)} would be both frozen and unfrozen. Narrow the patterns.")
-    if reset_step and (wrapper := side_files.wrapper(checkpoint.location)):
+    if options.get("reset_step") and checkpoint.wrapper:
         raise CheckpointError(
-            f"{wrapper} keeps counts of its own, so the step cannot be reset. Export the model instead."
+            f"{checkpoint.wrapper.value} keeps counts of its own, so the step cannot be reset. Export the model."
         )
-    if unknown := [
-        name for name in applied if name in tensor_parallel.without_rule(checkpoint) and checkpoint.topology.tp > 1
-    ]:
+    without_rule = tensor_parallel.without_rule(checkpoint) if checkpoint.topology.tp > 1 else {}
+    if unknown := [name for name in wanted.computed if name in without_rule]:
         raise CheckpointError(f"{some(unknown)} cannot be made whole without a rule. Describe it in a --rules file.")
+    return wanted
 
-    remaining = dataclasses.replace(
-        checkpoint, parameters={n: p for n, p in checkpoint.parameters.items() if n not in dropped}
-    )
-    given = {checkpoint.aliases.get(name, name) for name in tensors}
-    apart = (
-        [n for n in checkpoint.parameters if n not in given and n not in applied]
-        if keeps_ranks(remaining, options)
-        else []
-    )
-    # What is replaced or dropped need not agree from rank to rank, nor with its master.
-    gone = given | (dropped - set(checkpoint.aliases.values()))
-    parameters = {n: p.first_copy(n in given) if n in gone else p for n, p in checkpoint.parameters.items()}
+
+def _merged(checkpoint: Checkpoint, wanted: _Edits, writer: Format, target: Target[EditOptions]) -> Checkpoint:
+    """Resolves the replicas. What is replaced or dropped need not agree from rank to rank, nor with its master."""
+    remaining = {name: parameter for name, parameter in checkpoint.parameters.items() if name not in wanted.dropped}
+    kept_ranks = writer.kept_ranks(replace(checkpoint, parameters=remaining), target)
+    replaced = {checkpoint.aliases.get(name, name) for name in wanted.new_tensors}
+    gone = replaced | (wanted.dropped - set(checkpoint.aliases.values()))
+    parameters = dict(checkpoint.parameters)
+    for name in gone & set(parameters):
+        parameters[name] = parameters[name].first_copy(keep_moments=name in replaced)
     mismatched = tuple(name for name in checkpoint.mismatched if name not in gone)
-    result = dataclasses.replace(
-        checkpoint, parameters=parameters, mismatched=mismatched, files=(*checkpoint.files, *files)
-    )
-    result = reading.merged(result, options, apart, keep_dp_ranks=keeps_dp_ranks(remaining, options))
-    result = edits.with_tensors(result, tensors)
-    if to_freeze or to_thaw or dropped or (to_reset and reset_moments is not True):  # they go by the entries' names
-        result = retarget.check_optimizer(result)
-    digest = hashlib.sha256()
-    for name, tensor in tensors.items():
+    checkpoint = replace(checkpoint, parameters=parameters, mismatched=mismatched)
+    return reading.merged(checkpoint, target.options, kept_ranks, made_whole={*replaced, *wanted.computed})
+
+
+def _with_structure_edited(checkpoint: Checkpoint, wanted: _Edits, options: EditOptions) -> Checkpoint:
+    """All edits but those of values."""
+    resets_some = wanted.reset and options.get("reset_moments") is not True
+    if wanted.frozen or wanted.unfrozen or wanted.dropped or resets_some:  # they go by the names of the entries
+        checkpoint = optimizer_state.carried_over(checkpoint)
+    if wanted.frozen:
+        checkpoint = edits.frozen(checkpoint, wanted.frozen)
+    if wanted.unfrozen:
+        checkpoint = edits.unfrozen(checkpoint, wanted.unfrozen, options.get("into_group"))
+    checkpoint = edits.without_moments(checkpoint, set(wanted.reset))
+    if options.get("reset_step"):
+        checkpoint = edits.at_step_zero(checkpoint)
+    renames = wanted.dropped or options.get("rename_prefix")
+    if renames:
+        checkpoint = rename.renamed(checkpoint, lambda name: None if name in wanted.dropped else wanted.new_name(name))
+    changes_model = renames or wanted.new_tensors or options.get("function") or options.get("reset_step")
+    return replace(checkpoint, edited=Edited.MODEL if changes_model else Edited.OPTIMIZER)
+
+
+def edit(source: PathLike, target: PathLike, **options: Unpack[EditOptions]) -> Result:
+    """Writes the save directory `target`. All names and patterns are those of the source.
+
+    Tensors are replaced and go through `function` first. Then come freezing, resetting, dropping and renaming.
+    `function(name, array)` gets each whole tensor in `function_of`, in float32. It may change the array in place, or
+    return a new one.
+    """
+    check(options, EditOptions)
+    checkpoint, path = writing.open_pair(source, target, options)
+    writer, wanted_target = registry.named(registry.NATIVE), Target(path, options)
+    new_tensors, files = _replacements(options.get("replace", ()), options.get("check_crc", True))
+    wanted = _edits_for(checkpoint, new_tensors, options)
+    checkpoint = _merged(checkpoint.also_reading(*files), wanted, writer, wanted_target)
+    checkpoint = edits.with_tensors(checkpoint, new_tensors)
+    digest = hashlib.sha256()  # of the new values that lie in no file, so that a stopped run is told from another
+    for name, tensor in new_tensors.items():
         digest.update(name.encode() + (tensor.array.tobytes() if isinstance(tensor, InMemory) else b""))
     with ExitStack() as stack:
-        if function:
+        if function := options.get("function"):
             folder = next(parent for parent in path.parents if parent.is_dir())
-            spill = stack.enter_context(
-                tempfile.NamedTemporaryFile(dir=folder, prefix=f".{path.name}.", suffix=".partial")
-            )
-            result = edits.with_tensors(result, _computed(result, applied, function, spill, digest))
-        result = edits.frozen(result, to_freeze) if to_freeze else result
-        result = edits.unfrozen(result, to_thaw, into_group) if to_thaw else result
-        result = edits.without_moments(result, set(to_reset))
-        result = edits.at_step_zero(result) if reset_step else result
-        if dropped or rename_prefix:
-            result = rename.renamed(result, lambda name: None if name in dropped else new_name(name))
-        request = (
-            "edit",
-            digest.hexdigest(),
-            to_freeze,
-            to_thaw,
-            into_group,
-            to_reset,
-            reset_step,
-            sorted(dropped),
-            rename_prefix,
-        )
-        stale = bool(tensors or function or dropped or rename_prefix or reset_step)
-        return write_native(result, path, request, options, edited=stale)
+            spill = tempfile.NamedTemporaryFile(dir=folder, prefix=f".{path.name}.", suffix=".partial")  # noqa: SIM115
+            computed = _computed(checkpoint, wanted.computed, function, stack.enter_context(spill), digest)
+            checkpoint = edits.with_tensors(checkpoint, computed)
+        checkpoint = _with_structure_edited(checkpoint, wanted, options)
+        return writing.write(writer, [checkpoint], wanted_target, f"edit {digest.hexdigest()}")

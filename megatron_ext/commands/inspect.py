@@ -6,15 +6,17 @@ import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from megatron_ext.commands import launch, reading
-from megatron_ext.commands.options import PathLike, ReadOptions, check
+from megatron_ext.commands import reading
 from megatron_ext.containers.records import Global, walk
-from megatron_ext.errors import CheckpointError, some
-from megatron_ext.families.megatron import TRAINERS
-from megatron_ext.formats import batch, run_state, side_files, steps
-from megatron_ext.formats.checkpoint import Checkpoint, Kind, Topology
-from megatron_ext.formats.source import well_formed
-from megatron_ext.transforms import loadable, masters, pipeline, replicas, retarget, tensor_parallel, vocabulary
+from megatron_ext.core.checkpoint import Topology
+from megatron_ext.core.errors import CheckpointError, some, well_formed
+from megatron_ext.core.parameter import Kind
+from megatron_ext.formats.deepspeed import batch, neutral, run_state, steps
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.formats.deepspeed.target import launch, loadable, pipeline, retarget
+from megatron_ext.options import PathLike, ReadOptions, check
+from megatron_ext.trainers.megatron.model import TRAINERS
+from megatron_ext.transforms import masters, replicas, tensor_parallel, vocabulary, whole_model
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -50,10 +52,10 @@ def _number(value: Any) -> Any:
     return value if isinstance(value, (int, float)) and abs(value) < float("inf") else None
 
 
-def _model(checkpoint: Checkpoint) -> dict[str, Any]:
-    model = checkpoint.model
+def _model(checkpoint: DeepSpeedCheckpoint) -> dict[str, Any]:
+    model = checkpoint.native.model
     if model is None:
-        return {"family": "pipeline" if checkpoint.modules.layers else "plain"}
+        return {"family": "pipeline" if checkpoint.native.modules.layers else "plain"}
     return {
         "family": "gpt-neox" if model.trainer == "neox" else "megatron-gpt",
         "num_layers": model.naming.layers,
@@ -62,18 +64,18 @@ def _model(checkpoint: Checkpoint) -> dict[str, Any]:
         "num_key_value_heads": model.kv_heads,
         "qkv_layout": model.qkv_layout,
         "tied_embeddings": model.tied,
-        "vocab_size": vocabulary.true_size(checkpoint),
+        "vocab_size": checkpoint.vocabulary.tokens,
         "padded_vocab_size": vocabulary.padded_size(checkpoint),
     }
 
 
-def _optimizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
+def _optimizer(checkpoint: DeepSpeedCheckpoint) -> dict[str, Any] | None:
     optimizer = checkpoint.optimizer
     if optimizer is None:
         return None
     groups = max(checkpoint.groups, key=len, default=[])
     return {
-        "wrapper": optimizer.form.value,
+        "wrapper": checkpoint.native.zero.form and checkpoint.native.zero.form.value,
         "states": sorted({state for p in checkpoint.parameters.values() for state in p.moments}),
         "step": max(steps.optimizer_steps(checkpoint).values(), default=None),
         "loss_scale": _number((optimizer.scale or {}).get("cur_scale")),
@@ -81,14 +83,16 @@ def _optimizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
     }
 
 
-def _stages(checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    found, model = [], checkpoint.model
-    for names in checkpoint.stages:
+def _stages(checkpoint: DeepSpeedCheckpoint) -> list[dict[str, Any]]:
+    found, model = [], checkpoint.native.model
+    for names in checkpoint.native.stages:
         held = set(names)
         canonical = [model.naming.canonical(name) or "" for name in names] if model else []
         found.append(
             {
-                "layer_files": [i for i, layer in checkpoint.modules.layers.items() if held.intersection(layer.names)],
+                "layer_files": [
+                    i for i, layer in checkpoint.native.modules.layers.items() if held.intersection(layer.names)
+                ],
                 "transformer_layers": sorted({int(n.split(".")[1]) for n in canonical if n.startswith("layers.")}),
                 "parameters": sum(checkpoint.parameters[name].numel for name in names if name in checkpoint.parameters),
             }
@@ -96,8 +100,8 @@ def _stages(checkpoint: Checkpoint) -> list[dict[str, Any]]:
     return found
 
 
-def _oddities(checkpoint: Checkpoint) -> list[str]:
-    found = [*checkpoint.notes, *reading.missing_note(checkpoint)]
+def _oddities(checkpoint: DeepSpeedCheckpoint) -> list[str]:
+    found = [*checkpoint.notes, *whole_model.missing_note(checkpoint)]
     if checkpoint.mismatched:
         found.append(masters.mismatch_text(checkpoint))
     if disagreement := steps.disagreement(checkpoint):
@@ -108,7 +112,7 @@ def _oddities(checkpoint: Checkpoint) -> list[str]:
     if drifts := replicas.drifts(checkpoint):
         found.append(replicas.summary(drifts))
     unknown = tensor_parallel.without_rule(checkpoint)
-    if unknown and (checkpoint.model or checkpoint.topology.tp > 1):
+    if unknown and (checkpoint.native.model or checkpoint.topology.tp > 1):
         found.append(f"TP cannot change without --rules for {some(unknown)}: {next(iter(unknown.values()))}.")
     if checkpoint.optimizer is None:
         found.append("There is no optimizer state, only the weights.")
@@ -116,9 +120,9 @@ def _oddities(checkpoint: Checkpoint) -> list[str]:
         found.append(checkpoint.optimizer.obstacle)
     elif any(group.settings is None for stage in checkpoint.groups for group in stage):
         found.append("The optimizer's settings (learning rate, weight decay) were not saved.")
-    if checkpoint.model and checkpoint.model.qkv_layout == "blocked" and checkpoint.topology.tp > 1:
+    if checkpoint.native.model and checkpoint.native.model.qkv_layout == "blocked" and checkpoint.topology.tp > 1:
         found.append("The QKV layout is blocked, which DeepSpeed's own ds_to_universal may scramble.")
-    names = (value for value, _ in walk(checkpoint.ranks) if isinstance(value, Global))
+    names = (value for value, _ in walk(checkpoint.native.ranks) if isinstance(value, Global))
     if odd := sorted(
         {str(n) for n in names if not re.fullmatch(_USUAL_MODULES, n.module) and n.name not in _USUAL_NAMES}
     ):
@@ -126,13 +130,13 @@ def _oddities(checkpoint: Checkpoint) -> list[str]:
     return found
 
 
-def _batch_divides(source: Checkpoint, target: Checkpoint) -> bool:
+def _batch_divides(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> bool:
     """Whether the global batch divides by the target's DP and the source's micro batch."""
     samples = batch.global_size(source)
     return samples is None or samples % ((batch.micro_size(source) or 1) * batch.replicas_of(target)) == 0
 
 
-def _fits(checkpoint: Checkpoint, gpus: int, valid: dict[str, list[int]]) -> list[dict[str, Any]]:
+def _fits(checkpoint: DeepSpeedCheckpoint, gpus: int, valid: dict[str, list[int]]) -> list[dict[str, Any]]:
     found, writer = [], retarget.writer_for(checkpoint, None)
     for pp in (pp for pp in valid["pp"] if gpus % pp == 0):
         staged = pipeline.restage(replace(checkpoint, groups=[]), pp, writer, None, None)
@@ -152,7 +156,7 @@ def inspect(checkpoint: PathLike, *, gpus: int | None = None, **options: Unpack[
     check(options, ReadOptions)
     if gpus is not None and gpus < 1:
         raise CheckpointError(f"--gpus must be 1 or more, not {gpus}.")
-    source = reading.read(checkpoint, options)
+    source = neutral.as_deepspeed(reading.read(checkpoint, options))
     with well_formed(source.location.folder):
         topology, parameters = source.topology, source.parameters.values()
         valid = {
@@ -162,17 +166,21 @@ def inspect(checkpoint: PathLike, *, gpus: int | None = None, **options: Unpack[
         }
         return Report(
             path=str(source.location.folder),
-            format=source.format,
+            format=source.format if source.is_run else "state_dict",
             writer={
-                "deepspeed": source.release.text,
-                "trainer": TRAINERS[source.model.trainer] if source.model else side_files.wrapper(source.location),
+                "deepspeed": source.native.release.text,
+                "trainer": TRAINERS[source.native.model.trainer]
+                if source.native.model
+                else source.wrapper and source.wrapper.value,
             },
             topology={"tp": topology.tp, "pp": topology.pp, "dp": topology.dp, "ep": topology.ep},
-            zero_stage=source.zero_stage,
+            zero_stage=source.native.zero_stage,
             precision=source.dtype.name,
             model=_model(source),
-            step=run_state.step_of(source.run),
-            consumed_samples=_number(source.args.get("consumed_train_samples", source.run.get("global_samples"))),
+            step=run_state.step_of(source.native.run),
+            consumed_samples=_number(
+                source.native.args.get("consumed_train_samples", source.native.run.get("global_samples"))
+            ),
             optimizer=_optimizer(source),
             sizes={
                 "tensors": len(parameters),
@@ -182,7 +190,7 @@ def inspect(checkpoint: PathLike, *, gpus: int | None = None, **options: Unpack[
                 "bytes": sum(path.stat().st_size for path in source.files),
                 "bytes_per_gpu": launch.bytes_per_gpu(source),
             },
-            stages=_stages(source) if source.modules.layers else [],
+            stages=_stages(source) if source.native.modules.layers else [],
             valid=valid,
             warnings=_oddities(source),
             fits=None if gpus is None else _fits(source, gpus, valid),

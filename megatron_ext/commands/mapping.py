@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from megatron_ext import measure
 from megatron_ext.commands import reading
-from megatron_ext.commands.options import MergeOptions, PathLike, check
-from megatron_ext.containers.reader import Reader, Stamp
-from megatron_ext.dtypes import Array
-from megatron_ext.formats.checkpoint import Checkpoint
-from megatron_ext.geometry import Box
-from megatron_ext.tensors import Tensor
+from megatron_ext.core.checkpoint import Checkpoint
+from megatron_ext.core.dtypes import Array
+from megatron_ext.core.geometry import Box
+from megatron_ext.core.tensors import Tensor
+from megatron_ext.engine import measure
+from megatron_ext.engine.reader import Reader, Stamp
+from megatron_ext.options import MergeOptions, PathLike, check
 from megatron_ext.transforms import tensor_parallel
 
 if TYPE_CHECKING:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 from megatron_ext.commands import arguments
-from megatron_ext.commands.options import MergeOptions, PathLike, ReadOptions
-from megatron_ext.errors import CheckpointError, choices, some
-from megatron_ext.families import custom, given_settings
-from megatron_ext.formats import source as any_format
-from megatron_ext.formats.checkpoint import Checkpoint, Hints
+from megatron_ext.core.checkpoint import Checkpoint
+from megatron_ext.core.errors import CheckpointError, choices
+from megatron_ext.formats import registry as any_format
+from megatron_ext.formats.protocol import Hints, KeptRanks
+from megatron_ext.models import custom, given_settings
+from megatron_ext.options import MergeOptions, PathLike, ReadOptions
 from megatron_ext.transforms import masters, replicas, vocabulary
 
 
@@ -40,7 +41,7 @@ def read(source: PathLike, options: ReadOptions, other_names: Collection[str] = 
     """Opens a source. Each rule must match one of its tensors, or one of `other_names` that the rules also serve."""
     given = hints(options)
     checkpoint = _read(source, options, given)
-    if checkpoint.format != "state_dict":  # its tensors are whole, and no rule is used
+    if checkpoint.is_run:  # its tensors are whole, and no rule is used
         given.custom.check_applies([*_names(checkpoint), *other_names])
     return checkpoint
 
@@ -50,7 +51,7 @@ def read_both(a: PathLike, b: PathLike, options: ReadOptions, tag_b: str | None)
     options_b: ReadOptions = {**options, "tag": tag_b}
     given = hints(options)
     first, second = _read(a, options, given), _read(b, options_b, hints(options_b))
-    if {first.format, second.format} != {"state_dict"}:
+    if first.is_run or second.is_run:
         given.custom.check_applies([*_names(first), *_names(second)])
     return first, second
 
@@ -58,11 +59,12 @@ def read_both(a: PathLike, b: PathLike, options: ReadOptions, tag_b: str | None)
 def merged(
     checkpoint: Checkpoint,
     options: MergeOptions,
-    keep_ranks: Sequence[str] = (),
+    kept: KeptRanks | None = None,
+    *,
     moments: bool = True,
-    keep_dp_ranks: bool = False,
+    made_whole: Collection[str] = (),
 ) -> Checkpoint:
-    """With one value for each tensor, except that replicas of those in keep_ranks may stay apart."""
+    """With one value for each tensor. Replicas may stay apart on the `kept` ranks, but for those to be `made_whole`."""
     if checkpoint.other_engines:
         tags = choices(sorted([checkpoint.location.folder.name, *checkpoint.other_engines]))
         raise CheckpointError(f"{checkpoint.location.save} holds several models. Choose one with --tag: {tags}.")
@@ -76,7 +78,9 @@ def merged(
             for name, p in checkpoint.parameters.items()
         }
         checkpoint = replace(checkpoint, parameters=parameters)
-    return replicas.resolve(checkpoint, options.get("replicas"), set(keep_ranks), keep_dp_ranks)
+    kept = kept or KeptRanks()
+    apart = set(checkpoint.parameters) - set(made_whole) if kept.tp else set()
+    return replicas.resolve(checkpoint, options.get("replicas"), apart, kept.dp)
 
 
 def other_engines(checkpoint: Checkpoint, options: ReadOptions) -> list[Checkpoint]:
@@ -89,15 +93,7 @@ def loss_notes(checkpoint: Checkpoint) -> list[str]:
     """For a command that writes nothing: what the save lacks or does not tell, and a writing command may refuse."""
     optimizer, known = checkpoint.optimizer, list(checkpoint.losses)
     if optimizer:
-        known += filter(None, [*optimizer.losses, optimizer.assumed_order, optimizer.merged_order])
-    notes = [loss.what for loss in known]
-    if checkpoint.partial_optimizer:
-        notes.append(f"DeepSpeed {checkpoint.release} saved only one DP rank's optimizer state, which is of no use.")
-    return notes
-
-
-def missing_note(checkpoint: Checkpoint) -> list[str]:
-    if checkpoint.excluded is None and not checkpoint.missing:
-        return []
-    which = f": {some(checkpoint.missing, 12)}" if checkpoint.missing else ""
-    return [f"Frozen weights were never saved{which}. The job must load them from its base model first."]
+        known += filter(None, [*optimizer.losses, optimizer.assumed_order])
+    if checkpoint.unusable_optimizer:
+        known.append(checkpoint.unusable_optimizer)
+    return [loss.what for loss in known]

@@ -10,22 +10,26 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from megatron_ext import measure
 from megatron_ext.commands import reading
-from megatron_ext.commands.options import PathLike, ReadOptions, check
-from megatron_ext.containers import safetensors, torch_read
-from megatron_ext.containers.checksums import Span, Spans
-from megatron_ext.containers.reader import Reader, Stamp, stamp
-from megatron_ext.containers.records import Storage, View, walk
-from megatron_ext.dtypes import can_be_nan
-from megatron_ext.errors import CheckpointError, DamagedError, some
-from megatron_ext.executor.resources import given_cpus
-from megatron_ext.executor.run import in_threads
-from megatron_ext.formats import belonging, engines, folder, side_files, state_dict, steps, trainer_folder
-from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Kind, Parameter
-from megatron_ext.geometry import Box
-from megatron_ext.tensors import Cast, cast
-from megatron_ext.transforms import masters, replicas, tensor_parallel
+from megatron_ext.containers import safetensors, torch_read, weight_files
+from megatron_ext.containers.records import walk
+from megatron_ext.core.dtypes import can_be_nan
+from megatron_ext.core.errors import CheckpointError, DamagedError, NotFoundError, some
+from megatron_ext.core.geometry import Box
+from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter
+from megatron_ext.core.tensors import Cast, cast
+from megatron_ext.core.views import Storage, View
+from megatron_ext.engine import measure
+from megatron_ext.engine.checksums import Span, Spans
+from megatron_ext.engine.reader import Reader, Stamp, stamp
+from megatron_ext.engine.resources import given_cpus
+from megatron_ext.engine.run import in_threads
+from megatron_ext.formats.deepspeed import belonging, engines, folder, neutral, side_files, steps
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.options import PathLike, ReadOptions, check
+from megatron_ext.storage import folders
+from megatron_ext.trainers.wrappers import trainer_folder
+from megatron_ext.transforms import masters, replicas, tensor_parallel, whole_model
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -51,13 +55,13 @@ class Verdict:
 def _containers(path: Path, tag: str | None) -> list[Path]:
     try:
         location = folder.locate(path, tag)
-    except folder.NotFoundError:
-        if not state_dict.is_one(path):
+    except NotFoundError:
+        if not weight_files.is_one(path):
             raise
-        return [file for file in state_dict.shard_files(path)[0] if file.suffix != ".json"]
-    files = [*folder.list_files(location.folder).paths, *folder.files_under(location.folder / "zero")]
+        return [file for file in weight_files.shard_files(path)[0] if file.suffix != ".json"]
+    files = [*folder.list_files(location.folder).paths, *folders.files_under(location.folder / "zero")]
     files += [*side_files.in_tag_folder(location), *side_files.in_save_directory(location)]
-    return [file for file in files if file.suffix in state_dict.SUFFIXES]
+    return [file for file in files if file.suffix in weight_files.SUFFIXES]
 
 
 def _stamps(path: Path, check_crc: bool) -> tuple[list[Stamp], bool]:
@@ -106,12 +110,12 @@ def _values(name: str, parameter: Parameter, reader: Reader) -> list[Problem]:
     return problems
 
 
-def _unchecked(checkpoint: Checkpoint) -> list[str]:
+def _unchecked(checkpoint: DeepSpeedCheckpoint) -> list[str]:
     """What nothing in this save can be held against."""
     notes = []
     if checkpoint.topology.tp > 1 and (unknown := tensor_parallel.without_rule(checkpoint)):
         notes.append(f"{len(unknown)} tensors have no rule, so any replicas among them were not compared.")
-    if checkpoint.format == "state_dict":
+    if not checkpoint.is_run:
         return notes
     if checkpoint.optimizer is None:
         notes.append("There is no optimizer state, only the weights.")
@@ -121,7 +125,7 @@ def _unchecked(checkpoint: Checkpoint) -> list[str]:
         notes.append(f"{some(single, 3)}: no master, so an edit that was saved again could not be told.")
     if checkpoint.optimizer:
         notes.append("Moments are saved once: they were checked for CRCs, finite values and their step, not for edits.")
-    if checkpoint.zero_stage == 3 and checkpoint.topology.dp > 1:
+    if checkpoint.native.zero_stage == 3 and checkpoint.topology.dp > 1:
         if all(map(belonging.saved_as, checkpoint.files)):
             notes.append("Two ranks' files that were swapped and then saved again could not be told.")
         else:
@@ -129,7 +133,7 @@ def _unchecked(checkpoint: Checkpoint) -> list[str]:
     return notes
 
 
-def _inconsistencies(checkpoint: Checkpoint) -> list[Problem]:
+def _inconsistencies(checkpoint: DeepSpeedCheckpoint) -> list[Problem]:
     problems = []
     if disagreement := steps.disagreement(checkpoint):
         problems.append(Problem("structure", str(checkpoint.location.folder), disagreement))
@@ -175,8 +179,8 @@ def _verify_engine(checkpoint: PathLike, progress: Callable[[int, int], None] | 
                 stamps, unchecked = stamps + own, unchecked + (not checked)
             except DamagedError as error:
                 problems.append(Problem("file", str(path), str(error)))
-        source = reading.read(checkpoint, options)
-        notes = [*source.notes, *reading.missing_note(source), *reading.loss_notes(source), *_unchecked(source)]
+        source = neutral.as_deepspeed(reading.read(checkpoint, options))
+        notes = [*source.notes, *whole_model.missing_note(source), *reading.loss_notes(source), *_unchecked(source)]
         problems += _inconsistencies(source)
     except DamagedError as error:
         if all(str(error) != problem.message for problem in problems):

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_ext import __version__, losses
+from megatron_ext import __version__
 from megatron_ext.commands import arguments, reading
-from megatron_ext.commands.options import PathLike, ReadOptions, RunOptions
-from megatron_ext.containers import first_reads
-from megatron_ext.errors import CheckpointError, plain, some
-from megatron_ext.executor import run, team
-from megatron_ext.executor.staging import Staging, check_apart
-from megatron_ext.formats import folder, side_files
-from megatron_ext.formats.checkpoint import Checkpoint
-from megatron_ext.planner.plan import Plan
+from megatron_ext.core import losses
+from megatron_ext.core.checkpoint import Checkpoint
+from megatron_ext.core.errors import CheckpointError, plain, some, well_formed
+from megatron_ext.core.plan import Plan
+from megatron_ext.engine import run, team
+from megatron_ext.engine.staging import Staging, check_apart
+from megatron_ext.formats import registry
+from megatron_ext.formats.protocol import Format, Target
+from megatron_ext.options import PathLike, ReadOptions, RunOptions
+from megatron_ext.storage import first_reads, folders
 
 log = logging.getLogger("megatron_ext")
 
@@ -54,7 +56,7 @@ def open_pair(source: PathLike, target: PathLike, options: ReadOptions) -> tuple
     """A DeepSpeed checkpoint, and a path that cannot harm it."""
     path = target_path(target)
     checkpoint = reading.read(source, options)
-    if checkpoint.format == "state_dict":
+    if not checkpoint.is_run:
         raise CheckpointError(f"{source} holds a model's weights, not a DeepSpeed checkpoint. Use 'import' first.")
     location = checkpoint.location
     check_apart(path, [location.folder], [*filter(None, [location.save]), Path(source)])
@@ -63,15 +65,16 @@ def open_pair(source: PathLike, target: PathLike, options: ReadOptions) -> tuple
 
 def _as_first_read() -> first_reads.FirstReads:
     """Markers do not count: a running job may move on to its next save."""
-    markers = ("latest", "latest_universal", side_files.ITERATION)
+    markers = ("latest", "latest_universal", "latest_checkpointed_iteration.txt")
     return {path: version for path, version in first_reads.stop().items() if path.name not in markers}
 
 
 def _request_text(request: object, options: Mapping[str, Any]) -> str:
     """All that decides the output, besides the source's files."""
-    neutral = {*RunOptions.__optional_keys__, "tag"}  # the tag shows in the files that are read
+    neutral = {*RunOptions.__optional_keys__, "tag", "replace", "function"}  # these show in the files or the request
     deciding = {key: value for key, value in options.items() if key not in neutral and value is not None}
-    deciding.setdefault("check_crc", True)
+    deciding = {key: value for key, value in deciding.items() if value not in ((), [], {}) and value is not False}
+    deciding["check_crc"] = options.get("check_crc", True)
     deciding["accept_loss"] = sorted(name.value for name in losses.accepted_names(options.get("accept_loss")))
     if "rules" in deciding:
         deciding["rules"] = run.snapshot([Path(deciding["rules"])])
@@ -81,10 +84,10 @@ def _request_text(request: object, options: Mapping[str, Any]) -> str:
 def _check_links(checkpoint: Checkpoint, target: Path, sources: Collection[Path]) -> list[str]:
     """Refuses a DST inside a linked folder that is copied. Gives a note on links whose files are not."""
     location = checkpoint.location
-    if checkpoint.format != "native":
+    if checkpoint.format != registry.NATIVE:
         return []
-    root = location.save if location.save and side_files.wrapper(location) else location.folder
-    links = folder.links_under(root)
+    root = location.save if location.save and checkpoint.wrapper else location.folder
+    links = folders.links_under(root)
     if not links:
         return []
     used = {*sources, *(parent for path in sources for parent in path.parents)}
@@ -94,8 +97,22 @@ def _check_links(checkpoint: Checkpoint, target: Path, sources: Collection[Path]
     return []
 
 
-def finish(plan: Plan, checkpoint: Checkpoint, target: Path, request: object, options: RunOptions) -> Result:
-    """`request` holds the command's own arguments. With the options, they identify a run that may be continued."""
+def write(writer: Format, checkpoints: Sequence[Checkpoint], target: Target, request: str) -> Result:
+    """Lays the checkpoints out, and runs the plan. With the options, `request` identifies a run to continue."""
+    with well_formed(checkpoints[0].location.folder):
+        laid_out = writer.lay_out(checkpoints, target)
+    result = _run(laid_out.plan, laid_out.checkpoint, target.path, request, target.options)
+    advice = laid_out.advice
+    return replace(
+        result,
+        topology=str(advice.topology) if advice.topology else None,
+        bytes_per_gpu=advice.bytes_per_gpu,
+        flags=tuple(advice.flags),
+        launch=tuple(advice.lines),
+    )
+
+
+def _run(plan: Plan, checkpoint: Checkpoint, target: Path, request: str, options: RunOptions) -> Result:
     arguments.check(options)
     plan.check()
     notes = list(checkpoint.notes)

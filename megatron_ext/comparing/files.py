@@ -7,17 +7,17 @@ import re
 from pathlib import Path
 from typing import Any
 
-from megatron_ext import limits
 from megatron_ext.comparing.findings import Findings, only_in
 from megatron_ext.comparing.run import same_checked_views
 from megatron_ext.containers import safetensors, torch_read
 from megatron_ext.containers.compare import differences
-from megatron_ext.containers.files import read_json
-from megatron_ext.errors import CheckpointError, DamagedError, some
-from megatron_ext.formats import side_files
-from megatron_ext.formats.checkpoint import Checkpoint
-from megatron_ext.formats.ranks import CONFIGS
-from megatron_ext.transforms.restate import LAYOUT_ARGS
+from megatron_ext.core import limits
+from megatron_ext.core.errors import CheckpointError, DamagedError, some
+from megatron_ext.formats.deepspeed import side_files
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.formats.deepspeed.ranks import CONFIGS
+from megatron_ext.formats.deepspeed.target.run_state_writer import LAYOUT_ARGS
+from megatron_ext.storage.files import read_json
 
 # Hidden files, the scripts that DeepSpeed copies in, and GPT-NeoX's configs, which are compared as settings.
 _PASSED_OVER = rf"(.*/)?\..*|zero_to_(fp32|torch)\.py|{CONFIGS}/.*"
@@ -35,7 +35,7 @@ _NEOX_LAYOUT_KEYS = (
 )
 
 
-def _files_of(checkpoint: Checkpoint) -> dict[str, Path]:
+def _files_of(checkpoint: DeepSpeedCheckpoint) -> dict[str, Path]:
     """By their names in the save directory or the tag folder."""
     location = checkpoint.location
     files = {}
@@ -81,15 +81,15 @@ def _file_differences(name: str, a: Path, b: Path, check_crc: bool) -> list[str]
         return [f"{name}: the files differ, and one cannot be read: {error}"]
 
 
-def _neox_settings(a: Checkpoint, b: Checkpoint) -> list[str]:
+def _neox_settings(a: DeepSpeedCheckpoint, b: DeepSpeedCheckpoint) -> list[str]:
     """GPT-NeoX records most of what its model computes only in its configs."""
     if not all((checkpoint.location.folder / CONFIGS).is_dir() for checkpoint in (a, b)):
         return []
-    sides = [{key: value for key, value in own.args.items() if key not in _NEOX_LAYOUT_KEYS} for own in (a, b)]
+    sides = [{key: value for key, value in own.native.args.items() if key not in _NEOX_LAYOUT_KEYS} for own in (a, b)]
     return list(differences(sides[0], sides[1], same_checked_views, "args"))
 
 
-def compare(a: Checkpoint, b: Checkpoint, check_crc: bool) -> Findings:
+def compare(a: DeepSpeedCheckpoint, b: DeepSpeedCheckpoint, check_crc: bool) -> Findings:
     """A file that only one side has counts if a run is restored from it. Generators of further ranks do not."""
     files_a, files_b = _files_of(a), _files_of(b)
     findings = Findings(differences=_neox_settings(a, b))

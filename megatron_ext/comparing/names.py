@@ -8,27 +8,28 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_ext.comparing.findings import Findings, only_in
-from megatron_ext.containers.files import read_json
-from megatron_ext.errors import CheckpointError, some
-from megatron_ext.families import hf_config, trainer_settings
-from megatron_ext.families.huggingface import FAMILIES
-from megatron_ext.formats import huggingface
-from megatron_ext.formats.checkpoint import WEIGHT, Checkpoint, Kind, Parameter
-from megatron_ext.formats.source import well_formed
-from megatron_ext.geometry import with_dim
-from megatron_ext.placement import WHOLE, Sliced
-from megatron_ext.tensors import Value, Zeros
+from megatron_ext.core.checkpoint import Vocabulary
+from megatron_ext.core.errors import CheckpointError, some, well_formed
+from megatron_ext.core.geometry import with_dim
+from megatron_ext.core.parameter import WEIGHT, Kind, Parameter
+from megatron_ext.core.placement import WHOLE, Sliced
+from megatron_ext.core.tensors import Value, Zeros
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.models import hf_config, hf_slots
+from megatron_ext.models.huggingface import FAMILIES
+from megatron_ext.storage.files import read_json
+from megatron_ext.trainers.megatron import trainer_settings
 from megatron_ext.transforms import rename
 
 Pair = tuple[str, str]  # a tensor's own name in A and in B
 _EMBEDDING = r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings)\.weight"
 
 
-def _config_of(checkpoint: Checkpoint) -> dict[str, Any]:
+def _config_of(checkpoint: DeepSpeedCheckpoint) -> dict[str, Any]:
     """The config.json of a transformers model. Empty for anything else."""
     path = checkpoint.location.folder
     folder = path if path.is_dir() else path.parent
-    if checkpoint.format != "state_dict" or not (folder / "config.json").is_file():
+    if checkpoint.is_run or not (folder / "config.json").is_file():
         return {}
     return read_json(folder / "config.json")
 
@@ -39,16 +40,18 @@ def _unfused(value: Value, role: str = "") -> Parameter:
     return Parameter(Kind.UNTRAINED, Sliced(shape, 0, sizes, role=role), {WEIGHT: [[value]]})
 
 
-def _as_trainer_has_it(model: Checkpoint, config: dict[str, Any], trained: Checkpoint) -> Checkpoint:
+def _as_trainer_has_it(
+    model: DeepSpeedCheckpoint, config: dict[str, Any], trained: DeepSpeedCheckpoint
+) -> DeepSpeedCheckpoint:
     """A transformers model under the names of a Megatron or GPT-NeoX checkpoint, with its fused tensors in parts."""
-    assert trained.model
+    assert trained.native.model
     family = hf_config.family_of(config)
     architecture = hf_config.to_architecture(config, family)
     tensors = {name: parameter.value(WEIGHT)[WHOLE] for name, parameter in model.parameters.items()}
-    values = huggingface.read(tensors, architecture, family)
+    values = hf_slots.read(tensors, architecture, family)
     parameters = {}
     for name, theirs in trained.parameters.items():
-        neutral = trainer_settings.neutral_name(trained.model, name) or name
+        neutral = trainer_settings.neutral_name(trained.native.model, name) or name
         if neutral in values:
             value = values.pop(neutral)
             if value.keys() != theirs.placement.parts.keys():
@@ -60,13 +63,13 @@ def _as_trainer_has_it(model: Checkpoint, config: dict[str, Any], trained: Check
             parameters[name] = _unfused({part: Zeros(shape, theirs.dtype()) for part, shape in shapes.items()})
         elif neutral.endswith(".rotary_emb.inv_freq"):
             with suppress(CheckpointError):  # then it is reported as being on one side only
-                huggingface.check_frequencies(name, theirs.whole(WEIGHT), architecture)
+                hf_slots.check_frequencies(name, theirs.whole(WEIGHT), architecture)
                 parameters[name] = theirs
     parameters |= {neutral: _unfused(value) for neutral, value in values.items()}
-    return replace(model, parameters=parameters, args={"original_vocab_size": architecture.vocabulary})
+    return replace(model, parameters=parameters, vocabulary=Vocabulary(architecture.vocabulary))
 
 
-def _with_tied_head(model: Checkpoint, config: dict[str, Any]) -> Checkpoint:
+def _with_tied_head(model: DeepSpeedCheckpoint, config: dict[str, Any]) -> DeepSpeedCheckpoint:
     """transformers leaves a tied head out of its files."""
     family = FAMILIES.get(str(config.get("model_type")))
     embeddings = [name for name in model.parameters if re.fullmatch(_EMBEDDING, name)]
@@ -76,7 +79,7 @@ def _with_tied_head(model: Checkpoint, config: dict[str, Any]) -> Checkpoint:
     return replace(model, aliases={f"{head}.weight": embeddings[0]})
 
 
-def _wrapper_prefix(model: Checkpoint, trained: Checkpoint) -> str:
+def _wrapper_prefix(model: DeepSpeedCheckpoint, trained: DeepSpeedCheckpoint) -> str:
     """What a wrapper such as Lightning put before all of the model's names in the checkpoint."""
     theirs = {*trained.parameters, *trained.aliases}
     first = next(iter(model.parameters))
@@ -84,47 +87,51 @@ def _wrapper_prefix(model: Checkpoint, trained: Checkpoint) -> str:
     return next((prefix for prefix in prefixes if all(prefix + name in theirs for name in model.parameters)), "")
 
 
-def aligned(checkpoint: Checkpoint, other: Checkpoint) -> Checkpoint:
+def aligned(checkpoint: DeepSpeedCheckpoint, other: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
     """Gives a transformers model the names that `other` has for its tensors. Anything else stays as it is."""
     config = _config_of(checkpoint)
     if not config:
         return checkpoint
     foreign = checkpoint.parameters.keys().isdisjoint([*other.parameters, *other.aliases])
     with well_formed(checkpoint.location.folder):
-        if other.format == "state_dict":
+        if not other.is_run:
             tied = _with_tied_head(checkpoint, config)
             if tied.aliases.keys() <= other.parameters.keys() - checkpoint.parameters.keys():
                 return tied
-        elif foreign and other.model and config.get("model_type") in FAMILIES:
+        elif foreign and other.native.model and config.get("model_type") in FAMILIES:
             return _as_trainer_has_it(checkpoint, config, other)
         elif foreign and (prefix := _wrapper_prefix(checkpoint, other)):
             return rename.renamed(checkpoint, lambda name: prefix + name)
     return checkpoint
 
 
-def _by_key(checkpoint: Checkpoint, canonical: bool) -> dict[str, str]:
+def _by_key(checkpoint: DeepSpeedCheckpoint, canonical: bool) -> dict[str, str]:
     """Each name under which a tensor can be matched, and its own name."""
     names = {name: name for name in checkpoint.parameters} | checkpoint.aliases
     keys = {}
     for name, own in names.items():
-        key = trainer_settings.neutral_name(checkpoint.model, name) if canonical and checkpoint.model else name
+        key = (
+            trainer_settings.neutral_name(checkpoint.native.model, name)
+            if canonical and checkpoint.native.model
+            else name
+        )
         if own in checkpoint.parameters:
             keys[key or name] = own
     return keys
 
 
-def match(a: Checkpoint, b: Checkpoint) -> tuple[list[Pair], Findings]:
+def match(a: DeepSpeedCheckpoint, b: DeepSpeedCheckpoint) -> tuple[list[Pair], Findings]:
     """The pairs of tensors to compare, and the names that only one side has.
 
     A file of weights may hold a tied tensor under just one of its names, unless its config denies the tie.
     """
-    canonical = bool(a.model and b.model)
+    canonical = bool(a.native.model and b.native.model)
     keys_a, keys_b = _by_key(a, canonical), _by_key(b, canonical)
     pairs = list(dict.fromkeys((own, keys_b[key]) for key, own in keys_a.items() if key in keys_b))
     findings = Findings()
     for in_a, side, keys, other, other_keys in ((True, a, keys_a, b, keys_b), (False, b, keys_b, a, keys_a)):
         paired = {own for key, own in keys.items() if key in other_keys}
-        omitted = paired if other.format == "state_dict" else set()
+        omitted = paired if not other.is_run else set()
         if _config_of(other).get("tie_word_embeddings") is False:
             omitted = omitted - {side.aliases.get(key) for key in keys if key.endswith("lm_head.weight")}
         for key, own in keys.items():

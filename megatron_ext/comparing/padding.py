@@ -10,13 +10,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from megatron_ext.containers.reader import Reader
-from megatron_ext.dtypes import BFLOAT16, Array, epsilon
-from megatron_ext.families.megatron import WORD_EMBEDDINGS
-from megatron_ext.formats.checkpoint import Checkpoint, Parameter
-from megatron_ext.geometry import Box
-from megatron_ext.measure import WINDOW
-from megatron_ext.tensors import Tensor
+from megatron_ext.core.dtypes import BFLOAT16, Array, epsilon
+from megatron_ext.core.geometry import Box
+from megatron_ext.core.parameter import Parameter
+from megatron_ext.core.tensors import Tensor
+from megatron_ext.engine.measure import WINDOW
+from megatron_ext.engine.reader import Reader
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.trainers.megatron.model import WORD_EMBEDDINGS
 from megatron_ext.transforms import vocabulary
 
 
@@ -48,13 +49,13 @@ def _have_zero_row(tensor: Tensor, first_row: int, reader: Reader) -> bool:
     return any(not block.any(axis=1).all() for block in _rows_from(tensor, first_row, reader))
 
 
-def _gives_logits(checkpoint: Checkpoint, name: str) -> bool:
-    model = checkpoint.model
+def _gives_logits(checkpoint: DeepSpeedCheckpoint, name: str) -> bool:
+    model = checkpoint.native.model
     return model is None or model.tied or model.naming.canonical(name) != WORD_EMBEDDINGS
 
 
 def why_rows_matter(
-    checkpoint: Checkpoint, name: str, shared_rows: int, true_size: int | None, reader: Reader
+    checkpoint: DeepSpeedCheckpoint, name: str, shared_rows: int, true_size: int | None, reader: Reader
 ) -> str | None:
     """Why the rows of `name` after the first `shared_rows` make this another model. None if they do not."""
     if true_size and true_size > shared_rows:

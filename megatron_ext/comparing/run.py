@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from megatron_ext import measure
 from megatron_ext.comparing.findings import only_in
 from megatron_ext.comparing.names import Pair
 from megatron_ext.comparing.tensors import side_by_side
 from megatron_ext.containers.compare import differences
-from megatron_ext.containers.reader import Reader
-from megatron_ext.containers.records import View
-from megatron_ext.families.megatron import FPDT
-from megatron_ext.formats import run_state, steps
-from megatron_ext.formats.checkpoint import Checkpoint
-from megatron_ext.formats.modules import leaves
-from megatron_ext.geometry import Box
-from megatron_ext.tensors import Stored
-from megatron_ext.transforms.restate import LAYOUT_ARGS, TRACKER
+from megatron_ext.containers.state_dicts import leaves
+from megatron_ext.core.geometry import Box
+from megatron_ext.core.tensors import Stored
+from megatron_ext.core.views import View
+from megatron_ext.engine import measure
+from megatron_ext.engine.reader import Reader
+from megatron_ext.formats.deepspeed import run_state, steps
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.formats.deepspeed.target.run_state_writer import LAYOUT_ARGS, TRACKER
+from megatron_ext.trainers.megatron.model import FPDT
 
 State = dict[str, Any]
 
@@ -60,19 +60,19 @@ def _rank_differences(a: State, b: State, same_rank: bool) -> Iterator[str]:
     return differences(a, b, same_checked_views)
 
 
-def _files_of(checkpoint: Checkpoint, stage: int, tp_rank: int) -> list[State]:
+def _files_of(checkpoint: DeepSpeedCheckpoint, stage: int, tp_rank: int) -> list[State]:
     """By DP rank. The last stage and the last TP rank stand for any that the checkpoint does not have."""
     topology = checkpoint.topology
-    return checkpoint.ranks[min(stage, topology.pp - 1), min(tp_rank, topology.tp - 1)]
+    return checkpoint.native.ranks[min(stage, topology.pp - 1), min(tp_rank, topology.tp - 1)]
 
 
-def ranks(a: Checkpoint, b: Checkpoint) -> list[str]:
+def ranks(a: DeepSpeedCheckpoint, b: DeepSpeedCheckpoint) -> list[str]:
     """The differences between the model files. Each is given once, for the first rank that has it."""
-    if not a.ranks or not b.ranks:
-        return list(_rank_differences(a.run, b.run, same_rank=True))
-    alike = a.ranks.keys() == b.ranks.keys()
+    if not a.native.ranks or not b.native.ranks:
+        return list(_rank_differences(a.native.run, b.native.run, same_rank=True))
+    alike = a.native.ranks.keys() == b.native.ranks.keys()
     places: dict[str, str] = {}
-    for stage, tp_rank in sorted({*a.ranks, *b.ranks}):
+    for stage, tp_rank in sorted({*a.native.ranks, *b.native.ranks}):
         files_a, files_b = _files_of(a, stage, tp_rank), _files_of(b, stage, tp_rank)
         for dp_rank, (state_a, state_b) in enumerate(side_by_side(files_a, files_b)):
             first = (stage, tp_rank, dp_rank) == (0, 0, 0)
@@ -83,19 +83,19 @@ def ranks(a: Checkpoint, b: Checkpoint) -> list[str]:
     return [line + place for line, place in places.items()]
 
 
-def _objects(checkpoint: Checkpoint) -> State:
+def _objects(checkpoint: DeepSpeedCheckpoint) -> State:
     entries: State = {}
-    for state_dict in checkpoint.modules.all:
+    for state_dict in checkpoint.native.modules.all:
         names = state_dict.objects
         entries |= {name: value for name, value in leaves(state_dict.tree, state_dict.prefix) if name in names}
     return entries
 
 
-def module_objects(a: Checkpoint, b: Checkpoint) -> list[str]:
+def module_objects(a: DeepSpeedCheckpoint, b: DeepSpeedCheckpoint) -> list[str]:
     """The differences between entries of the state_dicts that are not plain tensors, such as extra state."""
     entries_a, entries_b = _objects(a), _objects(b)
-    if (a.format == "state_dict") != (b.format == "state_dict"):  # an export drops those that hold no tensor
-        holds_tensors = a.modules.objects | b.modules.objects
+    if (not a.is_run) != (not b.is_run):  # an export drops those that hold no tensor
+        holds_tensors = a.native.modules.objects | b.native.modules.objects
         entries_a = {name: value for name, value in entries_a.items() if holds_tensors[name]}
         entries_b = {name: value for name, value in entries_b.items() if holds_tensors[name]}
     return list(differences(entries_a, entries_b, same_checked_views))
@@ -109,7 +109,7 @@ def _loss_scales(scale_a: State | None, scale_b: State | None) -> Iterator[str]:
     return differences(sides[0], sides[1], same_checked_views, "loss scale")
 
 
-def optimizers(a: Checkpoint, b: Checkpoint, pairs: list[Pair]) -> list[str]:
+def optimizers(a: DeepSpeedCheckpoint, b: DeepSpeedCheckpoint, pairs: list[Pair]) -> list[str]:
     """The differences in the loss scale, and in each parameter's step and group settings."""
     if not a.optimizer and not b.optimizer:
         return []

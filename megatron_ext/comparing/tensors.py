@@ -8,17 +8,18 @@ from typing import TypeVar
 
 import numpy as np
 
-from megatron_ext import measure
 from megatron_ext.comparing import padding
 from megatron_ext.comparing.findings import Findings, only_in
-from megatron_ext.containers.checksums import Spans
-from megatron_ext.containers.reader import Reader, Stamp
-from megatron_ext.dtypes import DType, epsilon, exact_common_type, is_float
-from megatron_ext.executor.run import in_threads
-from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter, cast_value
-from megatron_ext.geometry import Box
-from megatron_ext.placement import WHOLE, Opaque, Replicated
-from megatron_ext.tensors import Reduced, Tensor, Value, Zeros, cast, shard, with_rows
+from megatron_ext.core.dtypes import DType, epsilon, exact_common_type, is_float
+from megatron_ext.core.geometry import Box
+from megatron_ext.core.parameter import MASTER, WEIGHT, Parameter, cast_value
+from megatron_ext.core.placement import WHOLE, Opaque, Replicated
+from megatron_ext.core.tensors import Reduced, Tensor, Value, Zeros, cast, shard, with_rows
+from megatron_ext.engine import measure
+from megatron_ext.engine.checksums import Spans
+from megatron_ext.engine.reader import Reader, Stamp
+from megatron_ext.engine.run import in_threads
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.transforms import vocabulary
 
 Item = TypeVar("Item")
@@ -35,7 +36,7 @@ def _is_summed(parameter: Parameter, state: str) -> bool:
     return isinstance(parameter.placement, Replicated) and parameter.placement.summed and state in (WEIGHT, MASTER)
 
 
-def _copies(checkpoint: Checkpoint, name: str, state: str, fuse: bool) -> list[list[Value]]:
+def _copies(checkpoint: DeepSpeedCheckpoint, name: str, state: str, fuse: bool) -> list[list[Value]]:
     """By pipeline stage and replica. A moment that the optimizer has not made yet is zero."""
     parameter = checkpoint.parameters[name]
     if state not in parameter.copies:
@@ -77,9 +78,9 @@ def _rounding_of_sum(x: Tensor, y: Tensor, dtype: DType, reader: Reader) -> floa
 class TensorComparer:
     """Threads may share one. Its findings count only after `check_crcs`."""
 
-    def __init__(self, a: Checkpoint, b: Checkpoint, weights_only: bool) -> None:
+    def __init__(self, a: DeepSpeedCheckpoint, b: DeepSpeedCheckpoint, weights_only: bool) -> None:
         self.a, self.b, self.weights_only = a, b, weights_only
-        self.true_size = max(vocabulary.true_size(a) or 0, vocabulary.true_size(b) or 0) or None
+        self.true_size = max(a.vocabulary.tokens or 0, b.vocabulary.tokens or 0) or None
         self._spans: Spans[Stamp] = Spans()
         self._lock = threading.Lock()
 

@@ -6,8 +6,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from megatron_ext.containers.records import Global, Record, Storage, View
+from megatron_ext.containers.records import Global, Record
 from megatron_ext.containers.torch_objects import as_view
+from megatron_ext.core.views import Storage, View
 
 SameTensors = Callable[[View, View], bool]
 _Branch = tuple[str, Any, Any]  # a path, and what each side has there

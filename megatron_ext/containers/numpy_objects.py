@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from megatron_ext.containers.records import Global, Record
-from megatron_ext.dtypes import BY_NAME, Array
+from megatron_ext.core.dtypes import BY_NAME, Array
 
 
 def is_numpy(value: Any) -> bool:

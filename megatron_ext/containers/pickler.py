@@ -8,9 +8,10 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
-from megatron_ext.containers.records import Global, Record, Size, Storage, View
+from megatron_ext.containers.records import Global, Record, Size
 from megatron_ext.containers.torch_objects import ENCODE, ORDERED_DICT, SIZE, TENSOR_V2, TENSOR_V3
-from megatron_ext.dtypes import STORAGE_CLASS, DType
+from megatron_ext.core.dtypes import STORAGE_CLASS, DType
+from megatron_ext.core.views import Storage, View
 
 
 def _text(value: str) -> bytes:

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import prod
 from typing import Any
-
-from megatron_ext.dtypes import Array, DType
-from megatron_ext.geometry import Shape, is_contiguous, strides_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,51 +41,6 @@ class Size(tuple[int, ...]):
     """torch.Size."""
 
     __slots__ = ()
-
-
-@dataclass(eq=False, slots=True)
-class Storage:
-    """A run of bytes in a file. Without a path it belongs to a file that is still being planned."""
-
-    dtype: DType
-    numel: int
-    path: str = ""
-    byte_offset: int = 0
-    crc: int | None = None
-    untyped: bool = False
-    content: bytes | None = None  # of a small new tensor, such as a step count
-
-    @property
-    def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
-
-
-@dataclass(eq=False, slots=True)
-class View:
-    """A saved tensor. Offset and strides count elements of `dtype`."""
-
-    storage: Storage
-    dtype: DType
-    offset: int
-    shape: Shape
-    strides: Shape
-    requires_grad: bool = False
-
-    @staticmethod
-    def of(storage: Storage, shape: Shape, offset: int = 0, requires_grad: bool = False) -> View:
-        return View(storage, storage.dtype, offset, tuple(shape), strides_of(shape), requires_grad)
-
-    @staticmethod
-    def holding(array: Array) -> View:
-        return View.of(Storage(array.dtype, array.size, content=array.tobytes()), array.shape)
-
-    @property
-    def numel(self) -> int:
-        return prod(self.shape)
-
-    @property
-    def contiguous(self) -> bool:
-        return is_contiguous(self.shape, self.strides)
 
 
 def children(value: Any) -> Iterator[Any]:

@@ -8,13 +8,13 @@ from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from megatron_ext import limits
-from megatron_ext.containers.files import opened, parse_json
-from megatron_ext.containers.output import Output
-from megatron_ext.containers.records import Storage, View
-from megatron_ext.containers.torch_objects import MalformedError, checked_shape
-from megatron_ext.dtypes import SAFETENSORS_NAME
-from megatron_ext.errors import CheckpointError
+from megatron_ext.containers.torch_objects import checked_shape
+from megatron_ext.core import limits
+from megatron_ext.core.dtypes import SAFETENSORS_NAME
+from megatron_ext.core.errors import CheckpointError, MalformedError
+from megatron_ext.core.output import Output
+from megatron_ext.core.views import Storage, View
+from megatron_ext.storage.files import opened, parse_json
 
 _DTYPE_OF_NAME = {name: dtype for dtype, name in SAFETENSORS_NAME.items()}
 

@@ -6,10 +6,12 @@ from collections import OrderedDict
 from math import prod
 from typing import Any
 
-from megatron_ext import limits
-from megatron_ext.containers.records import Global, Record, Size, Storage, View
-from megatron_ext.dtypes import BY_NAME
-from megatron_ext.geometry import span_of
+from megatron_ext.containers.records import Global, Record, Size
+from megatron_ext.core import limits
+from megatron_ext.core.dtypes import BY_NAME
+from megatron_ext.core.errors import MalformedError
+from megatron_ext.core.geometry import span_of
+from megatron_ext.core.views import Storage, View
 
 ORDERED_DICT = Global("collections", "OrderedDict")
 SIZE = Global("torch", "Size")
@@ -22,10 +24,6 @@ _PARAMETERS = (
     Global("torch._utils", "_rebuild_parameter_with_state"),
 )
 _WITH_ATTRIBUTES = Global("torch._tensor", "_rebuild_from_type_v2")
-
-
-class MalformedError(ValueError):
-    """Bytes that break the container's format or a limit. Callers add the file's name."""
 
 
 def is_count(value: Any) -> bool:

@@ -11,12 +11,14 @@ from typing import Any, BinaryIO
 
 from isal.isal_zlib import crc32
 
-from megatron_ext import limits
 from megatron_ext.containers import unpickle
-from megatron_ext.containers.files import opened
-from megatron_ext.containers.records import Global, Storage
-from megatron_ext.containers.torch_objects import MalformedError, is_count
-from megatron_ext.dtypes import STORAGE_CLASS, UINT8
+from megatron_ext.containers.records import Global
+from megatron_ext.containers.torch_objects import is_count
+from megatron_ext.core import limits
+from megatron_ext.core.dtypes import STORAGE_CLASS, UINT8
+from megatron_ext.core.errors import MalformedError
+from megatron_ext.core.views import Storage
+from megatron_ext.storage.files import opened
 
 _DTYPE_OF_CLASS = {name: dtype for dtype, name in STORAGE_CLASS.items()}
 _STREAM_MAGIC = 0x1950A86A20F9469CFC6C

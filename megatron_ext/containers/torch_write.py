@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable, Sequence
+from pathlib import PurePosixPath
 from typing import Any
 
 from isal.isal_zlib import crc32
 
 from megatron_ext.containers import pickler
-from megatron_ext.containers.output import Output, Patches
+from megatron_ext.core.output import Output, Patches
+from megatron_ext.core.plan import Plan
 
 _ALIGNMENT = 64  # torch.load(mmap=True) maps storages in place
 _ZIP64 = 0xFFFFFFFF
@@ -82,3 +84,8 @@ def archive(root: Any, folder: str = "archive") -> Output:
 
     *starts, nbytes = (position + len(content) for position, content in frame([0] * len(sizes))[1:])
     return Output(nbytes, list(zip(starts, storages)), frame)
+
+
+def save(plan: Plan, path: str, root: Any) -> None:
+    """Plans the file `path` as torch.save would write `root` there."""
+    plan.add(path, archive(root, PurePosixPath(path).stem))

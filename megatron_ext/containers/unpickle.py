@@ -11,9 +11,10 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from megatron_ext import limits
 from megatron_ext.containers.records import Global, Record, walk
-from megatron_ext.containers.torch_objects import SET, MalformedError, reduce
+from megatron_ext.containers.torch_objects import SET, reduce
+from megatron_ext.core import limits
+from megatron_ext.core.errors import MalformedError
 
 _NAMES = {value[0]: name for name, value in vars(pickle).items() if isinstance(value, bytes) and len(value) == 1}
 _OP = [sys.intern(_NAMES.get(code, f"0x{code:02x}")) for code in range(256)]

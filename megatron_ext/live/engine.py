@@ -14,10 +14,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_ext.errors import CheckpointError
-from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Kind
-from megatron_ext.formats.experts import Experts, is_expert
-from megatron_ext.geometry import Shape
+from megatron_ext.core.errors import CheckpointError
+from megatron_ext.core.geometry import Shape
+from megatron_ext.core.parameter import MASTER, WEIGHT, Kind
+from megatron_ext.formats.deepspeed.experts import Experts, is_expert
 
 # Lightning Fabric's module, a Lightning trainer or module, an Accelerator, a transformers Trainer.
 _WRAPPERS = (

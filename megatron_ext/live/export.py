@@ -12,16 +12,16 @@ import torch
 import torch.distributed as dist
 
 from megatron_ext.commands import arguments
-from megatron_ext.commands.options import PathLike
 from megatron_ext.containers import safetensors
-from megatron_ext.containers.output import Output
-from megatron_ext.dtypes import BY_NAME
-from megatron_ext.errors import CheckpointError
-from megatron_ext.executor.destination import Destination
-from megatron_ext.formats import result_kinds
+from megatron_ext.core.dtypes import BY_NAME
+from megatron_ext.core.errors import CheckpointError
+from megatron_ext.core.output import Output
+from megatron_ext.core.plan import Plan, blank
+from megatron_ext.live.collectives import agreed
 from megatron_ext.live.model import Arguments, LiveModel, as_integers
-from megatron_ext.live.together import agreed
-from megatron_ext.planner.plan import Plan, blank
+from megatron_ext.options import PathLike
+from megatron_ext.storage.destination import Destination
+from megatron_ext.trainers import model_folder
 
 _FILE_NAME = "model.safetensors"
 
@@ -58,7 +58,7 @@ def _replaced_files(target: Path, output: Output, overwrite: bool) -> list[Path]
     """Those of an earlier export. Under transformers' file name, that may be a set of shards."""
     replaced = [target] if target.exists() else []
     if target.name == _FILE_NAME and target.parent.is_dir():
-        destination = Destination(target.parent, Plan({_FILE_NAME: output}, replaces=result_kinds.exported_model))
+        destination = Destination(target.parent, Plan({_FILE_NAME: output}, replaces=model_folder.exported_model))
         destination.check_other_files()
         replaced = [target.parent / name for name in destination.replaced()]
     if target.is_dir():

@@ -11,27 +11,31 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from megatron_ext import losses, measure
 from megatron_ext.commands import arguments, reading
-from megatron_ext.commands.options import MergeOptions, PathLike
-from megatron_ext.containers.checksums import Spans
-from megatron_ext.containers.reader import Reader, Stamp
-from megatron_ext.dtypes import BY_NAME
-from megatron_ext.errors import CheckpointError, some
-from megatron_ext.formats import run_state
-from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Kind, Parameter
-from megatron_ext.geometry import flat_boxes
+from megatron_ext.core import losses
+from megatron_ext.core.dtypes import BY_NAME
+from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.core.geometry import flat_boxes
+from megatron_ext.core.losses import Loss, LossName
+from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter
+from megatron_ext.core.placement import Opaque, Placement, Replicated
+from megatron_ext.core.tensors import Tensor, Value, cast, merge, shard
+from megatron_ext.engine import measure
+from megatron_ext.engine.checksums import Spans
+from megatron_ext.engine.reader import Reader, Stamp
+from megatron_ext.formats.deepspeed import neutral, run_state
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.formats.deepspeed.target import optimizer, padding, rank_state
+from megatron_ext.formats.deepspeed.target.run_state_writer import restate
+from megatron_ext.formats.protocol import KeptRanks
 from megatron_ext.live import restore, unmatched
+from megatron_ext.live.collectives import agreed, from_all
 from megatron_ext.live.engine import tied_layers
 from megatron_ext.live.model import Arguments, Changes, LiveModel
 from megatron_ext.live.objects import materialised, to_torch
-from megatron_ext.live.together import agreed, from_all
 from megatron_ext.live.unmatched import Allowed
-from megatron_ext.losses import Loss, LossName
-from megatron_ext.placement import Opaque, Placement, Replicated
-from megatron_ext.tensors import Tensor, Value, cast, merge, shard
-from megatron_ext.transforms import optimizer, rank_state, rename, replicas, retarget, vocabulary
-from megatron_ext.transforms.restate import restate
+from megatron_ext.options import MergeOptions, PathLike
+from megatron_ext.transforms import optimizer_state, rename, replicas, vocabulary
 
 log = logging.getLogger("megatron_ext")
 
@@ -47,11 +51,12 @@ class LoadReport:
     notes: list[str] = field(default_factory=list)
 
 
-def _match(model: LiveModel, checkpoint: Checkpoint, changes: Mapping[str, str]) -> dict[str, str]:
+def _match(model: LiveModel, checkpoint: DeepSpeedCheckpoint, changes: Mapping[str, str]) -> dict[str, str]:
     """The checkpoint's parameter for each of the model's: renamed, as it is, or as another trainer names it."""
     names = {**{name: name for name in checkpoint.parameters}, **checkpoint.aliases}
     new_name = rename.by_prefix(changes, names)
-    spelling, saved = (owner.model.naming if owner.model else None for owner in (model, checkpoint))
+    spelling = model.model.naming if model.model else None
+    saved = checkpoint.native.model.naming if checkpoint.native.model else None
     offered: dict[str, str] = {}  # by any of the model's names, aliases too
     for name, own in names.items():
         canonical = saved.canonical(name) if saved else None
@@ -68,12 +73,12 @@ def _match(model: LiveModel, checkpoint: Checkpoint, changes: Mapping[str, str])
     return {name: matched[name] for name in model.entries if name in matched}
 
 
-def _padded_as(model: LiveModel, checkpoint: Checkpoint, matched: dict[str, str]) -> Checkpoint:
+def _padded_as(model: LiveModel, checkpoint: DeepSpeedCheckpoint, matched: dict[str, str]) -> DeepSpeedCheckpoint:
     for name, own in matched.items():
         parameter = checkpoint.parameters[own]
         if vocabulary.is_vocabulary(parameter) and getattr(parameter.placement, "dim", 0) == 0:
             rows = sum(shape[0] for shape in model.entries[name].shapes.values())
-            return vocabulary.repad(checkpoint, model.tp, rows, None)
+            return padding.repad(checkpoint, model.tp, rows, None)
     return checkpoint
 
 
@@ -169,7 +174,7 @@ def load_checkpoint(
             updates = restore.plan(changes, source, matched) if resumes else None
             if updates:
                 notes += [*updates.notes, *losses.refuse_unaccepted(updates.losses, accept_loss)]
-            state = source.ranks.get((model.stage, model.tp_rank), [source.run])[0]
+            state = source.native.ranks.get((model.stage, model.tp_rank), [source.native.run])[0]
             client = materialised({k: v for k, v in state.items() if k not in run_state.ENGINE_KEYS})
         _check_crcs(reader)
     if not weights_only:
@@ -186,54 +191,56 @@ def load_checkpoint(
     return LoadReport(list(matched), missing, unused, fresh, run_state.step_of(state), client, notes)
 
 
-def _with_optimizer_state(model: LiveModel, source: Checkpoint) -> Checkpoint:
+def _with_optimizer_state(model: LiveModel, source: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
     """With moments and settings as this job needs them, and with what it cannot get back recorded as lost."""
-    source = optimizer.with_settings(retarget.check_optimizer(source), None)
+    source = optimizer.with_settings(optimizer_state.carried_over(source), None)
     source = restore.for_gradients_of(model.engine, source)
     return source.losing(*restore.never_saved(model, source))
 
 
-def _with_run_state_for(model: LiveModel, source: Checkpoint, padded: Checkpoint) -> Checkpoint:
+def _with_run_state_for(
+    model: LiveModel, source: DeepSpeedCheckpoint, padded: DeepSpeedCheckpoint
+) -> DeepSpeedCheckpoint:
     """With a client state for each of the job's TP ranks and stages, so that none shares another's dropout stream."""
     pp = model.engine.num_stages if model.engine.pipeline_parallelism else 1
     topology = replace(source.topology, tp=model.tp, pp=pp)
     if topology == source.topology:
         return padded
-    return restate(source, replace(padded, topology=topology, stages=[]))
+    return restate(source, replace(padded, topology=topology).with_native(stages=[]))
 
 
-def _as_this_job(model: LiveModel, source: Checkpoint) -> Checkpoint:
+def _as_this_job(model: LiveModel, source: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
     """The source with the running job's degrees and ZeRO stage."""
     pp = model.engine.num_stages if model.engine.pipeline_parallelism else 1
     topology = replace(source.topology, tp=model.tp, pp=pp, dp=dist.get_world_size() // (model.tp * pp))
-    return replace(source, topology=topology, zero_stage=int(model.engine.zero_optimization_stage()))
+    return replace(source, topology=topology).with_native(zero_stage=int(model.engine.zero_optimization_stage()))
 
 
-def _on_dp_rank(source: Checkpoint, dp_rank: int, policy: str | None) -> Checkpoint:
+def _on_dp_rank(source: DeepSpeedCheckpoint, dp_rank: int, policy: str | None) -> DeepSpeedCheckpoint:
     """With the client state that this rank of stage 3 saved and, unless they are to agree, its own buffers."""
-    ranks = {rank: [states[dp_rank % len(states)]] for rank, states in source.ranks.items()}
+    ranks = {rank: [states[dp_rank % len(states)]] for rank, states in source.native.ranks.items()}
     parameters = dict(source.parameters)
     for name, parameter in source.parameters.items():
         if parameter.by_dp_rank and policy is None:
             parameters[name] = replace(parameter.with_values({WEIGHT: parameter.weight_on(dp_rank)}), by_dp_rank=False)
-    return replace(source, ranks=ranks, parameters=parameters)
+    return replace(source, parameters=parameters).with_native(ranks=ranks)
 
 
 def _opened(
     model: LiveModel, path: PathLike, options: MergeOptions, changes: Mapping[str, str], weights_only: bool
-) -> tuple[Checkpoint, dict[str, str]]:
-    source = reading.read(path, options, other_names=model.entries)
+) -> tuple[DeepSpeedCheckpoint, dict[str, str]]:
+    source = neutral.as_deepspeed(reading.read(path, options, other_names=model.entries))
     if source.optimizer and source.optimizer.obstacle and not weights_only:
         raise CheckpointError(f"{source.optimizer.obstacle} So does weights_only=True.")
     matched = _match(model, source, changes)
-    apart = list(source.parameters) if source.topology.tp == model.tp else []
+    kept = KeptRanks(tp=source.topology.tp == model.tp)
     job = _as_this_job(model, source)
     if not weights_only:
         source = source.losing(*rank_state.client_state_losses(source, job))
-    if job.topology == source.topology and job.zero_stage == source.zero_stage == 3:
+    if job.topology == source.topology and job.native.zero_stage == source.native.zero_stage == 3:
         source = _on_dp_rank(source, dist.get_rank(model.engine.optimizer.dp_process_group), options.get("replicas"))
-    source = replicas.divide_sums(reading.merged(source, options, apart, moments=not weights_only), model.tp)
-    if objects := source.modules.objects:
+    source = replicas.divide_sums(reading.merged(source, options, kept, moments=not weights_only), model.tp)
+    if objects := source.native.modules.objects:
         what = f"Only tensors are restored, so the model would keep its present {some(objects)}."
         source = source.losing(Loss(LossName.FROZEN_WEIGHTS, what, "Use reshape and DeepSpeed's own load."))
     if weights_only:

@@ -12,21 +12,23 @@ import torch
 import torch.distributed as dist
 
 from megatron_ext.commands import reading
-from megatron_ext.commands.options import PathLike
-from megatron_ext.errors import CheckpointError
-from megatron_ext.families import detect, given_settings, naming, rules
-from megatron_ext.families.megatron import Model
-from megatron_ext.families.rules import MisfitError, Rule
-from megatron_ext.formats import universal_info
-from megatron_ext.formats.assemble import NO_RULE, Placer
-from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Kind, Topology
-from megatron_ext.formats.ranks import Ranks
-from megatron_ext.formats.run_state import UNIVERSAL_INFO
-from megatron_ext.geometry import Box, Shape
+from megatron_ext.core.checkpoint import Topology
+from megatron_ext.core.errors import CheckpointError
+from megatron_ext.core.geometry import Box, Shape
+from megatron_ext.core.parameter import MASTER, WEIGHT, Kind
+from megatron_ext.core.placement import Opaque, Placement, Replicated
+from megatron_ext.formats.deepspeed.assemble import NO_RULE, Placer
+from megatron_ext.formats.deepspeed.ranks import Ranks
+from megatron_ext.formats.deepspeed.release import Release
+from megatron_ext.formats.deepspeed.run_state import UNIVERSAL_INFO
+from megatron_ext.formats.deepspeed.universal import universal_info
 from megatron_ext.live import engine as live_engine
-from megatron_ext.live.together import agreed, from_all
-from megatron_ext.placement import Opaque, Placement, Replicated
-from megatron_ext.release import Release
+from megatron_ext.live.collectives import agreed, from_all
+from megatron_ext.models import given_settings, rules
+from megatron_ext.models.rules import MisfitError, Rule
+from megatron_ext.options import PathLike
+from megatron_ext.trainers.megatron import detect, naming
+from megatron_ext.trainers.megatron.model import Model
 from megatron_ext.transforms import rename
 
 Arguments = Any  # the trainer's Namespace, or a mapping

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from megatron_ext.containers.records import Global, Record, Size, View
+from megatron_ext.containers.records import Global, Record, Size
 from megatron_ext.containers.torch_objects import as_view
-from megatron_ext.dtypes import Array, as_bytes
-from megatron_ext.measure import read_checked
+from megatron_ext.core.dtypes import Array, as_bytes
+from megatron_ext.core.views import View
+from megatron_ext.engine.measure import read_checked
 
 _MAKERS: dict[str, Callable[..., Any]] = {
     "set": set,

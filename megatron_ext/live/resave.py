@@ -12,14 +12,14 @@ import torch
 import torch.distributed as dist
 
 from megatron_ext.commands import arguments, reading
-from megatron_ext.commands.options import PathLike
-from megatron_ext.errors import CheckpointError
-from megatron_ext.executor import access
-from megatron_ext.formats import folder, run_state, side_files
+from megatron_ext.core.errors import CheckpointError
+from megatron_ext.formats.deepspeed import folder, neutral, run_state, side_files
+from megatron_ext.formats.deepspeed.target.run_state_writer import described
+from megatron_ext.live.collectives import agreed, on_rank
 from megatron_ext.live.engine import find_engine
 from megatron_ext.live.save import save_checkpoint
-from megatron_ext.live.together import agreed, on_rank
-from megatron_ext.transforms.restate import described
+from megatron_ext.options import PathLike
+from megatron_ext.storage import access
 
 _NEWER_SCALER_ATTRIBUTES = {"raise_error_at_min_scale": True, "dtype": torch.float16}
 
@@ -27,19 +27,19 @@ _NEWER_SCALER_ATTRIBUTES = {"raise_error_at_min_scale": True, "dtype": torch.flo
 def _inspect(
     engine: Any, load_dir: PathLike, save_dir: Path, tag: str | None, rules: PathLike | None
 ) -> tuple[Path, dict[str, Any], bool]:
-    source = reading.read(load_dir, {"tag": tag, "rules": rules})
+    source = neutral.as_deepspeed(reading.read(load_dir, {"tag": tag, "rules": rules}))
     home = source.location
     if save_dir.resolve() in (
         Path(load_dir).resolve(),
         home.folder.resolve().parent,
     ) or save_dir.resolve().is_relative_to(home.folder.resolve()):
         raise CheckpointError(f"{save_dir} is the source, which is never changed. Give another save_dir.")
-    if source.format != "native" or not source.ranks:
+    if source.format != "native" or not source.native.ranks:
         raise CheckpointError(f"{home.folder} is no ordinary checkpoint. Use 'megatron-ckpt reshape --for-deepspeed'.")
-    if source.run.get("global_steps") != engine.global_steps:
+    if source.native.run.get("global_steps") != engine.global_steps:
         raise CheckpointError(
-            f"The engine is at step {engine.global_steps}, and {home.folder} at {source.run.get('global_steps')}. "
-            "Call this after the load and before the first step, and without --finetune."
+            f"The engine is at step {engine.global_steps}, and {home.folder} at "
+            f"{source.native.run.get('global_steps')}. Call this after the load and before the first step, and without --finetune."
         )
     return home.folder, described(source), bool(home.save and (home.save / side_files.ITERATION).exists())
 

@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
-from megatron_ext import release
-from megatron_ext.errors import CheckpointError
-from megatron_ext.formats import run_state, steps
-from megatron_ext.formats.checkpoint import MASTER, Checkpoint, Kind, Scalar, Settings
+from megatron_ext.core.errors import CheckpointError
+from megatron_ext.core.losses import Loss, LossName
+from megatron_ext.core.optimizer import Settings
+from megatron_ext.core.parameter import MASTER, Kind, Scalar
+from megatron_ext.formats.deepspeed import release, run_state, steps
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.formats.deepspeed.release import Release
+from megatron_ext.formats.deepspeed.target import moment_scale
 from megatron_ext.live.engine import Buffer, base_optimizer
 from megatron_ext.live.model import Changes, LiveModel
 from megatron_ext.live.objects import materialised
-from megatron_ext.losses import Loss, LossName
-from megatron_ext.release import Release
-from megatron_ext.transforms import moment_scale
 
 # They say how the job's optimizer is built or implemented, not how it learns.
 _OWN_KEYS = ("params", "param_names", "name", "moe", "step", "foreach", "fused", "capturable", "differentiable")
@@ -84,7 +85,7 @@ def _divides_by_unapplied_scale(engine: Any) -> bool:
     return bool(engine.fp16_enabled() and engine.zero_optimization_stage() == 0)
 
 
-def for_gradients_of(engine: Any, source: Checkpoint) -> Checkpoint:
+def for_gradients_of(engine: Any, source: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
     """With moments of the size of this engine's gradients, which in fp16 at stage 0 depends on its loss scale."""
     saved = source.optimizer
     if saved is None or engine.optimizer is None:
@@ -95,19 +96,19 @@ def for_gradients_of(engine: Any, source: Checkpoint) -> Checkpoint:
     if saved.scale and (_takes_scale(engine, saved.scale) or saved.scale["cur_scale"] == own_scale):
         return moment_scale.rescaled(source, unscaled_target=True)
     # The job keeps its own scale. So: to the true size, as under ZeRO, and from there to the job's.
-    true = replace(moment_scale.rescaled(source, unscaled_target=False), zero_stage=1)
+    true = moment_scale.rescaled(source, unscaled_target=False).with_native(zero_stage=1)
     static = replace(saved, scale={"cur_scale": own_scale, "dynamic": False})
     fitted = moment_scale.rescaled(replace(true, optimizer=static), unscaled_target=True)
-    return replace(fitted, zero_stage=source.zero_stage)
+    return fitted.with_native(zero_stage=source.native.zero_stage)
 
 
-def never_saved(model: LiveModel, source: Checkpoint) -> list[Loss]:
+def never_saved(model: LiveModel, source: DeepSpeedCheckpoint) -> list[Loss]:
     """The state that this job has and the checkpoint lacks."""
     lacking = []
     if source.optimizer is None and any(entry.kind == Kind.TRAINABLE for entry in model.entries.values()):
         lacking.append("The checkpoint has no optimizer state, so the job keeps the moments that it has.")
-    at_start = run_state.step_of(source.run) == 0
-    if model.engine.lr_scheduler is not None and source.run.get("lr_scheduler") is None and not at_start:
+    at_start = run_state.step_of(source.native.run) == 0
+    if model.engine.lr_scheduler is not None and source.native.run.get("lr_scheduler") is None and not at_start:
         lacking.append("The checkpoint has no scheduler state, so the job's schedule stays where it is.")
     remedy = "To start a new run from its weights, pass weights_only=True."
     return [Loss(LossName.OPTIMIZER_STATE, what, remedy) for what in lacking]
@@ -125,7 +126,7 @@ def _usable(saved: Settings, group: dict[str, Any]) -> Settings:
     return {key: saved[key].value if isinstance(saved[key], Scalar) else materialised(saved[key]) for key in keys}
 
 
-def plan(changes: Changes, source: Checkpoint, matched: Mapping[str, str]) -> Updates:
+def plan(changes: Changes, source: DeepSpeedCheckpoint, matched: Mapping[str, str]) -> Updates:
     """Decides everything first. Moments that the checkpoint lacks are staged as zeros."""
     assert source.optimizer
     model, counts, settings = changes.model, steps.optimizer_steps(source), source.settings_by_name()

@@ -15,16 +15,16 @@ import torch.distributed as dist
 import torch.distributed.distributed_c10d as c10d
 
 from megatron_ext.commands import arguments
-from megatron_ext.commands.options import PathLike
 from megatron_ext.containers import torch_read
-from megatron_ext.containers.files import sync
-from megatron_ext.errors import CheckpointError, some
-from megatron_ext.formats.experts import is_expert
-from megatron_ext.formats.folder import is_tag_folder, list_files
-from megatron_ext.formats.run_state import EXCLUDED_FROZEN
+from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.core.plan import check_name
+from megatron_ext.formats.deepspeed.experts import is_expert
+from megatron_ext.formats.deepspeed.folder import is_tag_folder, list_files
+from megatron_ext.formats.deepspeed.run_state import EXCLUDED_FROZEN
+from megatron_ext.live.collectives import agreed, from_all
 from megatron_ext.live.engine import find_engine
-from megatron_ext.live.together import agreed, from_all
-from megatron_ext.planner.plan import check_name
+from megatron_ext.options import PathLike
+from megatron_ext.storage.files import sync
 
 
 def _roll_call(value: str, timeout: float) -> list[str | None]:

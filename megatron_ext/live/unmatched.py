@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from megatron_ext import patterns
-from megatron_ext.errors import CheckpointError, some
-from megatron_ext.families.derived import is_derived
-from megatron_ext.formats.checkpoint import Checkpoint, Kind
+from megatron_ext.core import patterns
+from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.core.losses import Loss, LossName
+from megatron_ext.core.parameter import Kind
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.live.engine import tied_layers
 from megatron_ext.live.model import LiveModel
-from megatron_ext.losses import Loss, LossName
+from megatron_ext.models.derived import is_derived
 
 Allowed = bool | str | Sequence[str]  # all, none, or names and patterns for whole names
 
@@ -45,7 +46,7 @@ def check_missing(model: LiveModel, missing: list[str], unused: list[str], allow
     return [Loss(LossName.FROZEN_WEIGHTS, what + spare, remedy)]
 
 
-def check_unused(model: LiveModel, source: Checkpoint, unused: list[str], allowed: Allowed) -> None:
+def check_unused(model: LiveModel, source: DeepSpeedCheckpoint, unused: list[str], allowed: Allowed) -> None:
     """Raises for tensors that the model has no place for. A tied layer's further copies are not such."""
     copies = tied_layers(model.engine)
     kinds = {name: source.parameters[name].kind for name in unused if name not in copies}

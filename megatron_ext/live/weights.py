@@ -10,12 +10,12 @@ from zlib import crc32
 import torch
 import torch.distributed as dist
 
-from megatron_ext.commands.options import PathLike
-from megatron_ext.errors import CheckpointError, some
-from megatron_ext.formats.checkpoint import Kind
+from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.core.parameter import Kind
+from megatron_ext.core.placement import Replicated
+from megatron_ext.live.collectives import agreed, from_all
 from megatron_ext.live.model import Arguments, Changes, LiveModel, as_integers
-from megatron_ext.live.together import agreed, from_all
-from megatron_ext.placement import Replicated
+from megatron_ext.options import PathLike
 from megatron_ext.transforms import rename
 
 Names = str | Sequence[str] | None

@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from megatron_ext.dtypes import is_float
-from megatron_ext.errors import CheckpointError, some
-from megatron_ext.formats.checkpoint import WEIGHT, Checkpoint, Kind, Parameter
-from megatron_ext.placement import WHOLE, Opaque
-from megatron_ext.tensors import Tensor
+from megatron_ext.core.checkpoint import Checkpoint
+from megatron_ext.core.dtypes import is_float
+from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.core.parameter import WEIGHT, Kind, Parameter
+from megatron_ext.core.placement import WHOLE, Opaque
+from megatron_ext.core.tensors import Tensor
 
 
 def _prefix(ours: set[str], base: Mapping[str, Tensor]) -> str:
@@ -66,12 +67,12 @@ def _in_absent_layers(modules: Collection[str], base_names: Collection[str]) -> 
 def completed(checkpoint: Checkpoint, base: Mapping[str, Tensor]) -> Checkpoint:
     """Takes only what the checkpoint lacks. Whatever stays missing is still listed in the result."""
     present = {*checkpoint.parameters, *checkpoint.aliases}
-    listed = checkpoint.modules.module.module_names if checkpoint.modules.module else []
+    listed = checkpoint.outline.modules
     modules = {*listed, *(name.rpartition(".")[0] for name in (*present, *checkpoint.missing))}
     modules |= {module.removesuffix(".base_layer") for module in modules}
     prefix = _prefix(modules, base)
-    # Below stage 2 an exclusion leaves no trace, and only the list of modules tells what belongs to the model.
-    may_lack = checkpoint.excluded is not None or (bool(listed) and (checkpoint.zero_stage or 0) < 2)
+    # Where an exclusion leaves no trace, only the list of modules tells what belongs to the model.
+    may_lack = checkpoint.excluded is not None or (bool(listed) and not checkpoint.outline.records_exclusions)
     missing = set(checkpoint.missing)
     taken, unplaced = {}, []
     for name, tensor in base.items():

@@ -6,30 +6,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from megatron_ext.dtypes import FLOAT32, is_float
-from megatron_ext.errors import CheckpointError, choices, some
-from megatron_ext.formats import run_state
-from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Form, Group, Kind, Parameter, Scalar, cast_value
-from megatron_ext.placement import WHOLE, Opaque
-from megatron_ext.tensors import Same, Tensor, Zeros, merge, with_rows
+from megatron_ext.core.checkpoint import Checkpoint
+from megatron_ext.core.dtypes import FLOAT32, is_float
+from megatron_ext.core.errors import CheckpointError, choices, some
+from megatron_ext.core.optimizer import Group
+from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter, Scalar, cast_value
+from megatron_ext.core.placement import WHOLE, Opaque
+from megatron_ext.core.tensors import Same, Tensor, Zeros, merge, with_rows
 from megatron_ext.transforms import vocabulary
-
-_COUNTERS = ("iteration", "tokens", "global_steps", "global_samples", "skipped_steps")
-_ARG_COUNTERS = (
-    "iteration",
-    "curr_iteration",
-    "consumed_train_samples",
-    "consumed_valid_samples",
-    "consumed_train_tokens",
-)
-_SCHEDULER_START = {
-    "num_steps": 0,
-    "num_tokens": 0,
-    "num_iters": 0,
-    "last_batch_iteration": -1,
-    "last_epoch": 0,
-    "_step_count": 1,
-}
 
 
 def _replaced(checkpoint: Checkpoint, name: str, tensor: Tensor) -> Parameter:
@@ -40,7 +24,7 @@ def _replaced(checkpoint: Checkpoint, name: str, tensor: Tensor) -> Parameter:
     if reason := parameter.placement.obstacle(1):
         raise CheckpointError(f"Cannot replace {name}: {reason}. Describe it in a --rules file.")
     shape = parameter.placement.shard_shape(0, 1)
-    if vocabulary.is_vocabulary(parameter) and tensor.shape == (vocabulary.true_size(checkpoint), *shape[1:]):
+    if vocabulary.is_vocabulary(parameter) and tensor.shape == (checkpoint.vocabulary.tokens, *shape[1:]):
         tensor = with_rows(
             cast_value({WHOLE: tensor}, parameter.dtype(parameter.best))[WHOLE],
             shape[0],
@@ -72,9 +56,8 @@ def with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Check
         if len({(copy.shape, copy.dtype) for copy in copies}) > 1:
             raise CheckpointError(complaint)
         parameters[name] = _replaced(checkpoint, name, copies[0] if len(copies) == 1 else Same(copies, complaint))
-    stages = [list(parameters)] if len(parameters) > len(checkpoint.parameters) else checkpoint.stages
     placeholders = {name: dtype for name, dtype in checkpoint.placeholders.items() if name not in given}
-    return replace(checkpoint, parameters=parameters, placeholders=placeholders, stages=stages)
+    return replace(checkpoint, parameters=parameters, placeholders=placeholders)
 
 
 def _zeros(parameter: Parameter, states: Mapping[str, Any]) -> Parameter:
@@ -93,7 +76,7 @@ def without_moments(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoin
 
 
 def at_step_zero(checkpoint: Checkpoint) -> Checkpoint:
-    """The optimizer's count, the trainer's, and the scheduler's as far as its keys are known."""
+    """Sets the optimizer's counts to zero. The target's writer does the same for the trainer's."""
 
     def zeroed(values: dict[str, Any]) -> dict[str, Any]:
         step = values.get("step")
@@ -103,22 +86,11 @@ def at_step_zero(checkpoint: Checkpoint) -> Checkpoint:
             else {**values, "step": replace(step, value=type(step.value)(0)) if isinstance(step, Scalar) else 0}
         )
 
-    def restarted(state: dict[str, Any]) -> dict[str, Any]:
-        state = run_state.with_args(
-            state, {k: 0 if k in _ARG_COUNTERS else v for k, v in run_state.args_of(state).items()}
-        )
-        if scheduler := run_state.section(state, "lr_scheduler"):
-            state = {
-                **state,
-                "lr_scheduler": {key: _SCHEDULER_START.get(key, value) for key, value in scheduler.items()},
-            }
-        return {key: 0 if key in _COUNTERS else value for key, value in state.items()}
-
     return replace(
         checkpoint,
         parameters={name: replace(p, scalars=zeroed(p.scalars)) for name, p in checkpoint.parameters.items()},
         groups=[[replace(g, settings=g.settings and zeroed(g.settings)) for g in stage] for stage in checkpoint.groups],
-        ranks={rank: list(map(restarted, states)) for rank, states in checkpoint.ranks.items()},
+        progress=replace(checkpoint.progress, step=0, samples=0, restarted=True),
     ).noting("The saved learning rate stays. It applies to the first step, unless the scheduler sets it on loading.")
 
 
@@ -139,11 +111,7 @@ def frozen(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
         checkpoint.parameters[name].kind for stage in checkpoint.groups for group in stage for name in group.names
     ]
     groups = checkpoint.groups
-    if (
-        checkpoint.optimizer
-        and checkpoint.optimizer.form == Form.PLAIN
-        and all(kind == Kind.TRAINABLE for kind in listed)
-    ):
+    if checkpoint.optimizer and not checkpoint.optimizer.has_masters and all(kind == Kind.TRAINABLE for kind in listed):
         groups = [[replace(g, names=tuple(n for n in g.names if n not in names)) for g in stage] for stage in groups]
     return replace(checkpoint, parameters=parameters, groups=groups)
 
@@ -175,7 +143,7 @@ def unfrozen(checkpoint: Checkpoint, names: Collection[str], into_group: int | N
     parameters, groups = dict(checkpoint.parameters), [list(stage) for stage in checkpoint.groups]
     position, notes = {name: index for index, name in enumerate(parameters)}, []
     for name in (name for name in names if checkpoint.parameters[name].kind != Kind.TRAINABLE):
-        holders = [own for own, held in zip(groups, checkpoint.stages) if name in held] if len(groups) > 1 else groups
+        holders = [groups[stage] for stage in checkpoint.native.stages_holding(name)] if len(groups) > 1 else groups
         if not holders:
             raise CheckpointError(f"The files do not tell which pipeline stage holds {name}. Reshape to PP=1 first.")
         for own in holders:

@@ -6,8 +6,8 @@ import difflib
 import math
 from typing import Any
 
-from megatron_ext.errors import CheckpointError
-from megatron_ext.formats.checkpoint import Settings
+from megatron_ext.core.errors import CheckpointError
+from megatron_ext.core.optimizer import Settings
 
 _NOT_NEGATIVE = ("lr", "initial_lr", "max_lr", "min_lr", "eps", "weight_decay", "lr_mult", "wd_mult", "lr_decay")
 _FRACTIONS = ("momentum", "dampening", "alpha", "rho")

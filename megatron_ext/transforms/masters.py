@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Literal
 
-from megatron_ext.errors import CheckpointError, some
-from megatron_ext.formats import steps
-from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Form, Parameter
-from megatron_ext.tensors import Merged, Rounding, Value, merge
+from megatron_ext.core.checkpoint import Checkpoint
+from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.core.parameter import MASTER, WEIGHT, Parameter
+from megatron_ext.core.tensors import Merged, Rounding, Value, merge
 
 Trust = Literal["masters", "weights"]
 _MIXED = (
@@ -32,9 +32,9 @@ def mismatch_text(checkpoint: Checkpoint) -> str:
 
 
 def saves_both(checkpoint: Checkpoint) -> bool:
-    """Stage 3 and universal checkpoints save only the masters, and a plain optimizer has none."""
+    """Whether each trained weight was saved twice: as the model has it, and as the optimizer's master."""
     optimizer = checkpoint.optimizer
-    return checkpoint.format == "native" and optimizer is not None and optimizer.form not in (Form.ZERO3, Form.PLAIN)
+    return optimizer is not None and optimizer.has_masters and optimizer.has_weights
 
 
 def _rounding(masters: Value, weights: Value, complaint: str) -> Value:
@@ -58,7 +58,7 @@ def reconcile(checkpoint: Checkpoint, trust: Trust | None) -> Checkpoint:
     """
     if trust is None and checkpoint.mismatched:
         raise CheckpointError(f"{mismatch_text(checkpoint)} {_MIXED}")
-    if trust is None and (disagreement := steps.disagreement(checkpoint)):
+    if trust is None and checkpoint.optimizer and (disagreement := checkpoint.optimizer.conflict):
         raise CheckpointError(
             f"{disagreement} Files of two saves are mixed. Restore one save, or go on with --trust masters."
         )

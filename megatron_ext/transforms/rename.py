@@ -6,15 +6,12 @@ import difflib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 
-from megatron_ext import patterns
-from megatron_ext.errors import CheckpointError, some
-from megatron_ext.formats.checkpoint import Checkpoint
-from megatron_ext.formats.modules import Modules
-
-Rename = Callable[[str], str | None]  # None drops the tensor
+from megatron_ext.core import patterns
+from megatron_ext.core.checkpoint import Checkpoint, Rename
+from megatron_ext.core.errors import CheckpointError, some
 
 
-def renamed(checkpoint: Checkpoint, rename: Rename, modules: Modules | None = None) -> Checkpoint:
+def renamed(checkpoint: Checkpoint, rename: Rename) -> Checkpoint:
     """A tied tensor whose own name is dropped lives on under its next name."""
     new: dict[str, str] = {}
     taken: dict[str, str] = {}
@@ -37,8 +34,8 @@ def renamed(checkpoint: Checkpoint, rename: Rename, modules: Modules | None = No
         parameters={owner[name]: value for name, value in checkpoint.parameters.items() if name in owner},
         placeholders={owner[name]: value for name, value in checkpoint.placeholders.items() if name in owner},
         aliases={new[a]: owner[name] for a, name in checkpoint.aliases.items() if a in new and new[a] != owner[name]},
-        modules=modules or checkpoint.modules.renamed(new.get),
-        stages=[each(names) for names in checkpoint.stages],
+        outline=replace(checkpoint.outline, order=tuple(new[name] for name in checkpoint.outline.order if name in new)),
+        native=checkpoint.native.renamed(new.get, owner.get),
         groups=[[replace(group, names=tuple(each(group.names))) for group in stage] for stage in checkpoint.groups],
     )
 

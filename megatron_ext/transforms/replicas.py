@@ -6,13 +6,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from megatron_ext import measure
-from megatron_ext.containers.reader import Reader
-from megatron_ext.errors import CheckpointError, some
-from megatron_ext.formats.checkpoint import MASTER, WEIGHT, Checkpoint, Parameter
-from megatron_ext.geometry import Box
-from megatron_ext.placement import WHOLE, Opaque, Replicated
-from megatron_ext.tensors import Reduced, Same, Tensor, Value
+from megatron_ext.core.checkpoint import Checkpoint
+from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.core.geometry import Box
+from megatron_ext.core.parameter import MASTER, WEIGHT, Parameter
+from megatron_ext.core.placement import WHOLE, Opaque, Replicated
+from megatron_ext.core.tensors import Reduced, Same, Tensor, Value
+from megatron_ext.engine import measure
+from megatron_ext.engine.reader import Reader
 
 Policy = Literal["average", "first"]
 _SAMPLE = 1 << 19  # elements at each end that planning compares; the rest is compared as it is copied

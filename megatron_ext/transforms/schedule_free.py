@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from megatron_ext.errors import CheckpointError
-from megatron_ext.formats.checkpoint import Checkpoint, Parameter, Settings
-from megatron_ext.tensors import WeightedSum
+from megatron_ext.core.checkpoint import Checkpoint
+from megatron_ext.core.errors import CheckpointError
+from megatron_ext.core.optimizer import Settings
+from megatron_ext.core.parameter import Parameter
+from megatron_ext.core.tensors import WeightedSum
 
 _ITERATE = "z"
 

@@ -1,18 +1,16 @@
-"""Which TP degrees a model allows, and the two fused QKV layouts."""
+"""Which TP degrees a model allows."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from megatron_ext.errors import CheckpointError, choices, some
-from megatron_ext.families.megatron import DEEPSPEEDAI, FPDT, QKV_LAYOUTS
-from megatron_ext.formats.checkpoint import Checkpoint
-from megatron_ext.placement import WHOLE, Opaque, Placement, Sliced
-from megatron_ext.tensors import Merged, merge
+from megatron_ext.core.checkpoint import Checkpoint
+from megatron_ext.core.errors import CheckpointError, choices, some
+from megatron_ext.core.placement import WHOLE, Opaque, Placement, Sliced
+from megatron_ext.core.tensors import Merged, merge
 from megatron_ext.transforms import vocabulary
 
 LARGEST_LISTED = 256
-_FPDT_ARGS = {FPDT: False, f"{FPDT}_chunk_size": 65536, f"{FPDT}_offloading": False}
 
 
 def _constraints(checkpoint: Checkpoint) -> list[Placement]:
@@ -44,7 +42,7 @@ def check(checkpoint: Checkpoint, tp: int, action: str | None = None) -> None:
         return
     action = action or f"use TP={tp}"
     unknown = without_rule(checkpoint) | {
-        n: "it holds tensors" for n, holds in checkpoint.modules.objects.items() if holds
+        n: "it holds tensors" for n, holds in checkpoint.outline.objects.items() if holds
     }
     if unknown:
         name, reason = next(iter(unknown.items()))
@@ -55,39 +53,6 @@ def check(checkpoint: Checkpoint, tp: int, action: str | None = None) -> None:
         )
     if obstacle := next(filter(None, (place.obstacle(tp) for place in _constraints(checkpoint))), None):
         raise CheckpointError(f"Cannot {action}: {obstacle}. Choose {choices(valid_degrees(checkpoint))}.")
-
-
-def with_qkv_layout(checkpoint: Checkpoint, layout: str | None) -> Checkpoint:
-    """The trainer's arguments follow, since they are all that tells the layouts apart."""
-    model = checkpoint.model
-    if layout not in (None, *QKV_LAYOUTS):
-        raise CheckpointError(f"--qkv-layout takes {choices(QKV_LAYOUTS)}, not {layout}.")
-    if layout is None or (model and layout == model.qkv_layout):
-        return checkpoint
-    fused = {
-        n: p.placement
-        for n, p in checkpoint.parameters.items()
-        if isinstance(p.placement, Sliced) and p.placement.role == "qkv"
-    }
-    if model is None or not fused:
-        raise CheckpointError("--qkv-layout needs a fused QKV tensor with a known layout, and there is none.")
-    if model.trainer != DEEPSPEEDAI:
-        raise CheckpointError("Only the deepspeedai fork has two QKV layouts. Leave --qkv-layout out.")
-    if layout == "blocked" and model.heads != model.kv_heads:
-        raise CheckpointError(
-            "The fork cuts a blocked QKV into thirds, so it cannot run this model's grouped-query attention. "
-            "Leave --qkv-layout out, and use the fork as it is before commit 676a482c."
-        )
-    parameters = dict(checkpoint.parameters)
-    for name, place in fused.items():
-        parameters[name] = replace(
-            parameters[name], placement=replace(place, groups=place.units if layout == "grouped" else None)
-        )
-    args = {key: value for key, value in checkpoint.args.items() if key not in (*_FPDT_ARGS, "qkv_layout")}
-    args |= _FPDT_ARGS if layout == "blocked" else {}
-    return replace(
-        checkpoint, parameters=parameters, args=args, model=replace(model, args={**args, "qkv_layout": layout})
-    )
 
 
 def coarsened(checkpoint: Checkpoint) -> Checkpoint:

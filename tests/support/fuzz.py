@@ -22,10 +22,12 @@ with ExitStack() as _stack:
         _stack.enter_context(atheris.instrument_imports(include=["megatron_ext"]))
     from megatron_ext.containers import safetensors as safetensors_read
     from megatron_ext.containers import torch_read, torch_write, unpickle
-    from megatron_ext.containers.records import Storage, View, walk
-    from megatron_ext.containers.torch_objects import MalformedError, as_view
-    from megatron_ext.dtypes import FLOAT32
-    from megatron_ext.geometry import span_of
+    from megatron_ext.containers.records import walk
+    from megatron_ext.containers.torch_objects import as_view
+    from megatron_ext.core.dtypes import FLOAT32
+    from megatron_ext.core.errors import MalformedError
+    from megatron_ext.core.geometry import span_of
+    from megatron_ext.core.views import Storage, View
 
 
 def _check(root, size):

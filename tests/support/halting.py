@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron_ext.cli.main import main
-from megatron_ext.planner import windows
+from megatron_ext.engine import windows
 
 _CHANGES = ("os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.truncate")
 _RANK = os.environ.get("PMI_RANK") or os.environ.get("SLURM_PROCID", "0")

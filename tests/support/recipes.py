@@ -5,9 +5,9 @@ import torch
 from hypothesis import strategies as st
 
 from megatron_ext.containers import torch_read
-from megatron_ext.dtypes import FLOAT16, FLOAT32
-from megatron_ext.geometry import Box
-from megatron_ext.tensors import Cast, Chain, Flat, InMemory, Mosaic, Reduced, Same, Stored, Transposed, Zeros
+from megatron_ext.core.dtypes import FLOAT16, FLOAT32
+from megatron_ext.core.geometry import Box
+from megatron_ext.core.tensors import Cast, Chain, Flat, InMemory, Mosaic, Reduced, Same, Stored, Transposed, Zeros
 
 SIZES = st.sampled_from([1, 2, 4, 4, 8, 8, 9])  # squares are where rows and columns can be mistaken
 

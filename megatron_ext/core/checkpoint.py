@@ -1,0 +1,206 @@
+"""A model and its training state, free of the layout that stored it.
+
+A format's reader makes one, transforms change it, and a format's writer lays it out.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from pathlib import Path
+from typing import Any, Generic, Protocol
+
+from typing_extensions import Self, TypeVar
+
+from megatron_ext.core.architecture import Architecture
+from megatron_ext.core.dtypes import FLOAT32, DType
+from megatron_ext.core.losses import Loss
+from megatron_ext.core.optimizer import Group, OptimizerState, Settings
+from megatron_ext.core.parameter import Kind, Parameter
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a checkpoint lies."""
+
+    folder: Path  # what holds its tensors: a tag folder, a model's folder or one file
+    save: Path | None = None  # the save directory around it, if there is one
+    note: str | None = None  # how it was chosen, if by neither 'latest' nor the user
+
+
+@dataclass(frozen=True)
+class Topology:
+    """The degrees of tensor, pipeline, data and expert parallelism."""
+
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+    ep: int = 1
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * self.pp * self.dp
+
+    def __str__(self) -> str:
+        return f"TP{self.tp} PP{self.pp} DP{self.dp}" + (f" EP{self.ep}" if self.ep > 1 else "")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far the run has come. None stands for what was not saved."""
+
+    step: int | None = None
+    skipped_steps: int = 0  # those in which the gradients overflowed
+    samples: int | None = None
+    global_batch: int | None = None
+    restarted: bool = False  # the writer is to set all of the trainer's counts and schedules back to their start
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: int | None = None  # the true size, without padding rows, if it is known
+    is_padded: bool = False  # whether the trainer pads it to fit any TP degree
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What the model's state_dict shows besides its tensors."""
+
+    order: tuple[str, ...] = ()  # its keys, with tied names. Empty for a model that was saved layer by layer
+    modules: tuple[str, ...] = ()  # every module, with weights or without, if they were recorded
+    objects: Mapping[str, bool] = field(default_factory=dict)  # entries that are no tensors, and whether they hold any
+    object_values: Mapping[str, Any] = field(default_factory=dict)  # those entries, as they were unpickled
+    records_exclusions: bool = False  # whether the save would say so, had it left frozen weights out
+    holds_fragments: bool = False  # whether the placeholders stand for weights of which a part was saved
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The config.json that transformers describes the model with, and the files that go along with it."""
+
+    settings: Mapping[str, Any]
+    files: tuple[Path, ...]
+
+
+class Wrapper(str, Enum):
+    """A library that puts a folder of its own around the save."""
+
+    TRAINER = "Hugging Face Trainer"
+    ACCELERATE = "Accelerate"
+    LIGHTNING = "Lightning"
+
+
+class Edited(Enum):
+    """What has been changed since the checkpoint was read, besides its layout."""
+
+    NOTHING = "nothing"
+    OPTIMIZER = "optimizer"  # moments, or what is frozen
+    MODEL = "model"  # weights, names or the step, so that what was derived from them is stale
+
+
+Rename = Callable[[str], str | None]  # None drops the tensor
+
+
+class Native(Protocol):
+    """What only the source's format understands. Its own writer passes it on, and any other ignores it."""
+
+    def renamed(self, new_name: Rename, new_owner: Rename) -> Self:
+        """`new_owner` also follows a tied tensor whose own name is dropped, to the name that it lives on under."""
+
+    def stages_holding(self, name: str) -> list[int]:
+        """The pipeline stages that hold a tensor. Empty if the save does not tell."""
+
+
+@dataclass(frozen=True)
+class NothingNative:
+    """For a checkpoint that its neutral fields describe in full."""
+
+    def renamed(self, new_name: Rename, new_owner: Rename) -> NothingNative:
+        return self
+
+    def stages_holding(self, name: str) -> list[int]:
+        return [0]
+
+
+NativeT = TypeVar("NativeT", bound=Native, covariant=True, default=Any)
+
+
+@dataclass(frozen=True)
+class Checkpoint(Generic[NativeT]):
+    """Code that belongs to no format leaves `native` alone."""
+
+    format: str  # its name in the registry
+    location: Location
+    native: NativeT
+    files: tuple[Path, ...] = ()  # those that were read
+    topology: Topology = Topology()  # of the job that saved it or, once it is laid out, that will load it
+    trainer: str | None = None  # the program whose own names the parameters have, if we know it
+    wrapper: Wrapper | None = None
+    other_engines: tuple[str, ...] = ()  # the tags of other models in the same save, unless the user chose this one
+
+    parameters: dict[str, Parameter] = field(default_factory=dict)  # in the model's order
+    aliases: dict[str, str] = field(default_factory=dict)  # tied name -> the name that holds the values
+    outline: Outline = Outline()
+    vocabulary: Vocabulary = Vocabulary()
+    architecture: Architecture | None = None  # set once the parameters are named by their roles
+    config: ModelConfig | None = None
+    placeholders: dict[str, DType] = field(default_factory=dict)  # saved without values
+    excluded: tuple[str, ...] | None = None  # if frozen weights were left out: where they may have been
+    mismatched: tuple[str, ...] = ()  # weights that disagree with their masters, or with a second copy
+
+    is_run: bool = True  # False for a model's weights that no training run saved
+    groups: list[list[Group]] = field(default_factory=list)  # the optimizer's, by pipeline stage. Empty if unknown
+    optimizer: OptimizerState | None = None
+    unusable_optimizer: Loss | None = None  # set if too little of the optimizer was saved to be of use
+    progress: Progress = Progress()
+
+    edited: Edited = Edited.NOTHING
+    notes: tuple[str, ...] = ()  # harmless information
+    losses: tuple[Loss, ...] = ()  # what the job so far cannot carry over. Nothing is written until all are accepted
+
+    def noting(self, *notes: str) -> Self:
+        """With these notes too, each once."""
+        return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
+
+    def losing(self, *losses: Loss) -> Self:
+        """With these losses too."""
+        return replace(self, losses=(*self.losses, *losses))
+
+    def also_reading(self, *files: Path) -> Self:
+        """With these among the files that the result depends on."""
+        return replace(self, files=(*self.files, *files))
+
+    def with_native(self, **changes: Any) -> Self:
+        """With some fields of `native` changed. For the format that owns it."""
+        return replace(self, native=replace(self.native, **changes))  # type: ignore[type-var]
+
+    def without_native(self) -> Checkpoint[NothingNative]:
+        """For a target that takes nothing over from the source's layout."""
+        return replace(self, native=NothingNative())  # type: ignore[arg-type, return-value]
+
+    @property
+    def dtype(self) -> DType:
+        """The precision that most of the model is in."""
+        counts: Counter[DType] = Counter()
+        for parameter in self.parameters.values():
+            if parameter.holds_numbers:
+                counts[parameter.dtype()] += parameter.numel if parameter.kind != Kind.BUFFER else 0
+        return counts.most_common(1)[0][0] if counts else FLOAT32
+
+    @property
+    def missing(self) -> list[str]:
+        """The frozen weights that were never saved, as far as they are known."""
+        return [*self.placeholders, *(self.excluded or ())]
+
+    def state_dict_names(self) -> list[str]:
+        """The names that have values, tied ones too, in the order of the model's state_dict."""
+        order = self.outline.order
+        listed = {self.aliases.get(name) for name in order}  # the optimizer may have another name for them
+        names = dict.fromkeys([*order, *(name for name in self.parameters if name not in listed), *self.aliases])
+        return [name for name in names if self.aliases.get(name, name) in self.parameters]
+
+    def settings_by_name(self) -> dict[str, Settings | None]:
+        """Each trained parameter's group settings. The first stage that holds it counts."""
+        return {name: group.settings for stage in reversed(self.groups) for group in stage for name in group.names}

@@ -1,0 +1,31 @@
+"""What an optimizer keeps besides its tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_ext.core.losses import Loss
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Group:
+    """An optimizer's parameter group on one pipeline stage. Experts of all EP ranks are listed."""
+
+    settings: Settings | None  # None if they were not saved
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    """The moments and counts themselves lie with their parameters."""
+
+    scale: Settings | None = None  # the attributes of the loss scaler
+    has_masters: bool = True  # False if it updates the model's own weights
+    has_weights: bool = True  # False if only its masters were saved, and the weights are rounded from them
+    obstacle: str | None = None  # why the moments cannot be carried over
+    conflict: str | None = None  # what shows that it is from another save than the model
+    losses: tuple[Loss, ...] = ()  # what any job that carries the state over would lose
+    assumed_order: Loss | None = None  # set if the files do not prove which entry is which parameter's

@@ -1,0 +1,32 @@
+"""What a lazy tensor asks of whoever reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol
+
+from megatron_ext.core.dtypes import Array, DType
+from megatron_ext.core.geometry import Shape
+from megatron_ext.core.views import View
+
+
+class Reader(Protocol):
+    """One thread's access to the source. Work is queued, and its arrays are valid after `flush`."""
+
+    def scratch(self, shape: Shape, dtype: DType) -> Array:
+        """An array for values on their way."""
+
+    def request(self, view: View, out: Array) -> None:
+        """Queues the reading of a saved tensor into `out`."""
+
+    def peek(self, runs: list[tuple[View, int, int]], dtype: DType) -> Array:
+        """Reads (contiguous view, first element, count) end to end, at once."""
+
+    def then(self, function: Callable[..., object], outputs: tuple[Array, ...], inputs: tuple[Array, ...]) -> None:
+        """Queues an elementwise function, to be called once its inputs are valid."""
+
+    def flush(self) -> None:
+        """Carries out all that is queued."""
+
+    def check_touched(self) -> None:
+        """Raises if a storage that was read from has a wrong CRC."""

@@ -1,1 +1,0 @@
-"""Runs a plan: buffers, threads, ranks, journal and checksums. Knows nothing of models."""

@@ -1,1 +1,0 @@
-"""Model families: one table each of names, split rules and layer order. Knows nothing of files."""

@@ -1,0 +1,1 @@
+"""What DeepSpeed's engine saves, and its universal checkpoints."""

@@ -1,0 +1,70 @@
+"""DeepSpeed releases, and the first release with each feature of the format."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron_ext.core.errors import CheckpointError
+
+Version = tuple[int, ...]
+
+RIGID_STATE = (0, 5, 10)  # before, stages 1 and 2 saved no hyper-parameters
+OLDEST_WRITTEN = (0, 6, 0)
+BF16_OPTIMIZER = (0, 6, 2)  # also the bf16_ file prefix and clip_grad
+STEP_IN_STATE = (0, 6, 5)  # FusedAdam counts steps per state entry, no longer in the group
+GROUP_PADDINGS = (0, 7, 0)  # also ZeroStageEnum, and slice mappings in BF16_Optimizer
+FRAGMENT_MODULE = (0, 7, 3)
+SLICE_MAPPINGS = (0, 7, 4)
+BF16_AT_STAGE_1 = (0, 8, 1)
+FROZEN_FRAGMENTS = (0, 9, 1)
+EVEN_UNIFORM_PARTITION = (0, 10, 1)
+EXCLUDES_FROZEN = (0, 10, 1)  # save_checkpoint takes exclude_frozen_parameters
+ELASTIC_STEP = (0, 11, 0)
+EXACT_BALANCED_PARTITION = (0, 12, 5)
+NO_START_UP_STEP = (0, 13, 2)
+EXACT_TRIMMING = (0, 16, 4)
+BF16_FLAT_STAGE_0 = (0, 17, 6)
+UNSCALED_STAGE_0 = (0, 18, 3)  # engine.backward applies the loss scale only under ZeRO; step always divides by it
+NO_BF16_FILES_AT_STAGE_0 = (0, 18, 5)
+KEEPS_FP32_BUFFERS = (0, 19, 2)  # before, the engine cast buffers to 16 bits with the module
+NO_EMPTY_EXPERT_FILES = (0, 19, 5)
+ALIGNMENT_PADDINGS = (0, 20, 0)
+CURRENT = "0.20.3"
+
+
+@dataclass(frozen=True)
+class Release:
+    text: str | None  # None before 0.4.0, which did not record it
+    version: Version
+    guessed: bool = field(default=False, compare=False)  # the save does not record it
+
+    @staticmethod
+    def recorded(text: Any) -> Release:
+        found = re.match(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})", text) if isinstance(text, str) else None
+        return Release(text, tuple(map(int, found.groups()))) if found else Release(None, (0, 3, 0))
+
+    @staticmethod
+    def requested(text: str) -> Release:
+        """The release that a user names. DeepSpeed parses the text that is recorded, so all of it must be valid."""
+        typed = text.strip().lower()
+        found = re.fullmatch(
+            r"v?(?P<major>[01])\.(?P<minor>\d{1,3})(\.(?P<patch>\d{1,3}))?"
+            r"(?P<suffix>((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9]+([._-][a-z0-9]+)*)?)",
+            CURRENT if typed in ("current", "latest") else typed,
+            re.ASCII,
+        )
+        if found:
+            version = (int(found["major"]), int(found["minor"]), int(found["patch"] or 0))
+            if version >= OLDEST_WRITTEN:
+                return Release(".".join(map(str, version)) + found["suffix"], version)
+        raise CheckpointError(
+            f"Cannot write for DeepSpeed '{text}'. Give a release from 0.6.0 to {CURRENT}, or 'current'."
+        )
+
+    def since(self, version: Version) -> bool:
+        return self.version >= version
+
+    def __str__(self) -> str:
+        return self.text or "0.3 or older"

@@ -1,0 +1,1 @@
+"""DeepSpeed's universal checkpoint: one folder of whole tensors."""

@@ -1,0 +1,1 @@
+"""The optimizer's state in each ZeRO stage and release."""

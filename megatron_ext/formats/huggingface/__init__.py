@@ -1,0 +1,1 @@
+"""The folder that transformers' from_pretrained loads."""

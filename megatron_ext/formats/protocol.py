@@ -1,0 +1,85 @@
+"""What a format must do. A new one implements `Format`, and adds a line to the registry."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, Protocol
+
+from typing_extensions import TypeVar
+
+from megatron_ext.core.checkpoint import Checkpoint, Location, Topology
+from megatron_ext.core.plan import Plan
+from megatron_ext.models.custom import Custom
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says about a source."""
+
+    tag: str | None = None
+    custom: Custom = field(default_factory=Custom)
+    check_crc: bool = True
+
+
+OptionsT = TypeVar("OptionsT", covariant=True, default=Any)
+
+
+@dataclass(frozen=True)
+class Target(Generic[OptionsT]):
+    """Where a result goes, and what the user asked of it."""
+
+    path: Path
+    options: OptionsT
+
+
+@dataclass(frozen=True)
+class KeptRanks:
+    """Which of the source's ranks the target has too, so that their replicas need not agree."""
+
+    tp: bool = False
+    dp: bool = False
+
+
+@dataclass
+class LaunchAdvice:
+    """What the trainer must be told so that it loads a result."""
+
+    lines: list[str] = field(default_factory=list)  # in words
+    flags: list[str] = field(default_factory=list)  # for its command line
+    topology: Topology | None = None
+    bytes_per_gpu: int | None = None
+
+    def add_flags(self, *words: object) -> None:
+        self.flags.extend(map(str, words))
+
+
+@dataclass(frozen=True)
+class LaidOut:
+    """A result that is planned, and not yet written."""
+
+    plan: Plan
+    checkpoint: Checkpoint  # as the files will hold it, with all notes and losses
+    advice: LaunchAdvice = field(default_factory=LaunchAdvice)
+
+
+class Format(Protocol):
+    """One way to store a checkpoint. Every method refuses with a CheckpointError what it cannot do rightly."""
+
+    name: str
+
+    def find(self, path: Path, tag: str | None) -> Location:
+        """The checkpoint of this format that `path` leads to. Raises NotFoundError if there is none. It is cheap."""
+
+    def read(self, path: Path, location: Location, hints: Hints) -> Checkpoint:
+        """Reads the index of what `find` found at `path`, and no more of its tensors than samples."""
+
+    def by_role(self, checkpoint: Checkpoint) -> Checkpoint:
+        """One of this format's checkpoints with its architecture, and its parameters named by their roles."""
+
+    def kept_ranks(self, checkpoint: Checkpoint, target: Target) -> KeptRanks:
+        """Checks the degrees that the user asked for, before any tensor is read."""
+
+    def lay_out(self, checkpoints: Sequence[Checkpoint], target: Target) -> LaidOut:
+        """Plans the files for the models of one save, from any format. Their replicas are resolved."""

@@ -1,0 +1,1 @@
+"""A plain state_dict, in safetensors or torch files."""

@@ -1,1 +1,0 @@
-"""Optimizer state as DeepSpeed flattens and partitions it, stages 0 to 3."""

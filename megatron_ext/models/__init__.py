@@ -1,0 +1,1 @@
+"""One file for each model family, and the rules by which tensors split. Knows nothing of files."""

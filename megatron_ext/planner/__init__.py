@@ -1,1 +1,0 @@
-"""From target files to windows of logical tensors. Does no I/O."""

@@ -1,0 +1,1 @@
+"""All access to files: listing, reading ranges, and publishing a result. Knows nothing of what the bytes mean."""

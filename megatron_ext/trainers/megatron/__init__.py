@@ -1,0 +1,1 @@
+"""The names and arguments of Megatron's descendants: both Megatron-DeepSpeed forks, and GPT-NeoX."""

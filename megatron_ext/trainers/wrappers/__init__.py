@@ -1,0 +1,1 @@
+"""The folders that Trainer, Accelerate and Lightning put around a save."""
