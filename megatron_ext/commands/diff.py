@@ -53,7 +53,7 @@ def _tensors(
     comparer, workers = TensorComparer(a, b, weights_only), min(given_cpus(), 8)
     nbytes = {}
     for name, parameter in a.parameters.items():
-        states = [parameter.best] if weights_only else parameter.copies
+        states = [parameter.best] if weights_only else parameter.states
         nbytes[name] = sum(parameter.numel * parameter.dtype(state).itemsize for state in states)
     done, total, lock = 0, sum(nbytes[name] for name, _ in pairs), threading.Lock()
 

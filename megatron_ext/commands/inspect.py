@@ -17,6 +17,7 @@ from megatron_ext.formats.deepspeed.target import launch, loadable, pipeline, re
 from megatron_ext.options import PathLike, ReadOptions, check
 from megatron_ext.trainers.megatron.model import TRAINERS
 from megatron_ext.transforms import masters, replicas, tensor_parallel, vocabulary, whole_model
+from megatron_ext.wording import sentences
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -78,7 +79,7 @@ def _optimizer(checkpoint: DeepSpeedCheckpoint) -> dict[str, Any] | None:
         "wrapper": checkpoint.native.zero.form and checkpoint.native.zero.form.value,
         "states": sorted({state for p in checkpoint.parameters.values() for state in p.moments}),
         "step": max(steps.optimizer_steps(checkpoint).values(), default=None),
-        "loss_scale": _number((optimizer.scale or {}).get("cur_scale")),
+        "loss_scale": _number(optimizer.loss_scale.value) if optimizer.loss_scale else None,
         "groups": [{key: _number((g.settings or {}).get(key)) for key in ("lr", "weight_decay")} for g in groups],
     }
 
@@ -101,7 +102,7 @@ def _stages(checkpoint: DeepSpeedCheckpoint) -> list[dict[str, Any]]:
 
 
 def _oddities(checkpoint: DeepSpeedCheckpoint) -> list[str]:
-    found = [*checkpoint.notes, *whole_model.missing_note(checkpoint)]
+    found = [*map(sentences.sentence, checkpoint.notes), *whole_model.missing_note(checkpoint)]
     if checkpoint.mismatched:
         found.append(masters.mismatch_text(checkpoint))
     if disagreement := steps.disagreement(checkpoint):
@@ -117,7 +118,7 @@ def _oddities(checkpoint: DeepSpeedCheckpoint) -> list[str]:
     if checkpoint.optimizer is None:
         found.append("There is no optimizer state, only the weights.")
     elif checkpoint.optimizer.obstacle:
-        found.append(checkpoint.optimizer.obstacle)
+        found.append(sentences.sentence(checkpoint.optimizer.obstacle))
     elif any(group.settings is None for stage in checkpoint.groups for group in stage):
         found.append("The optimizer's settings (learning rate, weight decay) were not saved.")
     if checkpoint.native.model and checkpoint.native.model.qkv_layout == "blocked" and checkpoint.topology.tp > 1:

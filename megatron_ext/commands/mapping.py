@@ -43,7 +43,7 @@ class Tensors(Mapping[str, Array]):
         self._parameters = {
             name: parameter
             for name, own in names.items()
-            if (parameter := checkpoint.parameters.get(own)) and (state is None or state in parameter.copies)
+            if (parameter := checkpoint.parameters.get(own)) and (state is None or state in parameter.states)
         }
 
     def __getitem__(self, name: str) -> Array:
@@ -71,7 +71,7 @@ class Tensors(Mapping[str, Array]):
     @property
     def states(self) -> list[str]:
         """'weight' (as the model computes with it), 'fp32' (the masters), and the optimizer's own."""
-        return list(dict.fromkeys(state for p in self._checkpoint.parameters.values() for state in p.copies))
+        return list(dict.fromkeys(state for p in self._checkpoint.parameters.values() for state in p.states))
 
     def state(self, state: str) -> Tensors:
         """The same mapping for one state, with the names that have it."""

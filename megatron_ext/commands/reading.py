@@ -14,6 +14,7 @@ from megatron_ext.formats.protocol import Hints, KeptRanks
 from megatron_ext.models import custom, given_settings
 from megatron_ext.options import MergeOptions, PathLike, ReadOptions
 from megatron_ext.transforms import masters, replicas, vocabulary
+from megatron_ext.wording import sentences
 
 
 def hints(options: ReadOptions) -> Hints:
@@ -74,7 +75,7 @@ def merged(
     checkpoint = masters.reconcile(checkpoint, options.get("trust"))
     if not moments:
         parameters = {
-            name: replace(p, copies={state: held for state, held in p.copies.items() if state not in p.moments})
+            name: replace(p, states={state: held for state, held in p.states.items() if state not in p.moments})
             for name, p in checkpoint.parameters.items()
         }
         checkpoint = replace(checkpoint, parameters=parameters)
@@ -96,4 +97,4 @@ def loss_notes(checkpoint: Checkpoint) -> list[str]:
         known += filter(None, [*optimizer.losses, optimizer.assumed_order])
     if checkpoint.unusable_optimizer:
         known.append(checkpoint.unusable_optimizer)
-    return [loss.what for loss in known]
+    return [sentences.what_is_lost(loss) for loss in known]

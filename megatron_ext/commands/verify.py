@@ -30,6 +30,7 @@ from megatron_ext.options import PathLike, ReadOptions, check
 from megatron_ext.storage import folders
 from megatron_ext.trainers.wrappers import trainer_folder
 from megatron_ext.transforms import masters, replicas, tensor_parallel, whole_model
+from megatron_ext.wording import sentences
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -78,9 +79,9 @@ def _stamps(path: Path, check_crc: bool) -> tuple[list[Stamp], bool]:
 
 def _values(name: str, parameter: Parameter, reader: Reader) -> list[Problem]:
     problems = []
-    for state, stages in parameter.copies.items():
+    for state, copies in parameter.states.items():
         count = 0
-        for tensor in (tensor for stage in stages for value in stage for tensor in value.values()):
+        for tensor in (tensor for value in copies for tensor in value.values()):
             derived = isinstance(tensor, Cast) and state == WEIGHT
             numbers = can_be_nan(tensor.dtype) and not parameter.packed
             for box in measure.windows(Box.whole(tensor.shape)) if numbers and not derived else ():
@@ -93,7 +94,7 @@ def _values(name: str, parameter: Parameter, reader: Reader) -> list[Problem]:
         if count:
             problems.append(Problem("not finite", name, f"{name}/{state} has {count} NaN or infinite values."))
     gap = measure.Gap()
-    for master, weights in zip(parameter.copies.get(MASTER, [[]])[0], parameter.copies[WEIGHT][0]):
+    for master, weights in zip(parameter.states.get(MASTER, ()), parameter.states[WEIGHT].on_first_stage):
         for part, weight in weights.items():
             if not isinstance(weight, Cast) and weight is not master[part]:
                 found = measure.gap(
@@ -121,7 +122,7 @@ def _unchecked(checkpoint: DeepSpeedCheckpoint) -> list[str]:
         notes.append("There is no optimizer state, only the weights.")
     if not masters.saves_both(checkpoint):
         notes.append("Each weight is saved once, so a weight that was edited and saved again could not be told.")
-    elif single := [name for name, p in checkpoint.parameters.items() if MASTER not in p.copies]:
+    elif single := [name for name, p in checkpoint.parameters.items() if MASTER not in p.states]:
         notes.append(f"{some(single, 3)}: no master, so an edit that was saved again could not be told.")
     if checkpoint.optimizer:
         notes.append("Moments are saved once: they were checked for CRCs, finite values and their step, not for edits.")
@@ -140,7 +141,7 @@ def _inconsistencies(checkpoint: DeepSpeedCheckpoint) -> list[Problem]:
     if disagreement := trainer_folder.disagreement(checkpoint):
         problems.append(Problem("structure", str(checkpoint.location.save), disagreement))
     for name in checkpoint.mismatched:
-        if MASTER not in checkpoint.parameters[name].copies:  # masters are compared in full, with the other values
+        if MASTER not in checkpoint.parameters[name].states:  # masters are compared in full, with the other values
             problems.append(Problem("mismatch", name, masters.mismatch_text(replace(checkpoint, mismatched=(name,)))))
     return problems
 
@@ -180,7 +181,12 @@ def _verify_engine(checkpoint: PathLike, progress: Callable[[int, int], None] | 
             except DamagedError as error:
                 problems.append(Problem("file", str(path), str(error)))
         source = neutral.as_deepspeed(reading.read(checkpoint, options))
-        notes = [*source.notes, *whole_model.missing_note(source), *reading.loss_notes(source), *_unchecked(source)]
+        notes = [
+            *map(sentences.sentence, source.notes),
+            *whole_model.missing_note(source),
+            *reading.loss_notes(source),
+            *_unchecked(source),
+        ]
         problems += _inconsistencies(source)
     except DamagedError as error:
         if all(str(error) != problem.message for problem in problems):
@@ -188,7 +194,7 @@ def _verify_engine(checkpoint: PathLike, progress: Callable[[int, int], None] | 
     notes += [f"{unchecked} files have no CRCs that could be checked."] if unchecked else []
 
     parameters = source.parameters if source else {}
-    sizes = {name: sum(p.numel * p.dtype(state).itemsize for state in p.copies) for name, p in parameters.items()}
+    sizes = {name: sum(p.numel * p.dtype(state).itemsize for state in p.states) for name, p in parameters.items()}
     spans: Spans[Stamp] = Spans()
     lock, done, workers = threading.Lock(), 0, min(given_cpus(), 8)
 

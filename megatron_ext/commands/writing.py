@@ -21,6 +21,7 @@ from megatron_ext.formats import registry
 from megatron_ext.formats.protocol import Format, Target
 from megatron_ext.options import PathLike, ReadOptions, RunOptions
 from megatron_ext.storage import first_reads, folders
+from megatron_ext.wording import sentences
 
 log = logging.getLogger("megatron_ext")
 
@@ -115,8 +116,8 @@ def write(writer: Format, checkpoints: Sequence[Checkpoint], target: Target, req
 def _run(plan: Plan, checkpoint: Checkpoint, target: Path, request: str, options: RunOptions) -> Result:
     arguments.check(options)
     plan.check()
-    notes = list(checkpoint.notes)
-    notes += losses.refuse_unaccepted(checkpoint.losses, options.get("accept_loss"))
+    notes = [sentences.sentence(note) for note in checkpoint.notes]
+    notes += sentences.refuse_unaccepted(checkpoint.losses, options.get("accept_loss"))
     as_first_read = _as_first_read()
     sources = list(dict.fromkeys([*checkpoint.files, *as_first_read]))
     if inside := next((path for path in sources if path.resolve().is_relative_to(target)), None):

@@ -11,7 +11,7 @@ from megatron_ext.comparing.findings import Findings, only_in
 from megatron_ext.core.checkpoint import Vocabulary
 from megatron_ext.core.errors import CheckpointError, some, well_formed
 from megatron_ext.core.geometry import with_dim
-from megatron_ext.core.parameter import WEIGHT, Kind, Parameter
+from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Replicas
 from megatron_ext.core.placement import WHOLE, Sliced
 from megatron_ext.core.tensors import Value, Zeros
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
@@ -37,7 +37,7 @@ def _config_of(checkpoint: DeepSpeedCheckpoint) -> dict[str, Any]:
 def _unfused(value: Value, role: str = "") -> Parameter:
     sizes = tuple((part, tensor.shape[0]) for part, tensor in value.items())
     shape = with_dim(next(iter(value.values())).shape, 0, sum(size for _, size in sizes))
-    return Parameter(Kind.UNTRAINED, Sliced(shape, 0, sizes, role=role), {WEIGHT: [[value]]})
+    return Parameter(Kind.UNTRAINED, Sliced(shape, 0, sizes, role=role), {WEIGHT: Replicas.of(value)})
 
 
 def _as_trainer_has_it(

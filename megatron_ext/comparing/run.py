@@ -11,6 +11,7 @@ from megatron_ext.comparing.tensors import side_by_side
 from megatron_ext.containers.compare import differences
 from megatron_ext.containers.state_dicts import leaves
 from megatron_ext.core.geometry import Box
+from megatron_ext.core.optimizer import LossScale
 from megatron_ext.core.tensors import Stored
 from megatron_ext.core.views import View
 from megatron_ext.engine import measure
@@ -101,9 +102,11 @@ def module_objects(a: DeepSpeedCheckpoint, b: DeepSpeedCheckpoint) -> list[str]:
     return list(differences(entries_a, entries_b, same_checked_views))
 
 
-def _loss_scales(scale_a: State | None, scale_b: State | None) -> Iterator[str]:
+def _loss_scales(a: LossScale | None, b: LossScale | None) -> Iterator[str]:
     """Each optimizer class saves its own choice of the scaler's attributes."""
-    scale_a, scale_b = scale_a or {"cur_scale": 1}, scale_b or {"cur_scale": 1}
+    scale_a, scale_b = (
+        {"cur_scale": s.value, **s.history, "dynamic": s.dynamic} if s else {"cur_scale": 1} for s in (a, b)
+    )
     shared = [key for key in scale_a if key in scale_b]
     sides = [{key: scale[key] for key in shared} for scale in (scale_a, scale_b)]
     return differences(sides[0], sides[1], same_checked_views, "loss scale")
@@ -128,7 +131,7 @@ def optimizers(a: DeepSpeedCheckpoint, b: DeepSpeedCheckpoint, pairs: list[Pair]
             sides.append({**side, "step": count.get(name)})
         for line in differences(sides[0], sides[1], same_checked_views):
             names_by_line.setdefault(line, []).append(pair[0])
-    lines = list(_loss_scales(a.optimizer.scale, b.optimizer.scale))
+    lines = list(_loss_scales(a.optimizer.loss_scale, b.optimizer.loss_scale))
     for line, names in names_by_line.items():
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         lines.append(f"optimizer {line} (for {names[0]}{more})")

@@ -39,22 +39,25 @@ def _is_summed(parameter: Parameter, state: str) -> bool:
 def _copies(checkpoint: DeepSpeedCheckpoint, name: str, state: str, fuse: bool) -> list[list[Value]]:
     """By pipeline stage and replica. A moment that the optimizer has not made yet is zero."""
     parameter = checkpoint.parameters[name]
-    if state not in parameter.copies:
+    if state not in parameter.states:
         masters = _copies(checkpoint, name, MASTER, fuse)[0][0]
         return [[{part: Zeros(tensor.shape, tensor.dtype) for part, tensor in masters.items()}]]
     if _is_summed(parameter, state):
         origin = state if name in checkpoint.mismatched else parameter.best
-        total = Reduced([value[WHOLE] for value in parameter.copies[origin][0]])
+        total = Reduced([value[WHOLE] for value in parameter.states[origin].on_first_stage])
         return [[cast_value({WHOLE: total}, parameter.dtype(state))]]
     if fuse:
-        return [[{WHOLE: shard(value, parameter.placement)} for value in stage] for stage in parameter.copies[state]]
-    return parameter.copies[state]
+        return [
+            [{WHOLE: shard(value, parameter.placement)} for value in stage]
+            for stage in parameter.states[state].by_stage
+        ]
+    return [list(stage) for stage in parameter.states[state].by_stage]
 
 
 def _weight_states(p: Parameter, q: Parameter) -> list[StatePair]:
     """Masters are compared where both sides can hold them, and the model's own weights where their dtypes agree."""
     same_dtype = p.dtype(WEIGHT) == q.dtype(WEIGHT)
-    if MASTER in p.copies and MASTER in q.copies and same_dtype:
+    if MASTER in p.states and MASTER in q.states and same_dtype:
         return [(MASTER, MASTER), (WEIGHT, WEIGHT)]
     if same_dtype:
         return [(WEIGHT, WEIGHT)]
@@ -62,7 +65,7 @@ def _weight_states(p: Parameter, q: Parameter) -> list[StatePair]:
 
 
 def _has_state(parameter: Parameter, state: str) -> bool:
-    return state in parameter.copies or MASTER in parameter.copies
+    return state in parameter.states or MASTER in parameter.states
 
 
 def _gap(x: Tensor, y: Tensor, dtype: DType, reader: Reader) -> measure.Gap:
@@ -112,11 +115,11 @@ class TensorComparer:
 
     def _all_states(self, name: str, p: Parameter, q: Parameter, findings: Findings) -> list[StatePair]:
         pairs = []
-        for state in dict.fromkeys([*p.copies, *q.copies]):
+        for state in dict.fromkeys([*p.states, *q.states]):
             if _has_state(p, state) and _has_state(q, state):
                 pairs.append((state, state))
             elif self.a.optimizer and self.b.optimizer:
-                findings.differences.append(only_in(f"{name}/{state}", state in p.copies))
+                findings.differences.append(only_in(f"{name}/{state}", state in p.states))
         return pairs
 
     def _shared_rows(self, name_a: str, name_b: str, reader: Reader, findings: Findings) -> int | None:

@@ -17,6 +17,7 @@ from typing_extensions import Self, TypeVar
 from megatron_ext.core.architecture import Architecture
 from megatron_ext.core.dtypes import FLOAT32, DType
 from megatron_ext.core.losses import Loss
+from megatron_ext.core.notes import Note, distinct
 from megatron_ext.core.optimizer import Group, OptimizerState, Settings
 from megatron_ext.core.parameter import Kind, Parameter
 
@@ -157,12 +158,12 @@ class Checkpoint(Generic[NativeT]):
     progress: Progress = Progress()
 
     edited: Edited = Edited.NOTHING
-    notes: tuple[str, ...] = ()  # harmless information
+    notes: tuple[Note | str, ...] = ()  # harmless information
     losses: tuple[Loss, ...] = ()  # what the job so far cannot carry over. Nothing is written until all are accepted
 
-    def noting(self, *notes: str) -> Self:
+    def noting(self, *notes: Note | str) -> Self:
         """With these notes too, each once."""
-        return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
+        return replace(self, notes=tuple(distinct((*self.notes, *notes))))
 
     def losing(self, *losses: Loss) -> Self:
         """With these losses too."""

@@ -1,12 +1,13 @@
-"""What a job cannot carry over, and the one place that refuses it. docs/safety.md has the table of names."""
+"""What a job cannot carry over. docs/safety.md has the table of names."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
 from megatron_ext.core.errors import CheckpointError, choices
+from megatron_ext.core.notes import Note
 
 
 class LossName(str, Enum):
@@ -24,8 +25,8 @@ class LossName(str, Enum):
 @dataclass(frozen=True)
 class Loss:
     name: LossName
-    what: str  # a sentence that says what would be lost
-    remedy: str = ""  # a sentence that says how to lose nothing, if there is a way
+    why: Note | str
+    remedy: str = ""
 
 
 AcceptedLosses = Sequence[str] | str | None
@@ -45,15 +46,3 @@ def accepted_names(given: AcceptedLosses) -> frozenset[LossName]:
                 raise CheckpointError(f"--accept-loss takes {choices(known)}, not '{word}'.")
             accepted.add(name)
     return frozenset(accepted)
-
-
-def refuse_unaccepted(losses: Iterable[Loss], given: AcceptedLosses) -> list[str]:
-    """Raises if any loss was not accepted, naming all of them at once. Gives a note for each accepted one."""
-    accepted = accepted_names(given)
-    distinct = list(dict.fromkeys(losses))
-    refused = [loss for loss in distinct if loss.name not in accepted]
-    if refused:
-        reasons = " ".join(f"{loss.what} {loss.remedy}".strip() for loss in refused)
-        flags = " ".join(dict.fromkeys(f"--accept-loss {loss.name.value}" for loss in refused))
-        raise CheckpointError(f"{reasons} To go on all the same, pass {flags}.")
-    return [f"Accepted loss ({loss.name.value}): {loss.what}" for loss in distinct]

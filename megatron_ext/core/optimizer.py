@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_ext.core.losses import Loss
+from megatron_ext.core.notes import Note
 
 Settings = dict[str, Any]
 
@@ -19,13 +20,22 @@ class Group:
 
 
 @dataclass(frozen=True)
+class LossScale:
+    """The factor that keeps fp16 gradients from vanishing."""
+
+    value: float
+    dynamic: bool  # whether it falls after an overflow, and rises after a stretch without one
+    history: Settings = field(default_factory=dict)  # the scaler's counts and settings, by DeepSpeed's and apex's names
+
+
+@dataclass(frozen=True)
 class OptimizerState:
     """The moments and counts themselves lie with their parameters."""
 
-    scale: Settings | None = None  # the attributes of the loss scaler
+    loss_scale: LossScale | None = None
     has_masters: bool = True  # False if it updates the model's own weights
     has_weights: bool = True  # False if only its masters were saved, and the weights are rounded from them
-    obstacle: str | None = None  # why the moments cannot be carried over
-    conflict: str | None = None  # what shows that it is from another save than the model
+    obstacle: Note | str | None = None  # why the moments cannot be carried over
+    conflict: Note | str | None = None  # what shows that it is from another save than the model
     losses: tuple[Loss, ...] = ()  # what any job that carries the state over would lose
     assumed_order: Loss | None = None  # set if the files do not prove which entry is which parameter's

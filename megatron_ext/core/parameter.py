@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from itertools import chain
 from typing import Any
 
 from megatron_ext.core.dtypes import DType, is_float
@@ -35,10 +36,39 @@ class Scalar:
 
 
 @dataclass(frozen=True)
+class Replicas:
+    """Every saved copy of one state of a parameter."""
+
+    by_stage: Sequence[Sequence[Value]]  # for each pipeline stage that holds it, the copy on each rank that has one
+
+    @staticmethod
+    def of(value: Value) -> Replicas:
+        """A single copy."""
+        return Replicas([[value]])
+
+    @property
+    def on_first_stage(self) -> Sequence[Value]:
+        return self.by_stage[0]
+
+    @property
+    def first(self) -> Value:
+        return self.by_stage[0][0]
+
+    def __iter__(self) -> Iterator[Value]:
+        return chain.from_iterable(self.by_stage)
+
+    def map(self, change: Callable[[Value], Value]) -> Replicas:
+        """With every copy changed alike."""
+        return Replicas([[change(value) for value in stage] for stage in self.by_stage])
+
+
+@dataclass(frozen=True)
 class Parameter:
+    """A weight or a buffer, whole, with the optimizer's state for it."""
+
     kind: Kind
     placement: Placement
-    copies: dict[str, list[list[Value]]]  # state -> [pipeline stage that holds it][TP replica]
+    states: dict[str, Replicas]  # WEIGHT, MASTER and the optimizer's own
     scalars: dict[str, Scalar] = field(default_factory=dict)
     averaged: bool = False  # the checkpoint itself asks for the mean of its replicas
     by_dp_rank: bool = False  # a stage 3 buffer that differs between DP ranks: its replicas are theirs, not TP's
@@ -50,14 +80,14 @@ class Parameter:
         """A weight alone, with its parts one after another along its rows."""
         sizes = tuple((part, tensor.shape[0]) for part, tensor in value.items())
         shape = with_dim(next(iter(value.values())).shape, 0, sum(size for _, size in sizes))
-        return Parameter(Kind.UNTRAINED, Sliced(shape, 0, sizes), {WEIGHT: [[value]]})
+        return Parameter(Kind.UNTRAINED, Sliced(shape, 0, sizes), {WEIGHT: Replicas.of(value)})
 
     def value(self, state: str) -> Value:
         """The first copy, which is the only one once replicas are resolved."""
-        return self.copies[state][0][0]
+        return self.states[state].first
 
     def weight_on(self, dp_rank: int) -> Value:
-        return self.copies[WEIGHT][0][dp_rank if self.by_dp_rank else 0]
+        return self.states[WEIGHT].on_first_stage[dp_rank if self.by_dp_rank else 0]
 
     def whole(self, state: str) -> Tensor:
         return shard(self.value(state), self.placement)
@@ -68,7 +98,7 @@ class Parameter:
     @property
     def best(self) -> str:
         """The most precise state that holds the parameter's value."""
-        return MASTER if MASTER in self.copies else WEIGHT
+        return MASTER if MASTER in self.states else WEIGHT
 
     @property
     def holds_numbers(self) -> bool:
@@ -77,7 +107,7 @@ class Parameter:
 
     @property
     def moments(self) -> list[str]:
-        return [state for state in self.copies if state not in (WEIGHT, MASTER)]
+        return [state for state in self.states if state not in (WEIGHT, MASTER)]
 
     @property
     def ndim(self) -> int:
@@ -88,17 +118,17 @@ class Parameter:
         return sum(tensor.numel for tensor in self.value(WEIGHT).values())
 
     def with_values(self, values: Mapping[str, Value]) -> Parameter:
-        return replace(self, copies={**self.copies, **{state: [[value]] for state, value in values.items()}})
+        return replace(self, states={**self.states, **{state: Replicas.of(value) for state, value in values.items()}})
 
     def first_copy(self, keep_moments: bool) -> Parameter:
         """For a value that is about to be replaced or dropped, whose other copies no longer matter."""
-        states = [state for state in self.copies if not keep_moments or state not in self.moments]
+        states = [state for state in self.states if not keep_moments or state not in self.moments]
         return replace(self.with_values({state: self.value(state) for state in states}), by_dp_rank=False)
 
     def derived(self, state: str, origin: str, dtype: DType) -> Parameter:
         """With every copy of `state` cast from the same copy of `origin`."""
-        copies = [[cast_value(value, dtype) for value in stage] for stage in self.copies[origin]]
-        return replace(self, copies={**self.copies, state: copies})
+        copies = self.states[origin].map(lambda value: cast_value(value, dtype))
+        return replace(self, states={**self.states, state: copies})
 
 
 def cast_value(value: Value, dtype: DType, label: str = "") -> Value:

@@ -36,6 +36,7 @@ from megatron_ext.live.objects import materialised, to_torch
 from megatron_ext.live.unmatched import Allowed
 from megatron_ext.options import MergeOptions, PathLike
 from megatron_ext.transforms import optimizer_state, rename, replicas, vocabulary
+from megatron_ext.wording import sentences
 
 log = logging.getLogger("megatron_ext")
 
@@ -166,14 +167,14 @@ def load_checkpoint(
             unused = [name for name in source.parameters if name not in used]
             source = source.losing(*unmatched.check_missing(model, missing, unused, allow_missing))
             unmatched.check_unused(model, source, unused, allow_unused)
-            notes = [*source.notes, *losses.refuse_unaccepted(source.losses, accept_loss)]
+            notes = [*map(sentences.sentence, source.notes), *sentences.refuse_unaccepted(source.losses, accept_loss)]
             resumes = not weights_only and source.optimizer is not None
             for name, own in matched.items():
                 if name in model.local:
                     _stage(changes, name, source.parameters[own], resumes, reader)
             updates = restore.plan(changes, source, matched) if resumes else None
             if updates:
-                notes += [*updates.notes, *losses.refuse_unaccepted(updates.losses, accept_loss)]
+                notes += [*updates.notes, *sentences.refuse_unaccepted(updates.losses, accept_loss)]
             state = source.native.ranks.get((model.stage, model.tp_rank), [source.native.run])[0]
             client = materialised({k: v for k, v in state.items() if k not in run_state.ENGINE_KEYS})
         _check_crcs(reader)
@@ -187,7 +188,7 @@ def load_checkpoint(
     for note in notes if dist.get_rank() == 0 else ():
         log.warning(note)
     trained = [name for name, entry in model.entries.items() if entry.kind == Kind.TRAINABLE]
-    fresh = [n for n in trained if resumes and (n not in matched or MASTER not in source.parameters[matched[n]].copies)]
+    fresh = [n for n in trained if resumes and (n not in matched or MASTER not in source.parameters[matched[n]].states)]
     return LoadReport(list(matched), missing, unused, fresh, run_state.step_of(state), client, notes)
 
 
@@ -231,7 +232,7 @@ def _opened(
 ) -> tuple[DeepSpeedCheckpoint, dict[str, str]]:
     source = neutral.as_deepspeed(reading.read(path, options, other_names=model.entries))
     if source.optimizer and source.optimizer.obstacle and not weights_only:
-        raise CheckpointError(f"{source.optimizer.obstacle} So does weights_only=True.")
+        raise CheckpointError(f"{sentences.sentence(source.optimizer.obstacle)} So does weights_only=True.")
     matched = _match(model, source, changes)
     kept = KeptRanks(tp=source.topology.tp == model.tp)
     job = _as_this_job(model, source)

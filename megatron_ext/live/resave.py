@@ -39,7 +39,8 @@ def _inspect(
     if source.native.run.get("global_steps") != engine.global_steps:
         raise CheckpointError(
             f"The engine is at step {engine.global_steps}, and {home.folder} at "
-            f"{source.native.run.get('global_steps')}. Call this after the load and before the first step, and without --finetune."
+            f"{source.native.run.get('global_steps')}. "
+            "Call this after the load and before the first step, and without --finetune."
         )
     return home.folder, described(source), bool(home.save and (home.save / side_files.ITERATION).exists())
 

@@ -10,7 +10,7 @@ import torch
 
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.losses import Loss, LossName
-from megatron_ext.core.optimizer import Settings
+from megatron_ext.core.optimizer import LossScale, Settings
 from megatron_ext.core.parameter import MASTER, Kind, Scalar
 from megatron_ext.formats.deepspeed import release, run_state, steps
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
@@ -28,7 +28,7 @@ _SCALE_KEYS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 @dataclass
 class Updates:
     engine: Any
-    scale: Settings | None
+    scale: LossScale | None
     entries: list[tuple[Buffer, list[str], dict[str, Any]]] = field(default_factory=list)  # moments and scalars
     settings: list[tuple[dict[str, Any], Settings]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -60,8 +60,9 @@ class Updates:
         if self.scale and _takes_scale(self.engine, self.scale):
             scaler = _scaler(self.engine)
             for key in _SCALE_KEYS:
-                if key in self.scale and hasattr(scaler, key):
-                    setattr(scaler, key, self.scale[key])
+                saved = {**self.scale.history, "cur_scale": self.scale.value}
+                if key in saved and hasattr(scaler, key):
+                    setattr(scaler, key, saved[key])
 
 
 def _scaler(engine: Any) -> Any:
@@ -70,9 +71,9 @@ def _scaler(engine: Any) -> Any:
     return getattr(wrapper, "loss_scaler", None) or getattr(wrapper, "loss_scale_config", wrapper)
 
 
-def _takes_scale(engine: Any, scale: Settings) -> bool:
+def _takes_scale(engine: Any, scale: LossScale) -> bool:
     """A dynamic scale goes on from the saved one. A static one, there or here, is the job's to choose."""
-    if not scale["dynamic"] or not engine.fp16_enabled():
+    if not scale.dynamic or not engine.fp16_enabled():
         return False
     return all(getattr(owner, "dynamic_loss_scale", True) for owner in (engine.optimizer, _scaler(engine)))
 
@@ -93,11 +94,11 @@ def for_gradients_of(engine: Any, source: DeepSpeedCheckpoint) -> DeepSpeedCheck
     if not _divides_by_unapplied_scale(engine):
         return moment_scale.rescaled(source, unscaled_target=False)
     own_scale = _scaler(engine).cur_scale
-    if saved.scale and (_takes_scale(engine, saved.scale) or saved.scale["cur_scale"] == own_scale):
+    if saved.loss_scale and (_takes_scale(engine, saved.loss_scale) or saved.loss_scale.value == own_scale):
         return moment_scale.rescaled(source, unscaled_target=True)
     # The job keeps its own scale. So: to the true size, as under ZeRO, and from there to the job's.
     true = moment_scale.rescaled(source, unscaled_target=False).with_native(zero_stage=1)
-    static = replace(saved, scale={"cur_scale": own_scale, "dynamic": False})
+    static = replace(saved, loss_scale=LossScale(own_scale, dynamic=False))
     fitted = moment_scale.rescaled(replace(true, optimizer=static), unscaled_target=True)
     return fitted.with_native(zero_stage=source.native.zero_stage)
 
@@ -130,12 +131,12 @@ def plan(changes: Changes, source: DeepSpeedCheckpoint, matched: Mapping[str, st
     """Decides everything first. Moments that the checkpoint lacks are staged as zeros."""
     assert source.optimizer
     model, counts, settings = changes.model, steps.optimizer_steps(source), source.settings_by_name()
-    updates = Updates(model.engine, source.optimizer.scale)
+    updates = Updates(model.engine, source.optimizer.loss_scale)
     buffers = list(dict.fromkeys(local.buffer for local in model.local.values() if local.buffer))
     survivors: dict[int, list[str]] = {}  # by group, under the checkpoint's names
     for buffer in buffers:
         own = [matched[name] for name in buffer.names if name in matched]
-        survivors.setdefault(id(buffer.group), []).extend(n for n in own if MASTER in source.parameters[n].copies)
+        survivors.setdefault(id(buffer.group), []).extend(n for n in own if MASTER in source.parameters[n].states)
     for buffer in buffers:
         in_group = survivors[id(buffer.group)]
         own = [matched[name] for name in buffer.names if matched.get(name) in in_group] or in_group[:1]

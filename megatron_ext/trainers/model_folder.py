@@ -11,7 +11,7 @@ from megatron_ext.containers.weight_files import Entry
 from megatron_ext.core.checkpoint import Checkpoint, Location, NothingNative, Outline
 from megatron_ext.core.dtypes import FLOAT32, DType, is_float
 from megatron_ext.core.errors import some
-from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, cast_value
+from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Replicas, cast_value
 from megatron_ext.core.placement import WHOLE, Opaque
 from megatron_ext.core.plan import Plan, ResultKind
 from megatron_ext.options import PathLike
@@ -32,7 +32,7 @@ def read(format_name: str, path: Path, check_crc: bool) -> Checkpoint[NothingNat
     """The tensors of a file or a folder, as a checkpoint that no run saved."""
     tensors, others, files = weight_files.read_all(path, check_crc)
     parameters = {
-        name: Parameter(Kind.UNTRAINED, Opaque((tensor.shape,)), {WEIGHT: [[{WHOLE: tensor}]]})
+        name: Parameter(Kind.UNTRAINED, Opaque((tensor.shape,)), {WEIGHT: Replicas.of({WHOLE: tensor})})
         for name, tensor in tensors.items()
     }
     objects = {name: value for name, value in others.items() if value is not None}

@@ -10,7 +10,7 @@ from dataclasses import replace
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.dtypes import is_float
 from megatron_ext.core.errors import CheckpointError, some
-from megatron_ext.core.parameter import WEIGHT, Kind, Parameter
+from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Replicas
 from megatron_ext.core.placement import WHOLE, Opaque
 from megatron_ext.core.tensors import Tensor
 
@@ -49,7 +49,7 @@ def _frozen(name: str, tensor: Tensor, checkpoint: Checkpoint) -> Parameter:
                     f"{name} is {list(tensor.shape)} in the base, and its adapter is for {list(shape)}. "
                     "Give the whole, unquantised model that training started from."
                 )
-    return Parameter(Kind.FROZEN, Opaque((tensor.shape,)), {WEIGHT: [[{WHOLE: tensor}]]})
+    return Parameter(Kind.FROZEN, Opaque((tensor.shape,)), {WEIGHT: Replicas.of({WHOLE: tensor})})
 
 
 def _in_absent_layers(modules: Collection[str], base_names: Collection[str]) -> list[str]:

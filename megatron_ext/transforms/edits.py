@@ -10,7 +10,7 @@ from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.dtypes import FLOAT32, is_float
 from megatron_ext.core.errors import CheckpointError, choices, some
 from megatron_ext.core.optimizer import Group
-from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter, Scalar, cast_value
+from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter, Replicas, Scalar, cast_value
 from megatron_ext.core.placement import WHOLE, Opaque
 from megatron_ext.core.tensors import Same, Tensor, Zeros, merge, with_rows
 from megatron_ext.transforms import vocabulary
@@ -19,7 +19,7 @@ from megatron_ext.transforms import vocabulary
 def _replaced(checkpoint: Checkpoint, name: str, tensor: Tensor) -> Parameter:
     if name in checkpoint.placeholders:  # a frozen weight that was never saved
         value = cast_value({WHOLE: tensor}, checkpoint.placeholders[name], name)
-        return Parameter(Kind.FROZEN, Opaque((tensor.shape,)), {WEIGHT: [[value]]})
+        return Parameter(Kind.FROZEN, Opaque((tensor.shape,)), {WEIGHT: Replicas.of(value)})
     parameter = checkpoint.parameters[name]
     if reason := parameter.placement.obstacle(1):
         raise CheckpointError(f"Cannot replace {name}: {reason}. Describe it in a --rules file.")
@@ -104,7 +104,7 @@ def frozen(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
         # From the master, which is then held against the saved weight as it is read.
         weight = cast_value(parameter.value(parameter.best), parameter.dtype())
         parameters[name] = replace(
-            parameter, kind=Kind.FROZEN, copies={WEIGHT: [[weight]]}, scalars={}, needs_gradient=False
+            parameter, kind=Kind.FROZEN, states={WEIGHT: Replicas.of(weight)}, scalars={}, needs_gradient=False
         )
     # A plain torch optimizer numbers its frozen parameters too, if it was given them. Writers skip them elsewhere.
     listed = [
@@ -153,7 +153,7 @@ def unfrozen(checkpoint: Checkpoint, names: Collection[str], into_group: int | N
             own[index] = replace(own[index], names=tuple(members))
             notes.append(f"Unfrozen parameters join group {index}, in the model's order, with zero moments.")
         peers = (checkpoint.parameters[other] for other in (*members, *checkpoint.parameters))
-        peer = next((p for p in peers if MASTER in p.copies), None)
+        peer = next((p for p in peers if MASTER in p.states), None)
         thawed = parameters[name].derived(MASTER, WEIGHT, peer.dtype(MASTER) if peer else FLOAT32)
         thawed = _zeros(thawed, {state: peer.dtype(state) for state in peer.moments} if peer else {})
         parameters[name] = replace(thawed, kind=Kind.TRAINABLE, scalars=peer.scalars if peer else {})

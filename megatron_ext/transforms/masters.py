@@ -7,8 +7,9 @@ from typing import Literal
 
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, some
-from megatron_ext.core.parameter import MASTER, WEIGHT, Parameter
+from megatron_ext.core.parameter import MASTER, WEIGHT, Parameter, Replicas
 from megatron_ext.core.tensors import Merged, Rounding, Value, merge
+from megatron_ext.wording import sentences
 
 Trust = Literal["masters", "weights"]
 _MIXED = (
@@ -23,7 +24,7 @@ def _disagree(names: list[str]) -> str:
 
 def mismatch_text(checkpoint: Checkpoint) -> str:
     """What reading found, from samples."""
-    trained = [name for name in checkpoint.mismatched if MASTER in checkpoint.parameters[name].copies]
+    trained = [name for name in checkpoint.mismatched if MASTER in checkpoint.parameters[name].states]
     frozen = [name for name in checkpoint.mismatched if name not in trained]
     sentences = [_disagree(trained)] if trained else []
     if frozen:
@@ -46,9 +47,12 @@ def _rounding(masters: Value, weights: Value, complaint: str) -> Value:
 def _checked_when_read(name: str, parameter: Parameter) -> Parameter:
     """Later stages' copies of a tied master have no weight in the files. They are compared with the first's."""
     complaint = f"{_disagree([name])} {_MIXED}"
-    first, *later = parameter.copies[MASTER]
-    checked = [_rounding(masters, weights, complaint) for masters, weights in zip(first, parameter.copies[WEIGHT][0])]
-    return replace(parameter, copies={**parameter.copies, MASTER: [checked, *later]})
+    first, *later = parameter.states[MASTER].by_stage
+    checked = [
+        _rounding(masters, weights, complaint)
+        for masters, weights in zip(first, parameter.states[WEIGHT].on_first_stage)
+    ]
+    return replace(parameter, states={**parameter.states, MASTER: Replicas([checked, *later])})
 
 
 def reconcile(checkpoint: Checkpoint, trust: Trust | None) -> Checkpoint:
@@ -60,11 +64,12 @@ def reconcile(checkpoint: Checkpoint, trust: Trust | None) -> Checkpoint:
         raise CheckpointError(f"{mismatch_text(checkpoint)} {_MIXED}")
     if trust is None and checkpoint.optimizer and (disagreement := checkpoint.optimizer.conflict):
         raise CheckpointError(
-            f"{disagreement} Files of two saves are mixed. Restore one save, or go on with --trust masters."
+            f"{sentences.sentence(disagreement)} Files of two saves are mixed. "
+            "Restore one save, or go on with --trust masters."
         )
     parameters = dict(checkpoint.parameters)
     for name, parameter in checkpoint.parameters.items():
-        if MASTER not in parameter.copies:
+        if MASTER not in parameter.states:
             continue
         if trust == "masters":
             parameters[name] = parameter.derived(WEIGHT, MASTER, parameter.dtype(WEIGHT))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from megatron_ext.core.checkpoint import Checkpoint, NativeT
 from megatron_ext.core.errors import CheckpointError
+from megatron_ext.wording import sentences
 
 
 def carried_over(checkpoint: Checkpoint[NativeT], keeps_entries: bool = False) -> Checkpoint[NativeT]:
@@ -17,7 +18,7 @@ def carried_over(checkpoint: Checkpoint[NativeT], keeps_entries: bool = False) -
     if optimizer is None:
         return checkpoint
     if optimizer.obstacle:
-        raise CheckpointError(optimizer.obstacle)
+        raise CheckpointError(sentences.sentence(optimizer.obstacle))
     if optimizer.assumed_order and not keeps_entries:
         checkpoint = checkpoint.losing(optimizer.assumed_order)
     return checkpoint.losing(*optimizer.losses)

@@ -41,7 +41,8 @@ def _is_summed(parameter: Parameter, state: str = MASTER) -> bool:
 def drift(name: str, parameter: Parameter, reader: Reader, whole: bool = False) -> Drift | None:
     largest: dict[str, float] = {}
     across = False
-    for state, stages in parameter.copies.items():
+    for state, replicas in parameter.states.items():
+        stages = replicas.by_stage
         sets = [] if _is_summed(parameter, state) else [(False, stage) for stage in stages]
         for between_stages, values in [*sets, *((True, list(same_rank)) for same_rank in zip(*stages))]:
             for part, tensor in values[0].items() if len(values) > 1 else ():
@@ -84,7 +85,8 @@ def _resolved(name: str, parameter: Parameter, policy: Policy | None, apart: boo
 
     values: dict[str, Value] = {}
     placement = parameter.placement
-    for state, stages in parameter.copies.items():
+    for state, replicas in parameter.states.items():
+        stages = replicas.by_stage
         by_rank = [_combined(same_rank, agree) for same_rank in zip(*stages)]
         if apart:
             placement = Opaque(tuple(value[WHOLE].shape for value in by_rank), "its replicas differ", replicas=True)
@@ -92,7 +94,7 @@ def _resolved(name: str, parameter: Parameter, policy: Policy | None, apart: boo
         else:
             values[state] = _combined(by_rank, Reduced if _is_summed(parameter, state) else agree)
     result = replace(parameter.with_values(values), placement=placement, by_dp_rank=False)
-    several = any(len(stages) * len(stages[0]) > 1 for stages in parameter.copies.values())
+    several = any(len(list(replicas)) > 1 for replicas in parameter.states.values())
     if several and MASTER in values and (policy == "average" or (_is_summed(parameter) and not apart)):
         return result.derived(WEIGHT, MASTER, parameter.dtype())
     return result
@@ -120,7 +122,7 @@ def resolve(
         )
     parameters = {}
     for name, parameter in checkpoint.parameters.items():
-        per_rank = name in keep_ranks and len(parameter.copies[WEIGHT][0]) > 1
+        per_rank = name in keep_ranks and len(parameter.states[WEIGHT].on_first_stage) > 1
         apart = per_rank and (policy is None or _is_summed(parameter))
         if apart and parameter.by_dp_rank:
             parameters[name] = parameter

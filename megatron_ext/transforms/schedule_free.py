@@ -36,7 +36,7 @@ def for_evaluation(checkpoint: Checkpoint) -> Checkpoint:
     """With the weights that optimizer.eval() would give. Replicas must have been resolved, with their moments."""
     parameters = dict(checkpoint.parameters)
     for name, settings in in_train_mode(checkpoint).items():
-        if _ITERATE in parameters[name].copies:  # it appears with the first step
+        if _ITERATE in parameters[name].states:  # it appears with the first step
             parameters[name] = _averaged(name, parameters[name], settings)
     note = "The schedule-free optimizer was in train mode. The result holds its average, as optimizer.eval() gives it."
     return replace(checkpoint, parameters=parameters).noting(note)

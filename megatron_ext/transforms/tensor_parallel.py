@@ -59,10 +59,10 @@ def coarsened(checkpoint: Checkpoint) -> Checkpoint:
     """For a writer. Where grouped shards stay as they are, moving q, k and v head by head would only cost time."""
     parameters = dict(checkpoint.parameters)
     for name, parameter in parameters.items():
-        place, values = parameter.placement, [parameter.value(state) for state in parameter.copies]
+        place, values = parameter.placement, [parameter.value(state) for state in parameter.states]
         untouched = [value for value in values if isinstance(value, Merged) and value.placement == place]
         if isinstance(place, Sliced) and place.groups and len(untouched) == len(values):
             plain = replace(place, sizes=((WHOLE, place.shape[place.dim]),), groups=None)
-            merged = {state: merge(plain, value.shards) for state, value in zip(parameter.copies, untouched)}
+            merged = {state: merge(plain, value.shards) for state, value in zip(parameter.states, untouched)}
             parameters[name] = replace(parameter.with_values(merged), placement=plain)
     return replace(checkpoint, parameters=parameters)

@@ -65,7 +65,7 @@ def with_size(checkpoint: Checkpoint, size: int, mean: bool = False) -> Checkpoi
                 row = mean_row(parameter.value(parameter.best)[WHOLE], checkpoint.vocabulary.tokens or place.shape[0])
                 rows = InMemory(np.broadcast_to(row.astype(parameter.dtype()), shape))
                 rest = {state: cast(rows, parameter.dtype(state)) for state in {WEIGHT, parameter.best}}
-            values = {s: {WHOLE: with_rows(parameter.value(s)[WHOLE], size, rest.get(s))} for s in parameter.copies}
+            values = {s: {WHOLE: with_rows(parameter.value(s)[WHOLE], size, rest.get(s))} for s in parameter.states}
             place = replace(place, shape=shape, sizes=((WHOLE, shape[place.dim]),))
             parameters[name] = replace(parameter.with_values(values), placement=place)
     return replace(checkpoint, parameters=parameters)

@@ -10,7 +10,7 @@ from megatron_ext.core.dtypes import FLOAT16, is_float
 from megatron_ext.core.errors import CheckpointError, DamagedError, some
 from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.optimizer import OptimizerState
-from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter
+from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter, Replicas
 from megatron_ext.core.placement import Opaque, Replicated
 from megatron_ext.core.tensors import Tensor, merge
 from megatron_ext.engine.reader import Reader
@@ -129,7 +129,7 @@ def _with_dp_replicas(buffer: Parameter, by_dp_rank: list[list[Tensor]]) -> Para
     if isinstance(placement, Replicated) and len(by_dp_rank[0]) > 1:
         placement = Opaque(tuple(shard.shape for shard in by_dp_rank[0]), "its replicas differ", replicas=True)
     replicas = [merge(placement, shards) for shards in by_dp_rank]
-    return replace(buffer, placement=placement, copies={WEIGHT: [replicas]}, by_dp_rank=True)
+    return replace(buffer, placement=placement, states={WEIGHT: Replicas([replicas])}, by_dp_rank=True)
 
 
 def _parameters(found: Weights, attached: dict[Rank, Attached], ranks: Ranks, hints: Hints) -> dict[str, Parameter]:
@@ -155,7 +155,9 @@ def _parameters(found: Weights, attached: dict[Rank, Attached], ranks: Ranks, hi
     parameters = {}
     for name in names:
         placement = placer.place(name)
-        copies = {state: [assemble.replicas(placement, s) for s in held] for state, held in shards[name].items()}
+        copies = {
+            state: Replicas([assemble.replicas(placement, s) for s in held]) for state, held in shards[name].items()
+        }
         trained = name in holders or name in listed
         kind = Kind.TRAINABLE if trained else placer.untrained_kind(name, found.shards[name][0].dtype)
         scalars = attached[holders[name][0], 0].scalars[name] if name in holders else {}

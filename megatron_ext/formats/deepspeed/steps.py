@@ -13,7 +13,7 @@ from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 def is_lost(checkpoint: DeepSpeedCheckpoint, name: str, settings: dict[str, object] | None) -> bool:
     """Old elastic saves leave out the groups, where FusedAdam then kept its count."""
     parameter = checkpoint.parameters[name]
-    return settings is None and "step" not in parameter.scalars and "exp_avg_sq" in parameter.copies
+    return settings is None and "step" not in parameter.scalars and "exp_avg_sq" in parameter.states
 
 
 def optimizer_steps(checkpoint: DeepSpeedCheckpoint) -> dict[str, int]:

@@ -40,7 +40,7 @@ class StateDictFormat:
         (checkpoint,) = checkpoints
         options, plan = target.options, Plan()
         dtype = dtype_named(options["dtype"])
-        values = {name: replace(p, copies={p.best: p.copies[p.best]}) for name, p in checkpoint.parameters.items()}
+        values = {name: replace(p, states={p.best: p.states[p.best]}) for name, p in checkpoint.parameters.items()}
         entries = model_folder.entries(tensor_parallel.coarsened(replace(checkpoint, parameters=values)), dtype)
         model_folder.lay_out(entries, options["format"], options["max_shard_size"], plan)
         return LaidOut(plan, checkpoint.noting(*model_folder.precision_note(checkpoint, dtype)))

@@ -11,7 +11,7 @@ from megatron_ext.core.architecture import Architecture
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from megatron_ext.core.optimizer import Group, OptimizerState
-from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter, Scalar, cast_value
+from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter, Replicas, Scalar, cast_value
 from megatron_ext.core.placement import WHOLE
 from megatron_ext.core.tensors import InMemory, Value, Zeros
 from megatron_ext.formats.deepspeed import neutral, release, run_state
@@ -103,7 +103,7 @@ def checkpoint(
             states[MASTER] = cast_value(named[name], FLOAT32)
             for moment in ("exp_avg", "exp_avg_sq"):
                 states[moment] = {part: Zeros(tensor.shape, FLOAT32) for part, tensor in named[name].items()}
-        copies = {state: [[value]] for state, value in states.items()}
+        copies = {state: Replicas.of(value) for state, value in states.items()}
         scalars = {"step": Scalar(0)} if trained else {}
         parameters[name] = Parameter(
             Kind.TRAINABLE if trained else Kind.BUFFER, rule.place([shapes[name]]), copies, scalars

@@ -192,7 +192,7 @@ def bytes_per_gpu(checkpoint: DeepSpeedCheckpoint) -> int:
         numel = prod(parameter.placement.shard_shape(0, topology.tp)) / ep
         states = [
             s
-            for s in parameter.copies
+            for s in parameter.states
             if s != WEIGHT and not (s == MASTER and checkpoint.native.zero.form == Form.PLAIN)
         ]
         weight = parameter.dtype().itemsize / (

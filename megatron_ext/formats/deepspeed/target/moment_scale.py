@@ -11,7 +11,7 @@ from dataclasses import replace
 from megatron_ext.core.dtypes import FLOAT16
 from megatron_ext.core.errors import some
 from megatron_ext.core.losses import Loss, LossName
-from megatron_ext.core.optimizer import Settings
+from megatron_ext.core.optimizer import LossScale
 from megatron_ext.core.parameter import Parameter
 from megatron_ext.core.tensors import WeightedSum, Zeros
 from megatron_ext.formats.deepspeed import release, steps
@@ -28,19 +28,19 @@ def is_unscaled(checkpoint: DeepSpeedCheckpoint, zero_stage: int | None, writer:
     return checkpoint.dtype == FLOAT16 and zero_stage == 0 and writer.since(release.UNSCALED_STAGE_0)
 
 
-def _updates_at_this_scale(scale: Settings) -> int | None:
+def _updates_at_this_scale(scale: LossScale) -> int | None:
     """How many updates were made since the scale last changed. None if it never has."""
-    if not scale["dynamic"]:
+    if not scale.dynamic:
         return None
-    last_overflow = scale.get("last_overflow_iter", -1)
-    window = scale.get("scale_window", 1000)
-    updates = int(scale.get("cur_iter", 0) - 1 - last_overflow)
+    last_overflow = scale.history.get("last_overflow_iter", -1)
+    window = scale.history.get("scale_window", 1000)
+    updates = int(scale.history.get("cur_iter", 0) - 1 - last_overflow)
     if updates > window:
         return int((updates - 1) % window)
     return updates if last_overflow >= 0 else None
 
 
-def _changed_lately(checkpoint: DeepSpeedCheckpoint, scale: Settings) -> bool:
+def _changed_lately(checkpoint: DeepSpeedCheckpoint, scale: LossScale) -> bool:
     """Whether gradients from before the last change of scale still weigh in the moments."""
     updates = _updates_at_this_scale(scale)
     if updates is None or updates >= max(steps.optimizer_steps(checkpoint).values(), default=updates + 1):
@@ -49,10 +49,10 @@ def _changed_lately(checkpoint: DeepSpeedCheckpoint, scale: Settings) -> bool:
     for settings in checkpoint.settings_by_name().values():
         settings = settings or {}
         decays.append(max(settings.get("betas") or [settings.get("momentum", 1.0)]))
-    return bool(max(decays) ** updates * scale.get("scale_factor", 2.0) ** 2 > _NEGLIGIBLE_SHARE)
+    return bool(max(decays) ** updates * scale.history.get("scale_factor", 2.0) ** 2 > _NEGLIGIBLE_SHARE)
 
 
-def _why_inexact(checkpoint: DeepSpeedCheckpoint, scale: Settings, from_unscaled: bool) -> str | None:
+def _why_inexact(checkpoint: DeepSpeedCheckpoint, scale: LossScale, from_unscaled: bool) -> str | None:
     states = {state for parameter in checkpoint.parameters.values() for state in parameter.moments}
     if unknown := sorted(states - set(_POWERS)):
         return f"we do not know how {some(unknown)} follows the gradient"
@@ -84,13 +84,13 @@ def rescaled(checkpoint: DeepSpeedCheckpoint, unscaled_target: bool) -> DeepSpee
     from_unscaled = checkpoint.format == "native" and is_unscaled(
         checkpoint, checkpoint.native.zero_stage, checkpoint.native.release
     )
-    scale = checkpoint.optimizer.scale if checkpoint.optimizer else None
+    scale = checkpoint.optimizer.loss_scale if checkpoint.optimizer else None
     if from_unscaled == unscaled_target or scale is None:
         return checkpoint
     if all(_are_zero(parameter) for parameter in checkpoint.parameters.values()):
         return checkpoint
     cause = "At stage 0 in fp16, DeepSpeed from 0.18.3 divides gradients by a loss scale that it never applied."
-    if from_unscaled and checkpoint.native.release.guessed and scale["cur_scale"] != 1:
+    if from_unscaled and checkpoint.native.release.guessed and scale.value != 1:
         what = f"{cause} This save does not record its release. Its moments would stay as they are, as is right before."
         return checkpoint.losing(Loss(LossName.OPTIMIZER_STATE, what, "Keep the ZeRO stage and release."))
     if reason := _why_inexact(checkpoint, scale, from_unscaled):
@@ -101,9 +101,9 @@ def rescaled(checkpoint: DeepSpeedCheckpoint, unscaled_target: bool) -> DeepSpee
                 "Keep the ZeRO stage and release, or start them afresh with 'edit --reset-moments'.",
             )
         )
-    if scale["cur_scale"] == 1:
+    if scale.value == 1:
         return checkpoint
-    factor = float(scale["cur_scale"]) if from_unscaled else 1 / float(scale["cur_scale"])
+    factor = float(scale.value) if from_unscaled else 1 / float(scale.value)
     parameters = {name: _multiplied(parameter, factor) for name, parameter in checkpoint.parameters.items()}
     note = f"{cause} The moments are rescaled by {factor:g} and its square, to fit the target's gradients."
     if unscaled_target:

@@ -11,7 +11,7 @@ from megatron_ext.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from megatron_ext.core.errors import CheckpointError, some
 from megatron_ext.core.geometry import Box
 from megatron_ext.core.losses import Loss, LossName
-from megatron_ext.core.optimizer import Group, Settings
+from megatron_ext.core.optimizer import Group, LossScale, Settings
 from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Scalar
 from megatron_ext.core.tensors import Zeros
 from megatron_ext.engine import measure
@@ -163,7 +163,7 @@ def _form(checkpoint: DeepSpeedCheckpoint, old: Form, stage: int, writer: Releas
 
 def _never_got_a_gradient(parameter: Parameter, reader: Reader) -> bool:
     """By samples of the second moment, which any gradient leaves above zero."""
-    if "exp_avg_sq" not in parameter.copies or not parameter.numel:
+    if "exp_avg_sq" not in parameter.states or not parameter.numel:
         return False
     parts = [part for part in parameter.value("exp_avg_sq").values() if part.numel]
     if any(measure.sampled_gap([part, Zeros(part.shape, part.dtype)], 64, reader).count for part in parts):
@@ -181,7 +181,7 @@ def _frozen_in_buffers(checkpoint: DeepSpeedCheckpoint, stage: int, writer: Rele
         return []
     with Reader() as reader:
         idle = [name for name, p in checkpoint.parameters.items() if _never_got_a_gradient(p, reader)]
-    if not idle or len(idle) == sum("exp_avg_sq" in p.copies for p in checkpoint.parameters.values()):
+    if not idle or len(idle) == sum("exp_avg_sq" in p.states for p in checkpoint.parameters.values()):
         return []
     what = (
         f"{some(idle)} never got a gradient. Stage {checkpoint.native.zero_stage} of DeepSpeed {checkpoint.native.release} kept "
@@ -275,18 +275,18 @@ def for_stage(
         checkpoint = _for_stage_3(checkpoint, writer)
     if form != old_form and form in (Form.FLAT, Form.SHAPED):
         notes.append(f"Stage 0 is laid out for {'' if form == Form.FLAT else 'an optimizer other than '}FusedAdam.")
-    scale = optimizer.scale
+    scale = optimizer.loss_scale
     if checkpoint.dtype == FLOAT16 and scale is None:
         scale = loss_scale.from_config(run_state.config_of(checkpoint.native.run))
     elif checkpoint.dtype != FLOAT16 and stage == 0 and form != old_form:
-        scale = {"cur_scale": 1.0, "dynamic": False} if form == Form.SHAPED else None  # its loader wants one
+        scale = LossScale(1.0, dynamic=False) if form == Form.SHAPED else None  # its loader wants one
     keeps_empty = form in (Form.ZERO3, Form.PLAIN)
     groups = [
         [g for g in own if keeps_empty or any(kinds[n] == Kind.TRAINABLE for n in g.names)] for own in checkpoint.groups
     ]
     if not all(groups):
         raise CheckpointError("A pipeline stage would have nothing to train, which DeepSpeed cannot run.")
-    checkpoint = replace(checkpoint, optimizer=replace(optimizer, scale=scale))
+    checkpoint = replace(checkpoint, optimizer=replace(optimizer, loss_scale=scale))
     checkpoint = moment_scale.rescaled(checkpoint, moment_scale.is_unscaled(checkpoint, stage, writer))
     zero = checkpoint.native.zero
     aligned = zero.aligned and writer.since(release.ALIGNMENT_PADDINGS)

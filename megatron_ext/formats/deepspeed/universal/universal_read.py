@@ -21,7 +21,7 @@ from megatron_ext.core.errors import DamagedError
 from megatron_ext.core.geometry import Shape
 from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.optimizer import Group, OptimizerState, Settings
-from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter
+from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter, Replicas
 from megatron_ext.core.placement import WHOLE, Opaque, Placement, Replicated
 from megatron_ext.core.plan import check_name
 from megatron_ext.core.tensors import Chain, Flat, InMemory, Stored, Tensor, Value, WeightedSum, merge, shard, with_rows
@@ -131,13 +131,15 @@ def _parameter(
     if isinstance(placement, Opaque) and index.ours and len(entry.shapes) > 1:  # it was merged by a rules file
         rule = _joined_by(files[MASTER]) if entry.shapes[0] else None
         placement = (rule or rules.REPLICATED).place(entry.shapes)
-    copies = {state: [_copies(saved, placement, entry.shapes, paths[state])] for state, saved in files.items()}
+    copies = {
+        state: Replicas([_copies(saved, placement, entry.shapes, paths[state])]) for state, saved in files.items()
+    }
     if isinstance(placement, Replicated) and placement.summed and index.addends > 1:
-        copies[MASTER] = [[{WHOLE: WeightedSum([(index.addends, copies[MASTER][0][0][WHOLE])])}]]
+        copies[MASTER] = Replicas.of({WHOLE: WeightedSum([(index.addends, copies[MASTER].first[WHOLE])])})
     parameter = Parameter(entry.kind, placement, copies, {"step": step} if step else {}, placer.is_averaged(name))
     parameter = parameter.derived(WEIGHT, MASTER, entry.dtype)
     if entry.states is not None and MASTER not in entry.states:
-        del parameter.copies[MASTER]
+        del parameter.states[MASTER]
     return parameter, list(paths.values())
 
 
@@ -192,9 +194,9 @@ def _restart_maxima(parameters: dict[str, Parameter], stages: list[list[Group]])
     amsgrad = [group for own in stages for group in own if (group.settings or {}).get("amsgrad") is True]
     losses = []
     for name in (name for group in amsgrad for name in group.names):
-        copies = parameters[name].copies
+        copies = parameters[name].states
         if "exp_avg_sq" in copies and AMSGRAD_STATE not in copies:
-            parameters[name] = replace(parameters[name], copies={**copies, AMSGRAD_STATE: copies["exp_avg_sq"]})
+            parameters[name] = replace(parameters[name], states={**copies, AMSGRAD_STATE: copies["exp_avg_sq"]})
             losses = [_LOST_MAXIMUM]
     return losses
 
@@ -217,7 +219,7 @@ def read(location: Location, listing: Listing, hints: Hints) -> DeepSpeedCheckpo
         elif name in found.shards:
             placement, shards = placer.place(name), found.shards[name]
             kind = placer.untrained_kind(name, shards[0].dtype)
-            parameters[name] = Parameter(kind, placement, {WEIGHT: [assemble.replicas(placement, shards)]})
+            parameters[name] = Parameter(kind, placement, {WEIGHT: Replicas([assemble.replicas(placement, shards)])})
     if (
         ranks.stage3
         and (step := zero_read.scalar(state[zero_read.INNER]["state"].get(0, {}).get("step")))

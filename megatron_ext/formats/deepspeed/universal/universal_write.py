@@ -121,9 +121,9 @@ def _param_groups(settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _optimizer_state(checkpoint: DeepSpeedCheckpoint, positions: list[list[Group]]) -> dict[str, Any]:
     state: dict[str, Any] = {}
     if optimizer := checkpoint.optimizer:
-        if optimizer.scale:
+        if optimizer.loss_scale:
             config = run_state.config_of(checkpoint.native.run)
-            state |= loss_scale.as_object(optimizer.scale, config, Release.recorded(release.CURRENT))
+            state |= loss_scale.as_object(optimizer.loss_scale, config, Release.recorded(release.CURRENT))
         state |= checkpoint.native.zero.extras
     state["ds_version"] = checkpoint.native.release.text
     settings = [shared_settings(groups) for groups in positions]
@@ -149,7 +149,7 @@ def _manifest(checkpoint: DeepSpeedCheckpoint) -> str:
             "kind": parameter.kind.value,
             "dtype": parameter.dtype().name,
             "shapes": [parameter.placement.shard_shape(rank, tp) for rank in range(tp)],
-            "states": [state for state in parameter.copies if state != WEIGHT],
+            "states": [state for state in parameter.states if state != WEIGHT],
         }
         for name, parameter in checkpoint.parameters.items()
     }

@@ -11,7 +11,7 @@ from megatron_ext.containers.records import Record
 from megatron_ext.containers.torch_objects import as_view
 from megatron_ext.core.errors import CheckpointError, DamagedError
 from megatron_ext.core.losses import Loss, LossName
-from megatron_ext.core.optimizer import Settings
+from megatron_ext.core.optimizer import LossScale, Settings
 from megatron_ext.core.parameter import MASTER, WEIGHT, Scalar
 from megatron_ext.core.views import View
 from megatron_ext.engine.measure import read_checked, same_views
@@ -61,7 +61,7 @@ class Buffer:
 class Saved:
     form: Form
     settings: list[Settings | None]
-    scale: Settings | None
+    scale: LossScale | None
     extras: Settings
     stage: int | None = None
     buffers: list[Buffer] = field(default_factory=list)
@@ -241,7 +241,8 @@ def from_files(files: list[dict[str, Any]], labels: list[str], data_first: bool)
     saved = start(form, first, _base(first)[0])
     saved.param_shapes = files[0].get("param_shapes")
     for state, label in zip(states[1:], labels[1:]):
-        mine, theirs = [saved.settings, saved.scale], [_base(state)[0], loss_scale.read(state)]
+        scale = loss_scale.read(state)
+        mine, theirs = [saved.settings, saved.scale and vars(saved.scale)], [_base(state)[0], scale and vars(scale)]
         if state["partition_count"] != first["partition_count"] or any(differences(mine, theirs, same_views)):
             raise DamagedError(f"{label} and {labels[0]} are from different steps or saves. Restore one whole save.")
     for key, value in saved.extras.items():

@@ -80,7 +80,7 @@ class RankWriter:
         dtypes: dict[str, DType] = {}
         for parameter in parameters:
             dtypes |= {
-                s: parameter.dtype(s) for s in (*parameter.moments, MASTER) if s in parameter.copies and s not in dtypes
+                s: parameter.dtype(s) for s in (*parameter.moments, MASTER) if s in parameter.states and s not in dtypes
             }
         counted = {name: p.scalars for name, p in zip(names, parameters) if p.scalars}
         scalars = next(iter(counted.values()), {})
@@ -94,7 +94,7 @@ class RankWriter:
 
     def _place(self, name: str, state: str, dtype: DType, line: Line, offset: int) -> None:
         parameter, shape = self.checkpoint.parameters[name], self.shapes[name]
-        if state in parameter.copies:
+        if state in parameter.states:
             blocks = parameter.placement.blocks(self.tp_rank, self.topology.tp)
             self.plan.place(cast_value(parameter.value(state), dtype), blocks, shape, line, offset)
         else:
@@ -230,7 +230,7 @@ class RankWriter:
                         ranks[holders[i]][key].append(value)
         states = []
         for own in ranks:
-            state = loss_scale.as_object(self.optimizer.scale, self.config, self.release) if zero else {}
+            state = loss_scale.as_object(self.optimizer.loss_scale, self.config, self.release) if zero else {}
             clips = not zero or since(release.BF16_OPTIMIZER) or "clip_grad" in self.zero.extras
             state |= self._extras(*["overflow"] * zero, *["clip_grad"] * clips)
             state[BASE] = own["entries"] if elastic else self._torch_state([[entry] for entry in own["entries"]])
@@ -265,7 +265,7 @@ class RankWriter:
         return [
             {
                 "zero_stage": self._stage_value(),
-                **loss_scale.as_object(self.optimizer.scale, self.config, self.release),
+                **loss_scale.as_object(self.optimizer.loss_scale, self.config, self.release),
                 **self._extras("overflow"),
                 "partition_count": dp,
                 INNER: self._torch_state([[p.entry(rank) for p in own] for own in packs], sum(map(len, packs))),
@@ -299,7 +299,7 @@ class RankWriter:
         if form == Form.PLAIN:
             return inner
         masters = [[pack.piece(MASTER, 0) for pack in own] for own in packs]
-        state = {**loss_scale.as_keys(self.optimizer.scale), INNER: inner}
+        state = {**loss_scale.as_keys(self.optimizer.loss_scale), INNER: inner}
         if form == Form.SHAPED:
             return {**state, "fp32_groups": masters, **self._extras()}
         return {**state, "fp32_groups_flat": [own[0] for own in masters], **self._extras("clip_grad")}

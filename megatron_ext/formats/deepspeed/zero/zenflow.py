@@ -26,7 +26,7 @@ def _transposed(name: str, parameter: Parameter) -> Parameter:
         return parameter
     if parameter.ndim > 2 or WHOLE not in parameter.placement.parts:
         raise CheckpointError(f"ZenFlow at stage 3 holds only whole vectors and matrices, and {name} is neither.")
-    values = {state: {WHOLE: _flipped(parameter.value(state)[WHOLE])} for state in parameter.copies}
+    values = {state: {WHOLE: _flipped(parameter.value(state)[WHOLE])} for state in parameter.states}
     placement = Opaque((parameter.placement.parts[WHOLE][::-1],), "ZenFlow transposes it")
     return replace(parameter.with_values(values), placement=placement)
 
