@@ -148,7 +148,8 @@ NO_TRACE = {
 def refuses(command, *paths, **options):
     try:
         command(*paths, **options)
-    except megatron_ext.CheckpointError:
+    except megatron_ext.CheckpointError as error:
+        assert re.search("Restore|Copy or download it again|[Rr]eplicas .*differ", str(error))
         return True
     return False
 
