@@ -1,9 +1,8 @@
-"""From each rank's shards to logical parameters, by the user's rules, the family's, or the checkpoint's own."""
+"""How the TP ranks' shards make up a parameter: by the user's rules, the family's, or the checkpoint's own."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from megatron_ext.core.dtypes import DType, is_float
 from megatron_ext.core.errors import CheckpointError
@@ -23,57 +22,71 @@ from megatron_ext.trainers.megatron.model import Model
 NO_RULE = "it has no rule"
 
 
-@dataclass
 class Placer:
-    ranks: Ranks
-    model: Model | None
-    custom: Custom
-    shapes: dict[str, list[Shape]]  # by TP rank
+    """Tells for each tensor of a save how it is split over the TP ranks, and what kind of tensor it is."""
 
-    def __post_init__(self) -> None:
-        self.info = section(self.ranks.first, UNIVERSAL_INFO)
-        self.autotp = universal_info.is_autotp(self.info, self.ranks.config)
-        self.first_shapes = {name: shapes[0] for name, shapes in self.shapes.items()}
-        self.buffers = {name for files in self.ranks.states.values() for name in files[0].get("buffer_names") or ()}
+    def __init__(self, ranks: Ranks, model: Model | None, custom: Custom, shapes: dict[str, list[Shape]]) -> None:
+        """`shapes` has the shape of each tensor on every TP rank."""
+        self._model = model
+        self._custom = custom
+        self._shapes = shapes
+        self._first_shapes = {name: by_tp_rank[0] for name, by_tp_rank in shapes.items()}
+        self._model_file = ranks.first
+        self._universal_info = section(ranks.first, UNIVERSAL_INFO)
+        self._is_autotp = universal_info.is_autotp(self._universal_info, ranks.config)
+        self._buffer_names: set[str] = set()
+        for rank in ranks.model_ranks:
+            self._buffer_names.update(ranks.state_of(rank).get("buffer_names") or ())
 
     def place(self, name: str) -> Placement:
-        shapes = self.shapes[name]
-        if rule := self.custom.rule(name):
+        """How a tensor is split. Opaque, with the reason, if no rule tells."""
+        shapes = self._shapes[name]
+        if users_rule := self._custom.rule(name):
             try:
-                return rule.place(shapes)
+                return users_rule.place(shapes)
             except MisfitError as error:
                 raise CheckpointError(f"The rule that matches {name} does not fit: {error}. Mend it.") from error
         try:
-            if self.model and (rule := self.model.rule(name, self.first_shapes, len(shapes))):
-                return rule.place(shapes)
-            if self.autotp and name in self.buffers and len(set(shapes)) == 1:
-                return Replicated(shapes[0])
-            found = universal_info.placement(self.info, name, shapes, self.autotp)
-            return found or Opaque(tuple(shapes), NO_RULE)
+            placement = self._known_placement(name, shapes)
         except MisfitError as error:
             return Opaque(tuple(shapes), f"{NO_RULE}: {error}")
+        if placement is None:
+            return Opaque(tuple(shapes), NO_RULE)
+        return placement
+
+    def _known_placement(self, name: str, shapes: list[Shape]) -> Placement | None:
+        """By the model's family, or else by what the save itself records."""
+        if self._model and (rule := self._model.rule(name, self._first_shapes, len(shapes))):
+            return rule.place(shapes)
+        if self._is_autotp and name in self._buffer_names and len(set(shapes)) == 1:
+            return Replicated(shapes[0])
+        return universal_info.placement(self._universal_info, name, shapes, self._is_autotp)
 
     def is_averaged(self, name: str) -> bool:
-        return universal_info.listed(self.info, universal_info.AVERAGE, name)
+        """Whether the save itself asks for the mean of a tensor's replicas."""
+        return universal_info.listed(self._universal_info, universal_info.AVERAGE, name)
 
     def untrained_kind(self, name: str, dtype: DType) -> Kind:
-        if name in self.buffers or is_module_state(name):
+        """Whether a tensor that is not trained is a frozen weight or a buffer, as far as the save tells."""
+        if name in self._buffer_names or is_module_state(name):
             return Kind.BUFFER
-        if name in section(self.ranks.first, "frozen_param_shapes"):
+        if name in section(self._model_file, "frozen_param_shapes"):
             return Kind.FROZEN
-        lists_buffers = "buffer_names" in self.ranks.first
-        if not is_float(dtype):  # stages 0 and 1 do not list their frozen weights, which may be quantised
-            return Kind.FROZEN if lists_buffers and name.endswith(".weight") else Kind.BUFFER
-        return Kind.FROZEN if lists_buffers else Kind.UNTRAINED
+        lists_buffers = "buffer_names" in self._model_file
+        if is_float(dtype):
+            return Kind.FROZEN if lists_buffers else Kind.UNTRAINED
+        if lists_buffers and name.endswith(".weight"):
+            return Kind.FROZEN  # stages 0 and 1 do not list their frozen weights, which may be quantised
+        return Kind.BUFFER
 
     def needs_gradient(self, name: str) -> bool:
-        """Of a weight that is not trained: whether the save shows that it was only left out of the optimizer."""
-        frozen = self.ranks.first.get("frozen_param_shapes")
+        """Whether the save shows that an untrained weight was not frozen, and only left out of the optimizer."""
+        frozen = self._model_file.get("frozen_param_shapes")
         return isinstance(frozen, dict) and name not in frozen and not is_expert(name)
 
 
 def replicas(placement: Placement, shards: Sequence[Tensor]) -> list[Value]:
-    """Each complete copy that one pipeline stage holds."""
+    """Each complete copy that the TP ranks of one pipeline stage hold."""
     if isinstance(placement, Replicated):
         return [merge(placement, [shard]) for shard in shards]
     return [merge(placement, shards)]

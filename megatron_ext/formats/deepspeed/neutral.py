@@ -7,6 +7,7 @@ from pathlib import Path
 
 from megatron_ext.containers.state_dicts import SLOT, StateDict, leaves
 from megatron_ext.core.checkpoint import Checkpoint, Location, Outline, Progress
+from megatron_ext.core.optimizer import OptimizerState
 from megatron_ext.formats.deepspeed import batch, engines, never_saved, run_state, side_files, steps
 from megatron_ext.formats.deepspeed.layout import UNIVERSAL, DeepSpeedCheckpoint, Form, SaveLayout
 from megatron_ext.formats.deepspeed.modules import Modules
@@ -15,49 +16,28 @@ from megatron_ext.formats.deepspeed.target import padding
 from megatron_ext.trainers.megatron.model import TRAINERS
 
 
-def _outline(checkpoint: DeepSpeedCheckpoint) -> Outline:
-    modules = checkpoint.native.modules
-    values: dict[str, object] = {}
-    for state_dict in modules.all:
-        values |= {name: value for name, value in leaves(state_dict.tree, state_dict.prefix) if value is not SLOT}
-    objects = modules.objects
-    return Outline(
-        order=tuple(modules.module.names) if modules.module else (),
-        modules=tuple(modules.module.module_names) if modules.module else (),
-        objects=objects,
-        object_values={name: values[name] for name in objects},
-        records_exclusions=(checkpoint.native.zero_stage or 0) >= 2,
-        holds_fragments=checkpoint.native.zero_stage != 3,
-    )
+def checked(checkpoint: DeepSpeedCheckpoint, path: Path, tag: str | None, location: Location) -> DeepSpeedCheckpoint:
+    """Checks and completes what the native or the universal reader has made of the files.
 
-
-def _progress(checkpoint: DeepSpeedCheckpoint) -> Progress:
-    samples = checkpoint.native.args.get("consumed_train_samples", checkpoint.native.run.get("global_samples"))
-    return Progress(
-        step=run_state.step_of(checkpoint.native.run),
-        skipped_steps=int(checkpoint.native.run.get("skipped_steps") or 0),
-        samples=samples if type(samples) is int else None,
-        global_batch=batch.global_size(checkpoint),
-    )
+    `path` and `tag` are as the user gave them, and led to `location`.
+    """
+    steps.check_stages(checkpoint)
+    checkpoint = never_saved.with_moment_losses(checkpoint)
+    checkpoint = steps.noting_lag(checkpoint)
+    checkpoint = with_neutral_facts(checkpoint)
+    return replace(checkpoint, other_engines=engines.unchosen(path, tag, location))
 
 
 def with_neutral_facts(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
-    """Completes what a reader has made of the files."""
-    model, optimizer, form = checkpoint.native.model, checkpoint.optimizer, checkpoint.native.zero.form
-    if optimizer:
-        optimizer = replace(
-            optimizer,
-            has_masters=form != Form.PLAIN,
-            has_weights=form != Form.ZERO3 and checkpoint.format != UNIVERSAL,
-            conflict=steps.disagreement(checkpoint),
-        )
+    """The checkpoint with what `native` tells also in the fields that belong to no format."""
+    native = checkpoint.native
     return replace(
         checkpoint,
-        trainer=TRAINERS[model.trainer] if model else None,
+        optimizer=_optimizer(checkpoint),
+        trainer=TRAINERS[native.model.trainer] if native.model else None,
         wrapper=side_files.wrapper(checkpoint.location),
-        outline=_outline(checkpoint),
-        vocabulary=padding.recorded_vocabulary(checkpoint.native.args, checkpoint.native.run),
-        optimizer=optimizer,
+        outline=_outline(native),
+        vocabulary=padding.recorded_vocabulary(native.args, native.run),
         progress=_progress(checkpoint),
     )
 
@@ -66,12 +46,49 @@ def as_deepspeed(checkpoint: Checkpoint) -> DeepSpeedCheckpoint:
     """The checkpoint itself if DeepSpeed saved it. Any other is taken for one module's state_dict, with no ranks."""
     if isinstance(checkpoint.native, SaveLayout):
         return checkpoint
-    tree = {**StateDict.of(checkpoint.parameters).tree, **checkpoint.outline.object_values}
-    return replace(checkpoint, native=SaveLayout(Release.recorded(None), Modules(StateDict("", tree))))
+    tensors = StateDict.of(checkpoint.parameters)
+    module = StateDict("", {**tensors.tree, **checkpoint.outline.object_values})
+    return replace(checkpoint, native=SaveLayout(Release.recorded(None), Modules(module)))
 
 
-def checked(checkpoint: DeepSpeedCheckpoint, path: Path, tag: str | None, found: Location) -> DeepSpeedCheckpoint:
-    """The last step of both readers. `path` and `tag` are as the user gave them, and led to `found`."""
-    steps.check_stages(checkpoint)
-    checkpoint = steps.noting_lag(never_saved.with_moment_losses(checkpoint))
-    return replace(with_neutral_facts(checkpoint), other_engines=engines.unchosen(path, tag, found))
+def _optimizer(checkpoint: DeepSpeedCheckpoint) -> OptimizerState | None:
+    if checkpoint.optimizer is None:
+        return None
+    form = checkpoint.native.zero.form
+    return replace(
+        checkpoint.optimizer,
+        has_masters=form != Form.PLAIN,
+        has_weights=form != Form.ZERO3 and checkpoint.format != UNIVERSAL,
+        conflict=steps.disagreement(checkpoint),
+    )
+
+
+def _outline(native: SaveLayout) -> Outline:
+    values = {}
+    for state_dict in native.modules.all:
+        for name, value in leaves(state_dict.tree, state_dict.prefix):
+            if value is not SLOT:
+                values[name] = value
+
+    objects = native.modules.objects
+    outline = Outline(
+        objects=objects,
+        object_values={name: values[name] for name in objects},
+        records_exclusions=(native.zero_stage or 0) >= 2,
+        holds_fragments=native.zero_stage != 3,
+    )
+    module = native.modules.module
+    if module is None:  # it was saved layer by layer
+        return outline
+    return replace(outline, order=tuple(module.names), modules=tuple(module.module_names))
+
+
+def _progress(checkpoint: DeepSpeedCheckpoint) -> Progress:
+    run = checkpoint.native.run
+    samples = checkpoint.native.args.get("consumed_train_samples", run.get("global_samples"))
+    return Progress(
+        step=run_state.step_of(run),
+        skipped_steps=int(run.get("skipped_steps") or 0),
+        samples=samples if type(samples) is int else None,
+        global_batch=batch.global_size(checkpoint),
+    )

@@ -3,54 +3,44 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from megatron_ext.core.errors import some
 from megatron_ext.core.geometry import Shape
 from megatron_ext.core.losses import Loss, LossName
+from megatron_ext.core.notes import Note
 from megatron_ext.formats.deepspeed import release, run_state
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
 from megatron_ext.formats.deepspeed.ranks import Ranks
 from megatron_ext.formats.deepspeed.run_state import EXCLUDED_FROZEN
 
+_LORA_MATRIX = re.compile(r"(?P<module>.+)\.lora_(A|embedding_A)\b")
+_INSIDE_A_BLOCK = re.compile(r"(?P<list>.*?\b)(?P<number>\d+)\.(?P<inner>.+)")
 # Some models have nn.Identity under such a name in one block, and a layer with weights in the next.
 _MAY_BE_IDENTITY = re.compile(r"\d+|proj|adapter|.*(norm|ln|bn|shortcut|skip|sample|residual|res_conv|project|scale).*")
 
 
-def _adapted_weights(names: Collection[str], modules: Sequence[str]) -> list[str]:
-    """The weights that PEFT's adapters wrap."""
-    adapted = {found[1] for name in names if (found := re.match(r"(.+)\.lora_(A|embedding_A)\b", name))}
-    bases = {f"{module}.base_layer" for module in adapted if f"{module}.weight" not in names}
-    parents = {name.rpartition(".")[0] for name in (*names, *modules)}
-    bases |= {module for module in modules if module.endswith(".base_layer") and module not in parents}
-    return [f"{base}.weight" for base in sorted(bases) if f"{base}.weight" not in names]
+class _Block(NamedTuple):
+    """One numbered entry of a list of modules, such as 'layers.3'."""
+
+    list_prefix: str
+    number: str
 
 
-def _sibling_weights(names: Collection[str], modules: Sequence[str]) -> list[str]:
-    """Weights that one numbered block has, and another with the very same modules lacks."""
-    blocks: dict[tuple[str, str], list[str]] = {}  # by list and number: the modules inside
-    for module in modules:
-        if found := re.fullmatch(r"(.*?\b)(\d+)\.(.+)", module):
-            blocks.setdefault((found[1], found[2]), []).append(found[3])
-    alike: dict[tuple[str, tuple[str, ...]], list[str]] = {}
-    for (prefix, number), inside in blocks.items():
-        alike.setdefault((prefix, tuple(inside)), []).append(f"{prefix}{number}")
-    lacking = []
-    for (_, inner_modules), siblings in alike.items():
-        weighted = [inner for inner in inner_modules if any(f"{block}.{inner}.weight" in names for block in siblings)]
-        for block in siblings:
-            absent = [inner for inner in weighted if f"{block}.{inner}.weight" not in names]
-            whole_block = len(absent) == len(weighted) > 1
-            if whole_block or not all(_MAY_BE_IDENTITY.fullmatch(inner.rpartition(".")[2]) for inner in absent):
-                lacking += [f"{block}.{inner}.weight" for inner in absent]
-    return lacking
+class _BlockKind(NamedTuple):
+    """What the blocks of one list have in common if they are built alike."""
+
+    list_prefix: str
+    inner_modules: tuple[str, ...]
 
 
 def recorded(names: Collection[str], ranks: Ranks) -> tuple[str, ...] | None:
-    """What our own saves and reshapes list as left out."""
+    """The weights that our own saves and reshapes list as left out. None if the save has no such list."""
     listed = ranks.first.get(EXCLUDED_FROZEN)
-    return tuple(name for name in map(str, listed) if name not in names) if isinstance(listed, list) else None
+    if not isinstance(listed, list):
+        return None
+    return tuple(str(name) for name in listed if str(name) not in names)
 
 
 def excluded(
@@ -61,45 +51,120 @@ def excluded(
     `names` are the saved tensors and `modules` all modules of the model. Stages 2 and 3 record that they excluded
     something. Stages 0 and 1 do not.
     """
-    if (listed := recorded(names, ranks)) is not None:
+    listed = recorded(names, ranks)
+    if listed is not None:
         return listed
-    can_exclude = ranks.release.since(release.EXCLUDES_FROZEN)
-    records_it = (zero_stage or 0) >= 2
-    flagged = can_exclude and records_it and ranks.first.get("frozen_param_shapes", {}) is None
-    traces = _adapted_weights(names, modules)
-    if can_exclude and not records_it:
-        traces += _sibling_weights(names, modules)
-    if not traces and not flagged:
+
+    lacking = _weights_under_adapters(names, modules)
+    is_flagged = False
+    if ranks.release.since(release.EXCLUDES_FROZEN):
+        if (zero_stage or 0) >= 2:
+            is_flagged = ranks.first.get("frozen_param_shapes", {}) is None
+        else:
+            lacking += _weights_that_siblings_have(names, modules)
+    if not lacking and not is_flagged:
         return None
-    occupied = {name.rpartition(".")[0] for name in (*names, *modules, *traces)}
-    return (*dict.fromkeys(traces), *(f"{module}.*" for module in modules if module not in occupied))
+
+    occupied = _parents([*names, *modules, *lacking])
+    empty_modules = [f"{module}.*" for module in modules if module not in occupied]
+    return (*dict.fromkeys(lacking), *empty_modules)
+
+
+def _parents(names: Iterable[str]) -> set[str]:
+    return {name.rpartition(".")[0] for name in names}
+
+
+def _weights_under_adapters(names: Collection[str], modules: Sequence[str]) -> list[str]:
+    """The weights that PEFT's adapters wrap, and that the save lacks."""
+    base_layers = set()
+    for name in names:
+        adapter = _LORA_MATRIX.match(name)
+        if adapter and f"{adapter['module']}.weight" not in names:
+            base_layers.add(f"{adapter['module']}.base_layer")
+
+    occupied = _parents([*names, *modules])
+    for module in modules:
+        if module.endswith(".base_layer") and module not in occupied:
+            base_layers.add(module)
+
+    weights = [f"{layer}.weight" for layer in sorted(base_layers)]
+    return [weight for weight in weights if weight not in names]
+
+
+def _weights_that_siblings_have(names: Collection[str], modules: Sequence[str]) -> list[str]:
+    """Weights that one numbered block has, and another with the very same modules lacks."""
+    lacking = []
+    for kind, blocks in _blocks_by_kind(modules).items():
+        with_weights = [inner for inner in kind.inner_modules if _any_has_weight(blocks, inner, names)]
+        for block in blocks:
+            absent = [inner for inner in with_weights if f"{block}.{inner}.weight" not in names]
+            lacks_all = len(with_weights) > 1 and len(absent) == len(with_weights)
+            if lacks_all or not all(_may_be_identity(inner) for inner in absent):
+                lacking += [f"{block}.{inner}.weight" for inner in absent]
+    return lacking
+
+
+def _blocks_by_kind(modules: Sequence[str]) -> dict[_BlockKind, list[str]]:
+    """The names of the numbered blocks, with those that are built alike together."""
+    inner_modules: dict[_Block, list[str]] = {}
+    for module in modules:
+        if parts := _INSIDE_A_BLOCK.fullmatch(module):
+            block = _Block(parts["list"], parts["number"])
+            inner_modules.setdefault(block, []).append(parts["inner"])
+
+    blocks: dict[_BlockKind, list[str]] = {}
+    for block, inside in inner_modules.items():
+        kind = _BlockKind(block.list_prefix, tuple(inside))
+        blocks.setdefault(kind, []).append(block.list_prefix + block.number)
+    return blocks
+
+
+def _any_has_weight(blocks: Sequence[str], inner_module: str, names: Collection[str]) -> bool:
+    return any(f"{block}.{inner_module}.weight" in names for block in blocks)
+
+
+def _may_be_identity(module: str) -> bool:
+    return _MAY_BE_IDENTITY.fullmatch(module.rpartition(".")[2]) is not None
 
 
 def saved_in_part(shapes: Mapping[str, Shape]) -> list[str]:
-    """Under base_weight_sharding, each rank's OptimizedLinear has a flat slice of its weight, and one is saved."""
+    """The weights of which only a slice was saved.
+
+    Under base_weight_sharding, each rank's OptimizedLinear has a flat slice of its weight, and one is saved.
+    """
     sliced = []
     for name, shape in shapes.items():
-        module = name.removesuffix("weight")
-        if len(shape) == 1 and f"{module}lora_weight_1.weight" in shapes and f"{module}lora_weight_2.weight" in shapes:
+        prefix = name.removesuffix("weight")
+        if len(shape) == 1 and f"{prefix}lora_weight_1.weight" in shapes and f"{prefix}lora_weight_2.weight" in shapes:
             sliced.append(name)
     return sliced
 
 
 def with_moment_losses(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
-    """Under partial offload a second optimizer updates the sub-groups that stay on the GPU, and it is not saved."""
+    """The checkpoint, with a loss on its optimizer if stage 3 left some moments out.
+
+    Under partial offload a second optimizer updates the sub-groups that stay on the GPU, and it is not saved.
+    """
     optimizer = checkpoint.optimizer
     if optimizer is None or checkpoint.native.zero.form != Form.ZERO3 or optimizer.obstacle:
         return checkpoint
-    zero = run_state.section(run_state.config_of(checkpoint.native.run), "zero_optimization")
-    ratio = run_state.section(zero, "offload_optimizer").get("ratio")
-    is_partial = isinstance(ratio, (int, float)) and ratio < 1 and bool(checkpoint.native.run.get("global_steps"))
+
+    ran_partly_offloaded = _ran_partly_offloaded(checkpoint)
     lacking = []
     for group in checkpoint.groups[0]:
-        without = [name for name in group.names if not checkpoint.parameters[name].moments]
-        if is_partial or len(without) < len(group.names):
-            lacking += without
+        without_moments = [name for name in group.names if not checkpoint.parameters[name].moments]
+        others_have_moments = len(without_moments) < len(group.names)
+        if ran_partly_offloaded or others_have_moments:
+            lacking += without_moments
     if not lacking:
         return checkpoint
-    what = f"The moments of {some(lacking)} were never saved, as under partial offload. They would start from zero."
-    losses = (*optimizer.losses, Loss(LossName.OPTIMIZER_STATE, what))
-    return replace(checkpoint, optimizer=replace(optimizer, losses=losses))
+
+    loss = Loss(LossName.OPTIMIZER_STATE, Note.of("moments-never-saved", names=lacking))
+    return replace(checkpoint, optimizer=replace(optimizer, losses=(*optimizer.losses, loss)))
+
+
+def _ran_partly_offloaded(checkpoint: DeepSpeedCheckpoint) -> bool:
+    run = checkpoint.native.run
+    zero = run_state.section(run_state.config_of(run), "zero_optimization")
+    ratio = run_state.section(zero, "offload_optimizer").get("ratio")
+    return isinstance(ratio, (int, float)) and ratio < 1 and bool(run.get("global_steps"))

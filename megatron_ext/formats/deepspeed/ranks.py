@@ -1,11 +1,11 @@
-"""Reads the model files, and from them the topology."""
+"""Reads the model files, and from them the topology, the release and the trainer's arguments."""
 
 from __future__ import annotations
 
-import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_ext.containers import torch_read
 from megatron_ext.containers.records import Record
@@ -13,161 +13,288 @@ from megatron_ext.containers.state_dicts import views_of
 from megatron_ext.core import limits
 from megatron_ext.core.checkpoint import Topology
 from megatron_ext.core.errors import CheckpointError, DamagedError, some
-from megatron_ext.formats.deepspeed import folder, run_state
+from megatron_ext.core.notes import Note
+from megatron_ext.formats.deepspeed import folder, neox_config, run_state
 from megatron_ext.formats.deepspeed.folder import Listing
 from megatron_ext.formats.deepspeed.layout import RankStates
 from megatron_ext.formats.deepspeed.release import CURRENT, Release
 from megatron_ext.formats.protocol import Hints
 from megatron_ext.storage import folders
-from megatron_ext.storage.files import read_small
 
 CONFIGS = "configs"  # GPT-NeoX copies its YAML files there
-# They hold only what differs from its defaults. Without them, none of these may be assumed.
-_NEOX_DEFAULTS = {"gpt_j_residual": False, "pos_emb": "learned", "rotary_pct": 1.0, "bias_gelu_fusion": False}
 _COUNTERS = ("global_steps", "global_samples", "iteration")
+
+_State = dict[str, Any]  # the content of one model file
+
+
+class ModelRank(NamedTuple):
+    """The place of a rank in the model, which all of its DP replicas share."""
+
+    stage: int
+    tp_rank: int
+
+
+FIRST_RANK = ModelRank(stage=0, tp_rank=0)
 
 
 @dataclass(frozen=True)
 class Ranks:
-    states: RankStates  # still with their weights
+    """The model files of a save, and what they tell of the run."""
+
+    states: RankStates  # still with their weights. Empty if the save has only layer files
     topology: Topology
     release: Release
-    args: dict[str, Any]
-    stage3: bool
-    notes: list[str]
+    args: dict[str, Any]  # the trainer's, with what the user supplied on top
+    stage3: bool  # whether each DP rank has a model file, as in ZeRO stage 3
+    notes: list[Note]
 
     @property
-    def first(self) -> dict[str, Any]:
-        return self.states[0, 0][0] if self.states else {}
+    def first(self) -> _State:
+        """The first rank's model file. Empty if there is none."""
+        return self.state_of(FIRST_RANK) if self.states else {}
 
     @property
     def config(self) -> dict[str, Any]:
+        """The DeepSpeed config. Empty if it was not saved."""
         return run_state.config_of(self.first)
 
+    @property
+    def has_module(self) -> bool:
+        """Whether the model files hold the state_dict. A pipeline's lies in layer files."""
+        return _has_module(self.first)
+
+    @property
+    def model_ranks(self) -> list[ModelRank]:
+        """Those that have a model file, in the order of their numbers."""
+        return [ModelRank(stage, tp_rank) for stage, tp_rank in self.states]
+
+    def mp_rank(self, rank: ModelRank) -> int:
+        """The number that follows mp_rank_ in the names of a rank's files."""
+        return rank.stage * self.topology.tp + rank.tp_rank
+
+    def state_of(self, rank: ModelRank) -> _State:
+        """A rank's model file. In stage 3, that of its first DP rank."""
+        return self.states[rank][0]
+
     def without_layout(self) -> RankStates:
-        return {rank: [run_state.without_layout(state) for state in files] for rank, files in self.states.items()}
+        """The model files, less what a writer makes anew from the tensors."""
+        stripped: RankStates = {}
+        for rank, states in self.states.items():
+            stripped[rank] = [run_state.without_layout(state) for state in states]
+        return stripped
+
+
+@dataclass(frozen=True)
+class _ModelFiles:
+    """The model files in a folder, and the numbers of ranks that the first of them records."""
+
+    paths: Mapping[tuple[int, ...], Path]  # by DP rank and model-parallel rank
+    stage3: bool
+    first_path: Path
+    first: _State
+    mp: int
+    dp: int
+
+    @property
+    def expected(self) -> list[tuple[int, int]]:
+        """The keys that `paths` must have."""
+        dp_ranks = range(self.dp if self.stage3 else 1)
+        return [(dp_rank, mp_rank) for mp_rank in range(self.mp) for dp_rank in dp_ranks]
 
 
 def load_dict(path: Path, hints: Hints) -> dict[str, Any]:
+    """The content of one of DeepSpeed's files. Its tensors stay on disk."""
     state = torch_read.load(path, hints.check_crc)
     if not isinstance(state, dict):
         raise DamagedError(f"{path} does not hold a dictionary, as DeepSpeed's files do. Check where it came from.")
     return state
 
 
-def _degree(value: Any, what: str, path: Path) -> int:
+def read(listing: Listing, hints: Hints) -> Ranks:
+    """Loads the model files. Refuses them if one is missing, or if they are not of one save."""
+    if not listing.models and not listing.stage3_models:
+        return _from_layer_files_alone(listing, hints)
+    files = _find_model_files(listing, hints)
+    _refuse_missing(files, listing)
+
+    notes = []
+    if stale := _stale_files(files, listing):
+        notes.append(Note.of("stale-rank-files", files=stale))
+    tp = _tp_degree(files, listing)
+    states = _load_states(files, tp, hints)
+
+    release = _recorded_release(files.first, listing, hints)
+    if release is None:
+        notes.append(Note.of("release-not-recorded", assumed=CURRENT))
+        is_current = "sparse_tensor_module_names" not in files.first  # 0.20 dropped that key
+        release = replace(Release.recorded(CURRENT), guessed=not is_current)
+    return Ranks(
+        states=states,
+        topology=Topology(tp=tp, pp=files.mp // tp, dp=files.dp),
+        release=release,
+        args=_trainer_arguments(files.first, listing, release, hints),
+        stage3=files.stage3,
+        notes=notes,
+    )
+
+
+def _from_layer_files_alone(listing: Listing, hints: Hints) -> Ranks:
+    """A pipeline's weights can be read without model files."""
+    if listing.optimizers or listing.experts or not listing.layers:
+        listing.refuse_missing([folder.model_file(0)])
+    release = Release.recorded(None)
+    return Ranks(
+        states={},
+        topology=Topology(tp=max(1, _tp_in_layer_names(listing))),
+        release=release,
+        args=_trainer_arguments({}, listing, release, hints),
+        stage3=False,
+        notes=[],
+    )
+
+
+def _find_model_files(listing: Listing, hints: Hints) -> _ModelFiles:
+    stage3 = not listing.models
+    paths: Mapping[tuple[int, ...], Path] = listing.stage3_models
+    if not stage3:
+        paths = {(0, mp_rank): path for (mp_rank,), path in listing.models.items()}
+    first_path = paths[min(paths)]
+    first = load_dict(first_path, hints)
+    mp = _checked_degree(first.get("mp_world_size"), "mp_world_size", first_path)
+    dp = _checked_degree(first.get("dp_world_size"), "dp_world_size", first_path)
+    _checked_degree(mp * dp, "the number of GPUs", first_path)
+    return _ModelFiles(paths, stage3, first_path, first, mp, dp)
+
+
+def _checked_degree(value: Any, what: str, path: Path) -> int:
     if type(value) is not int or not 1 <= value <= limits.RANKS:
         raise DamagedError(f"{path} gives {what} as {str(value)[:30]}; the limit is from 1 to {limits.RANKS} ranks.")
     return value
 
 
-def _neox_config(tag_folder: Path, release: Release) -> dict[str, Any]:
-    import yaml
-
-    settings: dict[str, Any] = {}
-    for path in folders.files_under(tag_folder / CONFIGS):
-        if path.suffix in (".yml", ".yaml", ".json"):
-            try:
-                text = read_small(path).decode("utf-8-sig")
-                loaded = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
-            except (ValueError, yaml.YAMLError, RecursionError) as error:
-                raise CheckpointError(f"Cannot parse {path}: {error}. Mend it, or move it away.") from error
-            if isinstance(loaded, dict):
-                settings |= {str(key).replace("-", "_"): value for key, value in loaded.items()}
-    head = "column" if release.since((0, 8, 0)) else "row"  # DeeperSpeed 0.3.15 goes with NeoX version 1
-    return {**_NEOX_DEFAULTS, "output_layer_parallelism": head, **settings} if settings else {}
+def _refuse_missing(files: _ModelFiles, listing: Listing) -> None:
+    missing = []
+    for dp_rank, mp_rank in files.expected:
+        if (dp_rank, mp_rank) not in files.paths:
+            missing.append(folder.model_file(mp_rank, dp_rank if files.stage3 else None))
+    listing.refuse_missing(missing)
 
 
-def _arguments(first: dict[str, Any], listing: Listing, release: Release, hints: Hints) -> dict[str, Any]:
-    args = run_state.args_of(first)
-    if isinstance(first.get("args"), Record):
-        args["checkpoint_version"] = first.get("checkpoint_version", 0)
-    config = _neox_config(listing.folder, release) if (listing.folder / CONFIGS).is_dir() else {}
-    return config | args | hints.custom.args
+def _stale_files(files: _ModelFiles, listing: Listing) -> list[str]:
+    """The names of the files that an earlier save with more ranks left in the folder."""
+    stale = []
+    for (dp_rank, mp_rank), path in [*files.paths.items(), *listing.optimizers.items()]:
+        if dp_rank >= files.dp or mp_rank >= files.mp:
+            stale.append(path.name)
+    return stale
 
 
-def _tensor_parallel(first: dict[str, Any], mp: int, listing: Listing, path: Path) -> int:
-    if isinstance(first.get("module"), dict):
-        return mp
-    args = run_state.args_of(first)
-    by_files = max((rank + 1 for _, rank in listing.layers), default=0)
-    stated = (
-        run_state.section(first, run_state.DIMENSIONS).get("tp_degree"),
-        args.get("tensor_model_parallel_size", args.get("model_parallel_size")),
-        by_files or (1 if listing.layers else None),
-    )
-    tp = next((_degree(degree, "TP", path) for degree in stated if degree is not None), None)
-    if tp is None:
-        raise CheckpointError(f"{path} does not record its TP degree, and there are no layer files to tell.")
-    if mp % tp or by_files > tp:
+def _has_module(state: _State) -> bool:
+    return isinstance(state.get("module"), dict)
+
+
+def _tp_in_layer_names(listing: Listing) -> int:
+    """The TP degree that the layer files' names show. 0 if they show none."""
+    return max((tp_rank + 1 for _, tp_rank in listing.layers), default=0)
+
+
+def _tp_degree(files: _ModelFiles, listing: Listing) -> int:
+    """A pipeline's mp_world_size is TP times PP, so TP must be found elsewhere."""
+    if _has_module(files.first):
+        return files.mp
+    path = files.first_path
+    by_files = _tp_in_layer_names(listing)
+    stated = _stated_tp(files.first)
+    if stated is None:
+        if not listing.layers:
+            raise CheckpointError(f"{path} does not record its TP degree, and there are no layer files to tell.")
+        stated = max(1, by_files)
+    tp = _checked_degree(stated, "TP", path)
+    if files.mp % tp or by_files > tp:
         raise DamagedError(
-            f"{path} says TP={tp} of {mp} model-parallel ranks, and the layer files go up to TP={by_files}. "
+            f"{path} says TP={tp} of {files.mp} model-parallel ranks, and the layer files go up to TP={by_files}. "
             "Files of two saves are mixed: move the others away."
         )
     return tp
 
 
-def _check_steps(loaded: dict[Path, dict[str, Any]]) -> None:
-    for key in _COUNTERS:
-        by_value: dict[Any, list[str]] = {}
-        for path, state in loaded.items():
-            if isinstance(state.get(key), (int, float)):
-                by_value.setdefault(state[key], []).append(path.name)
-        if len(by_value) > 1:
-            found = "; ".join(f"{value} in {some(names, 4)}" for value, names in list(by_value.items())[:4])
-            raise DamagedError(f"The files are from different steps: {key} is {found}. Restore one whole save.")
+def _stated_tp(first: _State) -> Any:
+    """The TP degree that the engine recorded, or else the trainer."""
+    by_engine = run_state.section(first, run_state.DIMENSIONS).get("tp_degree")
+    if by_engine is not None:
+        return by_engine
+    args = run_state.args_of(first)
+    return args.get("tensor_model_parallel_size", args.get("model_parallel_size"))
 
 
-def _release(first: dict[str, Any], listing: Listing, hints: Hints, notes: list[str]) -> Release:
-    """The model file of an MoE leaves the version out."""
-    text = first.get("ds_version")
-    if text is None and "num_experts" in first:
-        others = [*listing.optimizers.values()][:1] or list(listing.folder.glob("zero/optimizer_state.pt"))
-        text = next((load_dict(path, hints).get("ds_version") for path in others), None)
-        if text is None and "data_sampler" in first:  # from 0.8.0
-            notes.append(f"The DeepSpeed release is not recorded. It is taken to be {CURRENT}; see --for-deepspeed.")
-            is_recent = "sparse_tensor_module_names" not in first  # 0.20 dropped that key
-            return replace(Release.recorded(CURRENT), guessed=not is_recent)
-    return Release.recorded(text)
-
-
-def read(listing: Listing, hints: Hints) -> Ranks:
-    stage3 = not listing.models and bool(listing.stage3_models)
-    paths: dict[tuple[int, ...], Path] = (
-        listing.stage3_models if stage3 else {(0, mp): path for (mp,), path in listing.models.items()}
-    )
-    if not paths:
-        if listing.optimizers or listing.experts or not listing.layers:
-            listing.refuse_missing([folder.model_file(0)])
-        tp = max(1, *(rank + 1 for _, rank in listing.layers))
-        release = Release.recorded(None)
-        return Ranks({}, Topology(tp), release, _arguments({}, listing, release, hints), False, [])
-    first_path = paths[min(paths)]
-    first = load_dict(first_path, hints)
-    mp, dp = (_degree(first.get(key), key, first_path) for key in ("mp_world_size", "dp_world_size"))
-    _degree(mp * dp, "the number of GPUs", first_path)
-    wanted = [(d, m) for m in range(mp) for d in range(dp if stage3 else 1)]
-    listing.refuse_missing([folder.model_file(m, d if stage3 else None) for d, m in wanted if (d, m) not in paths])
-    stale = [p.name for (d, m), p in [*paths.items(), *listing.optimizers.items()] if d >= dp or m >= mp]
-    notes = [f"Ignoring {some(stale)}: left by a save with more ranks."] if stale else []
-    tp = _tensor_parallel(first, mp, listing, first_path)
+def _load_states(files: _ModelFiles, tp: int, hints: Hints) -> RankStates:
+    has_buffers = False
+    if files.stage3:
+        has_buffers = any(view.numel for view in views_of(files.first.get("module")).values())
 
     states: RankStates = {}
-    loaded = {}
-    holds_tensors = stage3 and any(view.numel for view in views_of(first.get("module")).values())
-    for d, m in wanted:
-        state = first if paths[d, m] == first_path else load_dict(paths[d, m], hints)
-        if (state.get("mp_world_size"), state.get("dp_world_size")) != (mp, dp):
-            raise DamagedError(f"{paths[d, m]} is from another topology than {first_path.name}. Restore one save.")
-        if d > 0:  # there may be thousands of ranks, so only what can differ from rank 0's is kept
-            module = views_of(state["module"]) if holds_tensors else {}
-            state = {
-                **run_state.without_layout(state),
-                "module": {name: view for name, view in module.items() if view.numel},
-                "frozen_param_fragments": state.get("frozen_param_fragments"),
-            }
-        states.setdefault(divmod(m, tp), []).append(state)
-        loaded[paths[d, m]] = state
-    _check_steps(loaded)
-    release = _release(first, listing, hints, notes)
-    return Ranks(states, Topology(tp, mp // tp, dp), release, _arguments(first, listing, release, hints), stage3, notes)
+    by_path = {}
+    for dp_rank, mp_rank in files.expected:
+        path = files.paths[dp_rank, mp_rank]
+        state = files.first if path == files.first_path else load_dict(path, hints)
+        if state.get("mp_world_size") != files.mp or state.get("dp_world_size") != files.dp:
+            raise DamagedError(f"{path} is from another topology than {files.first_path.name}. Restore one save.")
+        if dp_rank > 0:
+            state = _what_may_differ(state, has_buffers)
+        stage, tp_rank = divmod(mp_rank, tp)
+        states.setdefault((stage, tp_rank), []).append(state)
+        by_path[path] = state
+    _check_same_step(by_path)
+    return states
+
+
+def _what_may_differ(state: _State, has_buffers: bool) -> _State:
+    """There may be thousands of DP ranks, so only what can differ from the first one's is kept."""
+    buffers = {}
+    if has_buffers:
+        buffers = {name: view for name, view in views_of(state["module"]).items() if view.numel}
+    return {
+        **run_state.without_layout(state),
+        "module": buffers,
+        "frozen_param_fragments": state.get("frozen_param_fragments"),
+    }
+
+
+def _check_same_step(states: Mapping[Path, _State]) -> None:
+    for counter in _COUNTERS:
+        files_at: dict[float, list[str]] = {}
+        for path, state in states.items():
+            count = state.get(counter)
+            if isinstance(count, (int, float)):
+                files_at.setdefault(count, []).append(path.name)
+        if len(files_at) > 1:
+            counts = [f"{count} in {some(names, 4)}" for count, names in files_at.items()]
+            shown = "; ".join(counts[:4])
+            raise DamagedError(f"The files are from different steps: {counter} is {shown}. Restore one whole save.")
+
+
+def _recorded_release(first: _State, listing: Listing, hints: Hints) -> Release | None:
+    """The release that made the save. None for a recent one that is recorded nowhere."""
+    version = first.get("ds_version")
+    if version is None and "num_experts" in first:  # the model file of an MoE leaves the version out
+        version = _version_in_optimizer_file(listing, hints)
+        if version is None and "data_sampler" in first:  # a key from 0.8.0 on
+            return None
+    return Release.recorded(version)
+
+
+def _version_in_optimizer_file(listing: Listing, hints: Hints) -> Any:
+    paths = list(listing.optimizers.values())
+    if not paths:
+        paths = folders.matching(listing.folder, "zero/optimizer_state.pt")  # a universal checkpoint's
+    if not paths:
+        return None
+    return load_dict(paths[0], hints).get("ds_version")
+
+
+def _trainer_arguments(first: _State, listing: Listing, release: Release, hints: Hints) -> dict[str, Any]:
+    """The user's arguments count before the saved ones, and those before NeoX's configuration files."""
+    saved = run_state.args_of(first)
+    if isinstance(first.get("args"), Record):  # Megatron's Namespace
+        saved["checkpoint_version"] = first.get("checkpoint_version", 0)
+    return neox_config.read(listing.folder / CONFIGS, release) | saved | hints.custom.args

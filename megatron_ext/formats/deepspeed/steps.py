@@ -3,88 +3,121 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any, NamedTuple
 
 from megatron_ext.core.errors import DamagedError, some
+from megatron_ext.core.notes import Note
+from megatron_ext.core.optimizer import Settings
 from megatron_ext.core.parameter import Scalar
 from megatron_ext.formats.deepspeed import release, run_state
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 
+_IMPOSSIBLE_COUNT = 1e18  # no run gets there, and infinity or NaN is not below it
 
-def is_lost(checkpoint: DeepSpeedCheckpoint, name: str, settings: dict[str, object] | None) -> bool:
-    """Old elastic saves leave out the groups, where FusedAdam then kept its count."""
+
+class _Counts(NamedTuple):
+    """How far a run has come by each of its two records. All are 0 unless both were saved."""
+
+    optimizer: int = 0  # the highest count of any parameter
+    engine: int = 0  # global_steps in the model files
+    lag: int = 0  # the updates that the engine has made and the optimizer has not
+
+
+def is_lost(checkpoint: DeepSpeedCheckpoint, name: str, settings: Settings | None) -> bool:
+    """Whether a parameter's step count was not saved. `settings` are its group's.
+
+    Old elastic saves leave out the groups, where FusedAdam then kept its count.
+    """
     parameter = checkpoint.parameters[name]
     return settings is None and "step" not in parameter.scalars and "exp_avg_sq" in parameter.states
 
 
 def optimizer_steps(checkpoint: DeepSpeedCheckpoint) -> dict[str, int]:
-    """By parameter. A lost count is the updates made, and the zero-gradient step that old releases start with."""
-    run, found = checkpoint.native.run, {}
+    """The step count of each parameter that has one. A count that was not saved is worked out from the engine's."""
+    counts = {}
     for name, settings in checkpoint.settings_by_name().items():
-        step = checkpoint.parameters[name].scalars.get("step", (settings or {}).get("step"))
-        step = step.value if isinstance(step, Scalar) else step
         if is_lost(checkpoint, name, settings):
-            start_up = not checkpoint.native.release.since(release.NO_START_UP_STEP)
-            step = run.get("global_steps", 0) - run.get("skipped_steps", 0) + start_up
-        if isinstance(step, (int, float)) and abs(step) < 1e18:
-            found[name] = int(step)
-    return found
+            count = _count_by_engine(checkpoint)
+        else:
+            count = _saved_count(checkpoint, name, settings)
+        if isinstance(count, (int, float)) and abs(count) < _IMPOSSIBLE_COUNT:
+            counts[name] = int(count)
+    return counts
+
+
+def _saved_count(checkpoint: DeepSpeedCheckpoint, name: str, settings: Settings | None) -> Any:
+    """The count in the parameter's own state, or else in its group."""
+    count = checkpoint.parameters[name].scalars.get("step")
+    if count is None and settings:
+        count = settings.get("step")
+    return count.value if isinstance(count, Scalar) else count
+
+
+def _count_by_engine(checkpoint: DeepSpeedCheckpoint) -> Any:
+    """The updates made, and the zero-gradient step that old releases start with."""
+    run = checkpoint.native.run
+    updates = run.get("global_steps", 0) - run.get("skipped_steps", 0)
+    if checkpoint.native.release.since(release.NO_START_UP_STEP):
+        return updates
+    return updates + 1
 
 
 def check_stages(checkpoint: DeepSpeedCheckpoint) -> None:
-    """A parameter that got no gradient may lag, but not a whole pipeline stage."""
-    counts, holders = optimizer_steps(checkpoint), Counter(name for names in checkpoint.native.stages for name in names)
-    own = (
-        [counts[name] for name in names if name in counts and holders[name] == 1] for names in checkpoint.native.stages
-    )
-    latest = {stage: max(found) for stage, found in enumerate(own) if found}
-    if len(set(latest.values())) > 1:
-        found = some((f"{count} on stage {stage}" for stage, count in latest.items()), 16)
-        raise DamagedError(f"The optimizer's files are from different steps: {found}. Restore one whole save.")
+    """Refuses pipeline stages at different steps. A parameter that got no gradient may lag, but not a whole stage."""
+    counts = optimizer_steps(checkpoint)
+    stages_holding: Counter[str] = Counter()
+    for names in checkpoint.native.stages:
+        stages_holding.update(names)
+
+    latest_by_stage = {}
+    for stage, names in enumerate(checkpoint.native.stages):
+        untied_counts = [counts[name] for name in names if name in counts and stages_holding[name] == 1]
+        if untied_counts:
+            latest_by_stage[stage] = max(untied_counts)
+    if len(set(latest_by_stage.values())) > 1:
+        steps = [f"{count} on stage {stage}" for stage, count in latest_by_stage.items()]
+        raise DamagedError(
+            f"The optimizer's files are from different steps: {some(steps, 16)}. Restore one whole save."
+        )
 
 
-def _rates_disagree(checkpoint: DeepSpeedCheckpoint) -> bool:
-    """Whether a torch scheduler, saved in the model files, last set other rates than the optimizer's files have."""
-    scheduled = run_state.section(checkpoint.native.run, "lr_scheduler").get("_last_lr")
-    rates = [(group.settings or {}).get("lr") for group in checkpoint.groups[0]]
-    if not isinstance(scheduled, list) or not all(isinstance(rate, float) for rate in (*scheduled, *rates)):
-        return False
-    return not set(rates) <= set(scheduled)
-
-
-def _counts(checkpoint: DeepSpeedCheckpoint) -> tuple[int, int] | None:
-    """The optimizer's highest count and the engine's, if both are recorded."""
-    counts, made = optimizer_steps(checkpoint), checkpoint.native.run.get("global_steps")
-    return (max(counts.values()), made) if counts and type(made) is int else None
-
-
-def _lag(checkpoint: DeepSpeedCheckpoint) -> int:
-    """The updates that the engine has made and the optimizer has not."""
-    counted, made = _counts(checkpoint) or (0, 0)
-    return max(0, made - int(checkpoint.native.run.get("skipped_steps") or 0) - counted)
-
-
-def _both_counts(checkpoint: DeepSpeedCheckpoint) -> str:
-    counted, made = _counts(checkpoint) or (0, 0)
-    return f"The optimizer is at step {counted}, and the model files at {made}"
-
-
-def disagreement(checkpoint: DeepSpeedCheckpoint) -> str | None:
+def disagreement(checkpoint: DeepSpeedCheckpoint) -> Note | None:
     """What shows that the optimizer's files and the model files are from two saves, if anything does.
 
-    Old releases take one step at start-up. An optimizer that lags may be sound: see `noting_lag`.
+    An optimizer that lags may be sound: see `noting_lag`.
     """
-    counted, made = _counts(checkpoint) or (0, 0)
-    if counted > made + 1:
-        return f"{_both_counts(checkpoint)}."
-    if _lag(checkpoint) and _rates_disagree(checkpoint):
-        return f"{_both_counts(checkpoint)}, where the scheduler has another learning rate."
+    counts = _counts(checkpoint)
+    if counts.optimizer > counts.engine + 1:  # old releases take one step at start-up
+        return Note.of("optimizer-ahead", optimizer_step=counts.optimizer, engine_step=counts.engine)
+    if counts.lag and _rates_disagree(checkpoint):
+        return Note.of("optimizer-behind-with-other-rate", optimizer_step=counts.optimizer, engine_step=counts.engine)
     return None
 
 
 def noting_lag(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
-    if not _lag(checkpoint) or disagreement(checkpoint):
+    """The checkpoint, with a note if its optimizer lags behind the engine and nothing else speaks against it."""
+    counts = _counts(checkpoint)
+    if not counts.lag or disagreement(checkpoint):
         return checkpoint
-    return checkpoint.noting(
-        f"{_both_counts(checkpoint)}. That is sound if the run was once resumed without its optimizer. "
-        "If it never was, files of two saves are mixed."
-    )
+    return checkpoint.noting(Note.of("optimizer-behind", optimizer_step=counts.optimizer, engine_step=counts.engine))
+
+
+def _counts(checkpoint: DeepSpeedCheckpoint) -> _Counts:
+    by_parameter = optimizer_steps(checkpoint)
+    engine_steps = checkpoint.native.run.get("global_steps")
+    if not by_parameter or type(engine_steps) is not int:
+        return _Counts()
+    highest = max(by_parameter.values())
+    updates = engine_steps - int(checkpoint.native.run.get("skipped_steps") or 0)
+    return _Counts(optimizer=highest, engine=engine_steps, lag=max(0, updates - highest))
+
+
+def _rates_disagree(checkpoint: DeepSpeedCheckpoint) -> bool:
+    """Whether a torch scheduler, saved in the model files, last set other rates than the optimizer's files have."""
+    scheduled_rates = run_state.section(checkpoint.native.run, "lr_scheduler").get("_last_lr")
+    if not isinstance(scheduled_rates, list):
+        return False
+    rates = [(group.settings or {}).get("lr") for group in checkpoint.groups[0]]
+    if not all(isinstance(rate, float) for rate in scheduled_rates + rates):
+        return False
+    return not set(rates).issubset(scheduled_rates)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from megatron_ext.core.errors import some
 from megatron_ext.core.losses import Loss, LossName
+from megatron_ext.core.notes import Note
 from megatron_ext.formats.deepspeed import release
 from megatron_ext.formats.deepspeed.layout import Form
 from megatron_ext.formats.deepspeed.ranks import Ranks
@@ -30,55 +30,82 @@ KNOWN_KEYS = frozenset(
     """.split()  # noqa: SIM905
 )
 
+FIRST_ROUND_ROBIN = (0, 4, 0)  # from here on stages 1 and 2 always shuffle a group
+OPTIONAL_ROUND_ROBIN = (0, 4, 4)  # and from here on only with round_robin_gradients
+_DEFAULT_SUB_GROUP_SIZE = 10**9
+_POSSIBLE_STAGES = {Form.ZERO: (1, 2), Form.BF16: (0, 1), None: (0, 1, 2)}  # None: no optimizer was saved
+
+
+class BufferOrder(NamedTuple):
+    """The names in a flat buffer, and the number of ranks that it is cut over."""
+
+    names: Sequence[str]
+    ranks: int
+
 
 def zero_section(ranks: Ranks) -> dict[str, Any]:
+    """The config's zero_optimization. Empty if it was not saved."""
     return section(ranks.config, "zero_optimization")
 
 
 def unknown_settings(ranks: Ranks) -> list[Loss]:
-    """A fork or a later release may lay its save out in another way, as ZenFlow does, under a key of its own."""
+    """A loss if the run switched on a ZeRO setting that we do not know.
+
+    A fork or a later release may lay its save out in another way, as ZenFlow does, under a key of its own.
+    """
     if not ranks.release.since(release.GROUP_PADDINGS):  # older releases pass over keys that they do not know
         return []
     switched_on = [str(key) for key, value in zero_section(ranks).items() if value not in (None, False)]
     unknown = [key for key in switched_on if key.removeprefix("stage3_") not in KNOWN_KEYS]
     if not unknown:
         return []
-    what = f"The run set {some(unknown)} in zero_optimization. We do not know whether that changes what is saved."
-    return [Loss(LossName.UNKNOWN_LAYOUT, what)]
+    return [Loss(LossName.UNKNOWN_LAYOUT, Note.of("unknown-zero-settings", keys=unknown))]
 
 
 def stage(ranks: Ranks, form: Form | None, recorded: int | None) -> int | None:
-    """Up to 0.6.7 stage 1 is recorded as 2, and BF16_Optimizer records none."""
+    """The ZeRO stage of a save, if anything tells it. `form` and `recorded` are what its optimizer says.
+
+    Up to 0.6.7 stage 1 is recorded as 2, and BF16_Optimizer records none.
+    """
     if ranks.stage3 or form == Form.ZERO3:
         return 3
     if recorded is not None and (recorded < 2 or ranks.release.since(release.GROUP_PADDINGS)):
         return recorded
-    allowed = {Form.ZERO: (1, 2), Form.BF16: (0, 1), None: (0, 1, 2)}.get(form, ())
-    stated = (zero_section(ranks).get("stage"), ranks.args.get("zero_stage"))
-    if found := [value for value in stated if type(value) is int and value in allowed]:
-        return found[0]
+    for stated in (zero_section(ranks).get("stage"), ranks.args.get("zero_stage")):
+        if type(stated) is int and stated in _POSSIBLE_STAGES.get(form, ()):
+            return stated
+
+    if form is None:
+        return None
     if form == Form.ZERO:
-        return 2 if isinstance(ranks.first.get("module"), dict) else 1
-    return None if form is None else int(ranks.release.since(release.BF16_AT_STAGE_1))
+        return 2 if ranks.has_module else 1  # a pipeline cannot run in stage 2
+    return 1 if ranks.release.since(release.BF16_AT_STAGE_1) else 0
 
 
-def round_robin(ranks: Ranks, orders: Sequence[tuple[Sequence[str], int]], position: Mapping[str, int]) -> bool:
-    """Whether these buffers, each with its number of ranks, are shuffled. 0.4.0 to 0.4.3 always did so."""
-
-    def in_order(names: Sequence[str]) -> bool:
-        return list(names) == sorted(names, key=lambda name: position.get(name, -1))
-
-    if ranks.config and ranks.release.since((0, 4, 4)):
+def round_robin(ranks: Ranks, buffers: Sequence[BufferOrder], position: Mapping[str, int]) -> bool:
+    """Whether the buffers are shuffled. `position` has each name's place in the model."""
+    is_optional = ranks.release.since(OPTIONAL_ROUND_ROBIN)
+    if is_optional and ranks.config:
         return zero_section(ranks).get("round_robin_gradients") is True
-    if all(in_order(names) for names, _ in orders):
+    if all(_in_model_order(buffer.names, position) for buffer in buffers):
         return False
-    always = ranks.release.since((0, 4, 0)) and not ranks.release.since((0, 4, 4))
-    return always or all(in_order(unshuffled(names, count)) for names, count in orders)
+    if ranks.release.since(FIRST_ROUND_ROBIN) and not is_optional:
+        return True
+    return all(_in_model_order(unshuffled(buffer.names, buffer.ranks), position) for buffer in buffers)
+
+
+def _in_model_order(names: Sequence[str], position: Mapping[str, int]) -> bool:
+    return list(names) == sorted(names, key=lambda name: position.get(name, -1))
 
 
 def sub_group_size(ranks: Ranks, closed: Sequence[int]) -> int:
-    """`closed` has the per-rank sizes of the sub-groups that are not the last of their group."""
+    """The elements on each rank at which stage 3 closes a sub-group.
+
+    `closed` has the per-rank sizes of the sub-groups that are not the last of their group.
+    """
     stated = zero_section(ranks).get("sub_group_size")
     if isinstance(stated, (int, float)) and 1 <= stated < 1e30:
         return int(stated)
-    return 10**9 if ranks.config else min([10**9, *closed])
+    if ranks.config:
+        return _DEFAULT_SUB_GROUP_SIZE
+    return min([_DEFAULT_SUB_GROUP_SIZE, *closed])
