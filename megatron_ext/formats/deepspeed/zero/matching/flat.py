@@ -59,7 +59,8 @@ def _rebuilt_order(evidence: Evidence, clues: Clues, expert_rank: ExpertRank, re
     reader.check_touched()  # a wrong CRC says more
     problem = "no order fits its sizes"
     if mismatches:
-        problem = f"the masters of {some(min(mismatches, key=len))} disagree with the 16-bit weights"
+        fewest = min(mismatches, key=len)
+        problem = f"the masters of {some(fewest)} disagree with the 16-bit weights"
     raise DamagedError(
         f"{clues.label} does not record which parameter is where, and {problem}. "
         "Restore the files from one save, or list the optimizer's groups in a --rules file."
