@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+DEBUG = "MEGATRON_EXT_DEBUG"  # the environment variable that lets tracebacks through
+
 
 class CheckpointError(Exception):
     """A request or a checkpoint that cannot be served. The message names the cause and the remedy."""
@@ -14,46 +16,17 @@ class DamagedError(CheckpointError):
     """A file that is missing, cut short or corrupt."""
 
 
-def some(items: Iterable[object], limit: int = 6) -> str:
-    """The first few items, and how many more there are."""
-    names = [str(item) for item in items]
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
-
-
-def choices(items: Iterable[object]) -> str:
-    """'1, 2 or 4'."""
-    names = [str(item) for item in items]
-    return " or ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
-
-
-def size_text(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 1000:
-            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:.2f} TB"
-
-
-def plain(text: object) -> str:
-    """Text safe for a terminal: names come from checkpoints and may hold escape sequences."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+class NotFoundError(CheckpointError):
+    """A path holds no checkpoint of the format that was looked for."""
 
 
 class MalformedError(ValueError):
     """Bytes that break the container's format or a limit. Callers add the file's name."""
 
 
-class NotFoundError(CheckpointError):
-    """A path holds no checkpoint of the format that was looked for."""
-
-
-DEBUG = "MEGATRON_EXT_DEBUG"
-
-
 @contextmanager
 def well_formed(path: Path) -> Iterator[None]:
-    """A pickle may hold any value under any key. Whatever trips over one is reported as bad input."""
+    """Reports whatever trips over a checkpoint's content as bad input: a pickle may hold any value under any key."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
@@ -63,3 +36,43 @@ def well_formed(path: Path) -> Iterator[None]:
             f"{path} is not laid out as its trainer writes it ({type(error).__name__}: {str(error)[:200]}). "
             f"If it is an unchanged checkpoint, report this with the traceback that {DEBUG}=1 shows."
         ) from error
+
+
+def some(items: Iterable[object], limit: int = 6) -> str:
+    """Lists the first few items, and says how many more there are."""
+    names = [str(item) for item in items]
+    text = ", ".join(names[:limit])
+    if len(names) > limit:
+        text += f" and {len(names) - limit} more"
+    return text
+
+
+def choices(items: Iterable[object]) -> str:
+    """Lists alternatives: '1, 2 or 4'."""
+    names = [str(item) for item in items]
+    if len(names) < 2:
+        return "".join(names)
+    return f"{', '.join(names[:-1])} or {names[-1]}"
+
+
+def size_text(nbytes: float) -> str:
+    """A size in decimal units: '1.5 GB'."""
+    if nbytes < 1000:
+        return f"{nbytes:.0f} B"
+    size = nbytes / 1000
+    for unit in ("kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.2f} TB"
+
+
+def plain(text: object) -> str:
+    """Text safe for a terminal: names come from checkpoints and may hold escape sequences."""
+    return "".join(map(_printable, str(text)))
+
+
+def _printable(character: str) -> str:
+    if character.isprintable():
+        return character
+    return ascii(character)[1:-1]

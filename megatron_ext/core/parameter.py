@@ -14,16 +14,16 @@ from megatron_ext.core.placement import Placement, Sliced
 from megatron_ext.core.tensors import Tensor, Value, cast, shard
 
 WEIGHT = "weight"  # the value that the model computes with
-
-
 MASTER = "fp32"  # the optimizer's copy of it; other states go by the optimizer's own names
 
 
 class Kind(str, Enum):
+    """What training does with a tensor."""
+
     TRAINABLE = "trainable"
     FROZEN = "frozen"
     BUFFER = "buffer"
-    UNTRAINED = "frozen or buffer"  # releases before 0.4.2 do not say which
+    UNTRAINED = "frozen or buffer"  # DeepSpeed before 0.4.2 does not say which
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,12 @@ class Replicas:
 
     @property
     def on_first_stage(self) -> Sequence[Value]:
+        """The copies on the first pipeline stage that holds it."""
         return self.by_stage[0]
 
     @property
     def first(self) -> Value:
+        """The copy on the first rank of that stage."""
         return self.by_stage[0][0]
 
     def __iter__(self) -> Iterator[Value]:
@@ -59,7 +61,10 @@ class Replicas:
 
     def map(self, change: Callable[[Value], Value]) -> Replicas:
         """With every copy changed alike."""
-        return Replicas([[change(value) for value in stage] for stage in self.by_stage])
+        by_stage = []
+        for copies in self.by_stage:
+            by_stage.append([change(value) for value in copies])
+        return Replicas(by_stage)
 
 
 @dataclass(frozen=True)
@@ -78,21 +83,28 @@ class Parameter:
     @staticmethod
     def of_parts(value: Value) -> Parameter:
         """A weight alone, with its parts one after another along its rows."""
-        sizes = tuple((part, tensor.shape[0]) for part, tensor in value.items())
-        shape = with_dim(next(iter(value.values())).shape, 0, sum(size for _, size in sizes))
-        return Parameter(Kind.UNTRAINED, Sliced(shape, 0, sizes), {WEIGHT: Replicas.of(value)})
+        rows_by_part = {part: tensor.shape[0] for part, tensor in value.items()}
+        first_part = next(iter(value.values()))
+        shape = with_dim(first_part.shape, 0, sum(rows_by_part.values()))
+        placement = Sliced(shape, dim=0, sizes=tuple(rows_by_part.items()))
+        return Parameter(Kind.UNTRAINED, placement, {WEIGHT: Replicas.of(value)})
 
     def value(self, state: str) -> Value:
-        """The first copy, which is the only one once replicas are resolved."""
+        """The first copy of a state, which is the only one once replicas are resolved."""
         return self.states[state].first
 
     def weight_on(self, dp_rank: int) -> Value:
-        return self.states[WEIGHT].on_first_stage[dp_rank if self.by_dp_rank else 0]
+        """The weight as a data-parallel rank holds it."""
+        if self.by_dp_rank:
+            return self.states[WEIGHT].on_first_stage[dp_rank]
+        return self.value(WEIGHT)
 
     def whole(self, state: str) -> Tensor:
+        """A state as one tensor, with its parts fused as in an unsharded model."""
         return shard(self.value(state), self.placement)
 
     def dtype(self, state: str = WEIGHT) -> DType:
+        """The dtype of a state."""
         return next(iter(self.value(state).values())).dtype
 
     @property
@@ -107,23 +119,36 @@ class Parameter:
 
     @property
     def moments(self) -> list[str]:
+        """The names of the optimizer's states besides the master."""
         return [state for state in self.states if state not in (WEIGHT, MASTER)]
 
     @property
     def ndim(self) -> int:
+        """How many dimensions it has."""
         return len(next(iter(self.placement.parts.values())))
 
     @property
     def numel(self) -> int:
+        """How many elements its weight has, in all parts."""
         return sum(tensor.numel for tensor in self.value(WEIGHT).values())
 
     def with_values(self, values: Mapping[str, Value]) -> Parameter:
-        return replace(self, states={**self.states, **{state: Replicas.of(value) for state, value in values.items()}})
+        """With a single copy of each of these states, in place of those that it had."""
+        states = dict(self.states)
+        for state, value in values.items():
+            states[state] = Replicas.of(value)
+        return replace(self, states=states)
 
     def first_copy(self, keep_moments: bool) -> Parameter:
-        """For a value that is about to be replaced or dropped, whose other copies no longer matter."""
-        states = [state for state in self.states if not keep_moments or state not in self.moments]
-        return replace(self.with_values({state: self.value(state) for state in states}), by_dp_rank=False)
+        """Without its other copies, for a value that is about to be replaced or dropped.
+
+        With `keep_moments`, every copy of the moments stays.
+        """
+        first_copies = {state: self.value(state) for state in self.states}
+        if keep_moments:
+            for moment in self.moments:
+                del first_copies[moment]
+        return replace(self.with_values(first_copies), by_dp_rank=False)
 
     def derived(self, state: str, origin: str, dtype: DType) -> Parameter:
         """With every copy of `state` cast from the same copy of `origin`."""
@@ -132,6 +157,7 @@ class Parameter:
 
 
 def cast_value(value: Value, dtype: DType, label: str = "") -> Value:
+    """Every part of a value in this dtype. See `Cast` for the label."""
     if all(tensor.dtype == dtype for tensor in value.values()):
-        return value
+        return value  # the same object, so that a plan still reads it once for all its uses
     return {part: cast(tensor, dtype, label) for part, tensor in value.items()}

@@ -1,7 +1,7 @@
 """How the tensor-parallel shards of one parameter relate to its logical tensors.
 
 A parameter is one logical tensor, or several *parts* fused together (q, k and v; gate and up). A placement
-is declared once and serves for merging and for splitting.
+is declared once and serves for merging and for splitting. There are four kinds, and each answers the same questions.
 """
 
 from __future__ import annotations
@@ -17,39 +17,45 @@ WHOLE = ""  # the name of the only part of a parameter that is not fused
 
 
 class Block(NamedTuple):
-    """`box` of a part lies in a shard, starting at `origin`."""
+    """A box of a logical part that lies in a shard."""
 
     part: str
-    box: Box
-    origin: Shape
+    box: Box  # in the part's coordinates
+    origin: Shape  # the index in the shard at which the box starts
 
     @property
     def shard_box(self) -> Box:
+        """The same elements in the shard's coordinates."""
         return self.box.moved(self.box.start, self.origin)
 
 
 def whole_block(shape: Shape, part: str = WHOLE) -> tuple[Block, ...]:
+    """The blocks of a shard that is all of one part."""
     return (Block(part, Box.whole(shape), (0,) * len(shape)),)
 
 
 @dataclass(frozen=True)
 class Replicated:
-    """Every rank holds the whole tensor. If `summed`, the ranks' values add up to the logical one."""
+    """Every rank holds the whole tensor."""
 
     shape: Shape
-    summed: bool = False
+    summed: bool = False  # the ranks' values add up to the logical one
 
     @property
     def parts(self) -> dict[str, Shape]:
+        """The shape of each logical tensor."""
         return {WHOLE: self.shape}
 
     def shard_shape(self, rank: int, tp: int) -> Shape:
+        """The shape of a rank's tensor, which is the same on all."""
         return self.shape
 
     def blocks(self, rank: int, tp: int) -> tuple[Block, ...]:
+        """What a rank holds: everything."""
         return whole_block(self.shape)
 
     def obstacle(self, tp: int) -> str | None:
+        """Why it cannot be laid out for this TP degree. It always can."""
         return None
 
 
@@ -57,20 +63,20 @@ class Replicated:
 class Sliced:
     """Cut along `dim`. There the fused tensor is a series of groups, each with an equal slice of every part.
 
-    Ranks take whole groups. With `groups` None there is one group per rank, so the order depends on TP.
-    TP must also divide `units`, a count of things that cannot be cut, such as heads.
+    Ranks take whole groups. With parts q, k and v in two groups, the order is q0 k0 v0 q1 k1 v1.
     """
 
-    shape: Shape
+    shape: Shape  # of the fused tensor
     dim: int
-    sizes: tuple[tuple[str, int], ...]
-    groups: int | None = None
-    units: int = 0
+    sizes: tuple[tuple[str, int], ...]  # each part's name, and its size along `dim`
+    groups: int | None = None  # None for one group per rank, so that the order depends on TP
+    units: int = 0  # a count of things that cannot be cut, such as heads. TP must divide it too
     unit_name: str = ""
     role: str = ""  # "qkv" and "vocabulary" can be laid out anew
 
     @property
     def parts(self) -> dict[str, Shape]:
+        """The shape of each logical tensor."""
         return {part: with_dim(self.shape, self.dim, size) for part, size in self.sizes}
 
     @property
@@ -79,15 +85,19 @@ class Sliced:
         return len(self.sizes) > 1 and self.groups is None
 
     def shard_shape(self, rank: int, tp: int) -> Shape:
+        """The shape of a rank's tensor, which is the same on all."""
         return with_dim(self.shape, self.dim, self.shape[self.dim] // tp)
 
     def blocks(self, rank: int, tp: int) -> tuple[Block, ...]:
+        """What a rank holds: a slice of every part for each of its groups."""
         return _sliced_blocks(self, rank, tp)
 
     def obstacle(self, tp: int) -> str | None:
+        """Why it cannot be laid out for this TP degree, as the middle of a refusal. None if it can."""
         if self.units % tp:
             return f"the model has {self.units} {self.unit_name}"
-        if gcd(self.groups or 0, *(size for _, size in self.sizes)) % tp:
+        part_sizes = [size for _, size in self.sizes]
+        if gcd(self.groups or 0, *part_sizes) % tp:
             return f"a tensor of shape {list(self.shape)} does not divide along dimension {self.dim}"
         return None
 
@@ -95,14 +105,16 @@ class Sliced:
 @lru_cache(maxsize=4096)
 def _sliced_blocks(sliced: Sliced, rank: int, tp: int) -> tuple[Block, ...]:
     groups = sliced.groups or tp
-    zero = (0,) * len(sliced.shape)
-    blocks, position = [], 0
+    whole = Box.whole(sliced.shape)
+    blocks = []
+    position_in_shard = 0
     for group in range(rank * groups // tp, (rank + 1) * groups // tp):
         for part, size in sliced.sizes:
             width = size // groups
-            box = Box.whole(sliced.shape).along(sliced.dim, group * width, (group + 1) * width)
-            blocks.append(Block(part, box, with_dim(zero, sliced.dim, position)))
-            position += width
+            box = whole.along(sliced.dim, group * width, (group + 1) * width)
+            origin = with_dim(whole.start, sliced.dim, position_in_shard)
+            blocks.append(Block(part, box, origin))
+            position_in_shard += width
     return tuple(blocks)
 
 
@@ -111,19 +123,29 @@ class Recorded:
     """Blocks that the checkpoint lists for its own TP degree (AutoTP). They can be merged, not cut anew."""
 
     shape: Shape
-    shards: tuple[tuple[Shape, tuple[Block, ...]], ...]
+    shards: tuple[tuple[Shape, tuple[Block, ...]], ...]  # each rank's shape and blocks
 
     @property
     def parts(self) -> dict[str, Shape]:
+        """The shape of each logical tensor."""
         return {WHOLE: self.shape}
 
     def shard_shape(self, rank: int, tp: int) -> Shape:
-        return self.shape if tp == 1 else self.shards[rank][0]
+        """The shape of a rank's tensor."""
+        if tp == 1:
+            return self.shape
+        shape, _ = self.shards[rank]
+        return shape
 
     def blocks(self, rank: int, tp: int) -> tuple[Block, ...]:
-        return whole_block(self.shape) if tp == 1 else self.shards[rank][1]
+        """What a rank holds."""
+        if tp == 1:
+            return whole_block(self.shape)
+        _, blocks = self.shards[rank]
+        return blocks
 
     def obstacle(self, tp: int) -> str | None:
+        """Why it cannot be laid out for this TP degree, as the middle of a refusal. None if it can."""
         if tp in (1, len(self.shards)):
             return None
         return "AutoTP picks its own split at launch (for other degrees use to-universal)"
@@ -133,8 +155,8 @@ class Recorded:
 class Opaque:
     """No rule is known, so each rank's shard is a part of its own and TP cannot change."""
 
-    shapes: tuple[Shape, ...]
-    reason: str = ""
+    shapes: tuple[Shape, ...]  # by rank
+    reason: str = ""  # why there is no rule
     replicas: bool = False  # the rule is known, but the ranks' copies are being kept apart
 
     def _part(self, rank: int) -> str:
@@ -142,16 +164,22 @@ class Opaque:
 
     @property
     def parts(self) -> dict[str, Shape]:
+        """The shape of each logical tensor."""
         return {self._part(rank): shape for rank, shape in enumerate(self.shapes)}
 
     def shard_shape(self, rank: int, tp: int) -> Shape:
+        """The shape of a rank's tensor."""
         return self.shapes[rank]
 
     def blocks(self, rank: int, tp: int) -> tuple[Block, ...]:
+        """What a rank holds: all of its own part."""
         return whole_block(self.shapes[rank], self._part(rank))
 
     def obstacle(self, tp: int) -> str | None:
-        return None if tp == len(self.shapes) else self.reason
+        """Why it cannot be laid out for this TP degree, as the middle of a refusal. None if it can."""
+        if tp == len(self.shapes):
+            return None
+        return self.reason
 
 
 Placement = Replicated | Sliced | Recorded | Opaque

@@ -12,10 +12,12 @@ from collections.abc import Iterable
 
 def _can_be_shown(character: str) -> bool:
     """A newline must be shown as it is, since a shell drops it from the end of printf's output."""
-    return character.isprintable() or character == "\n" or unicodedata.category(character) == "Zs"
+    is_space = unicodedata.category(character) == "Zs"
+    return character.isprintable() or character == "\n" or is_space
 
 
-def _shell_bytes(text: str) -> str:
+def _through_printf(text: str) -> str:
+    """The text as a shell's call of printf, with each byte in octal."""
     try:
         raw = os.fsencode(text)
     except UnicodeEncodeError:  # no file has such a name, but a string in a checkpoint may
@@ -28,9 +30,14 @@ def shell_word(word: object) -> str:
     """One argument for a POSIX shell."""
     pieces = []
     for can_be_shown, characters in itertools.groupby(str(word), _can_be_shown):
-        quote = shlex.quote if can_be_shown else _shell_bytes
-        pieces.append(quote("".join(characters)))
-    return "".join(pieces) or "''"
+        text = "".join(characters)
+        if can_be_shown:
+            pieces.append(shlex.quote(text))
+        else:
+            pieces.append(_through_printf(text))
+    if not pieces:
+        return "''"
+    return "".join(pieces)
 
 
 def shell_line(words: Iterable[object]) -> str:
@@ -46,4 +53,10 @@ def python_string(text: object) -> str:
 def json_line(value: object) -> str:
     """JSON that YAML reads alike. PyYAML does not join the surrogate pairs that JSON escapes an emoji with."""
     text = json.dumps(value, ensure_ascii=False)
-    return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)
+    return "".join(map(_printable_in_json, text))
+
+
+def _printable_in_json(character: str) -> str:
+    if character.isprintable():
+        return character
+    return json.dumps(character)[1:-1]

@@ -19,35 +19,48 @@ import numpy as np
 from megatron_ext.core.dtypes import FLOAT32, Array, DType, bits
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.geometry import Box, Shape, flat_boxes, offset_of, span_of, strides_of
-from megatron_ext.core.placement import WHOLE, Block, Placement
+from megatron_ext.core.placement import WHOLE, Placement
 from megatron_ext.core.reading import Reader
 from megatron_ext.core.views import View
 
 _LONG_RUN = 1 << 18  # elements
-Ranges = Sequence[tuple[int, int]]  # non-empty, of flat indices
+_FLOAT16_WITHOUT_SIGN = 0x7FFF
+_FLOAT16_INFINITY = 0x7C00
+
+# These are made for every window and rank, so they are plain tuples, which are several times faster to make.
+Ranges = Sequence[tuple[int, int]]  # (start, stop) of flat indices. None is empty
+Run = tuple[int, int, View, int]  # (start, stop, view, offset): that range of a line lies in the view from offset on
+Move = tuple[Box, Shape]  # (tile, origin): the tile is filled from a source, starting at that index of the source
 
 
 class Tensor(ABC):
+    """A shape and a dtype, and a way to get the elements of any box."""
+
     __slots__ = ("dtype", "shape")
 
     def __init__(self, shape: Shape, dtype: DType) -> None:
-        self.shape, self.dtype = tuple(shape), dtype
+        self.shape = tuple(shape)
+        self.dtype = dtype
 
     @property
     def numel(self) -> int:
+        """How many elements it has."""
         return prod(self.shape)
 
     @abstractmethod
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
-        """Fills `out` with the non-empty `box`, now or by the reader's agenda. It is valid after a flush."""
+        """Fills `out` with the non-empty `box`, now or through the reader's queue. It is valid after a flush."""
 
     def seams(self, dim: int) -> set[int]:
         """The indices at which one shard ends and the next begins. Only speed depends on them."""
         return set()
 
     def read(self, reader: Reader, box: Box | None = None, out: Array | None = None) -> Array:
-        box = Box.whole(self.shape) if box is None else box
-        out = reader.scratch(box.shape, self.dtype) if out is None else out
+        """The elements of a box, by default of the whole tensor. They are valid at once."""
+        if box is None:
+            box = Box.whole(self.shape)
+        if out is None:
+            out = reader.scratch(box.shape, self.dtype)
         if box.numel:
             self.gather(box, out, reader)
             reader.flush()
@@ -55,8 +68,11 @@ class Tensor(ABC):
 
     def sample(self, reader: Reader, ranges: Ranges) -> Array:
         """The elements of the ranges, end to end."""
-        boxes = (box for start, stop in ranges for box in flat_boxes(self.shape, start, stop))
-        return np.concatenate([self.read(reader, box).reshape(-1) for box in boxes])
+        pieces = []
+        for start, stop in ranges:
+            for box in flat_boxes(self.shape, start, stop):
+                pieces.append(self.read(reader, box).reshape(-1))
+        return np.concatenate(pieces)
 
 
 Value = Mapping[str, Tensor]  # the parts of a parameter in one state
@@ -85,39 +101,43 @@ class Stored(Tensor):
 class Line(Protocol):
     """A flat buffer that is spread over several saved tensors."""
 
-    def runs(self, start: int, stop: int) -> Iterator[tuple[int, int, View, int]]:
-        """(start, stop, view, offset in the view) for each contiguous run of the range."""
+    def runs(self, start: int, stop: int) -> Iterator[Run]:
+        """Cuts a range of the buffer where it passes from one saved tensor to the next."""
 
 
 class Chain:
-    """Contiguous tensors end to end: the partitions of a ZeRO stage 1 or 2 group."""
+    """A line of contiguous tensors end to end: the partitions of a ZeRO stage 1 or 2 group."""
 
     def __init__(self, views: Sequence[View]) -> None:
         self.views = views
         self.starts = [0, *accumulate(view.numel for view in views)]
 
-    def runs(self, start: int, stop: int) -> Iterator[tuple[int, int, View, int]]:
+    def runs(self, start: int, stop: int) -> Iterator[Run]:
+        """Cuts a range where one partition ends."""
         while start < stop:
             index = bisect_right(self.starts, start) - 1
-            end = min(stop, self.starts[index + 1])
-            yield start, end, self.views[index], start - self.starts[index]
-            start = end
+            run_stop = min(stop, self.starts[index + 1])
+            yield start, run_stop, self.views[index], start - self.starts[index]
+            start = run_stop
 
 
 class Stripes:
-    """`width` elements at `offset` of each view in turn: one ZeRO stage 3 parameter."""
+    """A line of `width` elements at `offset` of each view in turn: one ZeRO stage 3 parameter."""
 
     __slots__ = ("offset", "views", "width")
 
     def __init__(self, views: Sequence[View], offset: int, width: int) -> None:
-        self.views, self.offset, self.width = views, offset, width
+        self.views = views
+        self.offset = offset
+        self.width = width
 
-    def runs(self, start: int, stop: int) -> Iterator[tuple[int, int, View, int]]:
+    def runs(self, start: int, stop: int) -> Iterator[Run]:
+        """Cuts a range where one rank's stripe ends."""
         while start < stop:
-            index, inside = divmod(start, self.width)
-            end = min(stop, start + self.width - inside)
-            yield start, end, self.views[index], self.offset + inside
-            start = end
+            index, offset_in_stripe = divmod(start, self.width)
+            run_stop = min(stop, start + self.width - offset_in_stripe)
+            yield start, run_stop, self.views[index], self.offset + offset_in_stripe
+            start = run_stop
 
 
 class Flat(Tensor):
@@ -127,47 +147,66 @@ class Flat(Tensor):
 
     def __init__(self, shape: Shape, dtype: DType, line: Line, offset: int = 0) -> None:
         super().__init__(shape, dtype)
-        self.line, self.offset = line, offset
+        self.line = line
+        self.offset = offset
 
     def seams(self, dim: int) -> set[int]:
-        """Between storages that hold much of it each. A row that two of them share stands alone."""
-        starts = [] if dim else [run[0] - self.offset for run in self.line.runs(self.offset, self.offset + self.numel)]
-        if len(starts) * _LONG_RUN > self.numel:
+        """The rows between storages that hold much of it each. A row that two of them share stands alone."""
+        if dim != 0:
             return set()
-        row = prod(self.shape[1:])
-        return {edge for start in starts for edge in (start // row, -(-start // row))}
+        runs = list(self.line.runs(self.offset, self.offset + self.numel))
+        if len(runs) * _LONG_RUN > self.numel:
+            return set()
+        row_numel = prod(self.shape[1:])
+        seams = set()
+        for start, _, _, _ in runs:
+            row, start_in_row = divmod(start - self.offset, row_numel)
+            seams.add(row)
+            if start_in_row:
+                seams.add(row + 1)
+        return seams
 
     def pieces(self, box: Box) -> Iterator[tuple[Box, View]]:
-        """The non-empty box, cut where it passes from one storage to the next."""
+        """The non-empty box, cut where it passes from one storage to the next, and where each piece lies."""
         strides = strides_of(self.shape)
         first = self.offset + offset_of(box.start, strides)
         runs = list(self.line.runs(first, first + span_of(box.shape, strides)))
-        for start, stop, view, inside in runs:
-            base = view.offset + inside - (start - self.offset)
-            held = flat_boxes(self.shape, start - self.offset, stop - self.offset)
-            for piece in [box] if len(runs) == 1 else filter(None, map(box.intersect, held)):
-                offset = base + offset_of(piece.start, strides)
-                yield piece, View(view.storage, self.dtype, offset, piece.shape, strides)
+        for start, stop, view, offset_in_view in runs:
+            # Where the tensor's first element would lie, if this storage held all of it.
+            base = view.offset + offset_in_view - (start - self.offset)
+            if len(runs) == 1:
+                yield box, View(view.storage, self.dtype, base + offset_of(box.start, strides), box.shape, strides)
+                return
+            for stored in flat_boxes(self.shape, start - self.offset, stop - self.offset):
+                if piece := box.intersect(stored):
+                    offset = base + offset_of(piece.start, strides)
+                    yield piece, View(view.storage, self.dtype, offset, piece.shape, strides)
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
         for piece, view in self.pieces(box):
-            reader.request(view, out if piece is box else out[piece.within(box)])
+            if piece is box:
+                reader.request(view, out)
+            else:
+                reader.request(view, out[piece.within(box)])
 
     def sample(self, reader: Reader, ranges: Ranges) -> Array:
-        runs = (run for start, stop in ranges for run in self.line.runs(self.offset + start, self.offset + stop))
-        return reader.peek([(view, inside, stop - start) for start, stop, view, inside in runs], self.dtype)
-
-
-Move = tuple[Box, Shape]  # fills the box from the source, starting at this index of it
+        wanted = []
+        for start, stop in ranges:
+            for run_start, run_stop, view, offset in self.line.runs(self.offset + start, self.offset + stop):
+                wanted.append((view, offset, run_stop - run_start))
+        return reader.peek(wanted, self.dtype)
 
 
 def seams_through(tensor: Tensor, moves: Iterable[Move], dim: int) -> Iterator[int]:
-    """Where each box of the moves begins, and where the tensor's own seams fall inside it."""
-    own = tensor.seams(dim)
-    for box, origin in moves:
-        start, stop = box.start[dim], box.stop[dim]
+    """Where each tile of the moves begins, and where the tensor's own seams fall inside it."""
+    source_seams = tensor.seams(dim)
+    for tile, origin in moves:
+        start = tile.start[dim]
         yield start
-        yield from (at for seam in own if start < (at := start + seam - origin[dim]) < stop)
+        for seam in source_seams:
+            moved_seam = start + seam - origin[dim]
+            if start < moved_seam < tile.stop[dim]:
+                yield moved_seam
 
 
 class Mosaic(Tensor):
@@ -180,22 +219,29 @@ class Mosaic(Tensor):
         self.sources = sources
 
     def seams(self, dim: int) -> set[int]:
-        return {seam for source, moves in self.sources for seam in seams_through(source, moves, dim)}
+        seams: set[int] = set()
+        for source, moves in self.sources:
+            seams.update(seams_through(source, moves, dim))
+        return seams
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
-        covered = 0
+        has_rows = bool(box.start)
+        covered_numel = 0
         for source, moves in self.sources:
             for tile, origin in moves:
-                if box.start and not (tile.start[0] < box.stop[0] and box.start[0] < tile.stop[0]):
+                # Most tiles lie in other rows, and that is quicker to see than their intersection.
+                if has_rows and (tile.start[0] >= box.stop[0] or tile.stop[0] <= box.start[0]):
                     continue
                 if piece := tile.intersect(box):
                     source.gather(piece.moved(tile.start, origin), out[piece.within(box)], reader)
-                    covered += piece.numel
-        if covered != box.numel:
+                    covered_numel += piece.numel
+        if covered_numel != box.numel:
             raise CheckpointError(f"The shards of a tensor of shape {list(self.shape)} do not cover it once.")
 
 
 class Zeros(Tensor):
+    """Zeros, as for padding or for moments that start anew."""
+
     __slots__ = ()
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
@@ -203,6 +249,8 @@ class Zeros(Tensor):
 
 
 class InMemory(Tensor):
+    """An array that is at hand already."""
+
     __slots__ = ("array",)
 
     def __init__(self, array: Array) -> None:
@@ -214,6 +262,8 @@ class InMemory(Tensor):
 
 
 class Transposed(Tensor):
+    """Another tensor with its dimensions reversed."""
+
     __slots__ = ("source",)
 
     def __init__(self, source: Tensor) -> None:
@@ -225,13 +275,17 @@ class Transposed(Tensor):
 
 
 class Cast(Tensor):
-    """Rounds to nearest even, as torch does. With a label, a finite value may not become infinite."""
+    """Another tensor in another dtype, rounded to nearest even as torch does.
+
+    With a label, which names it in the refusal, a finite value may not become infinite in float16.
+    """
 
     __slots__ = ("label", "source")
 
     def __init__(self, source: Tensor, dtype: DType, label: str = "") -> None:
         super().__init__(source.shape, dtype)
-        self.source, self.label = source, label
+        self.source = source
+        self.label = label
 
     def seams(self, dim: int) -> set[int]:
         return self.source.seams(dim)
@@ -252,9 +306,15 @@ class Cast(Tensor):
             values = values.astype(FLOAT32)
         with np.errstate(all="ignore"):
             np.copyto(out, values, casting="unsafe")
-            narrow = self.label and self.dtype == np.float16
-            if narrow and ((bits(out) & 0x7FFF) == 0x7C00).any() and np.isfinite(values[np.isinf(out)]).any():
+            if self.label and self.dtype == np.float16 and _overflowed(out, values):
                 raise CheckpointError(f"{self.label} has values too large for float16. Use bfloat16 or float32.")
+
+
+def _overflowed(halves: Array, values: Array) -> bool:
+    """Whether a finite value became infinite in float16. The bits are tested first, which is faster than isinf."""
+    if not ((bits(halves) & _FLOAT16_WITHOUT_SIGN) == _FLOAT16_INFINITY).any():
+        return False
+    return bool(np.isfinite(values[np.isinf(halves)]).any())
 
 
 class Reduced(Tensor):
@@ -264,17 +324,20 @@ class Reduced(Tensor):
 
     def __init__(self, copies: Sequence[Tensor], divisor: int = 1) -> None:
         super().__init__(copies[0].shape, copies[0].dtype)
-        self.copies, self.divisor = copies, divisor
+        self.copies = copies
+        self.divisor = divisor
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
         first = self.copies[0].read(reader, box)
         np.copyto(bits(out), bits(first))
         total = first.astype(np.float64 if self.dtype.itemsize > 4 else FLOAT32)
-        changed = np.full(box.shape, self.divisor != len(self.copies))
+        is_mean = self.divisor == len(self.copies)
+        changed = np.full(box.shape, not is_mean)
         other = reader.scratch(box.shape, self.dtype)
         with np.errstate(all="ignore"):
             for copy in self.copies[1:]:
-                total += copy.read(reader, box, other).astype(total.dtype)
+                copy.read(reader, box, other)
+                total += other.astype(total.dtype)
                 changed |= bits(other) != bits(first)
             np.copyto(out, total / total.dtype.type(self.divisor), casting="unsafe", where=changed)
 
@@ -285,13 +348,14 @@ class WeightedSum(Tensor):
     __slots__ = ("terms",)
 
     def __init__(self, terms: Sequence[tuple[float, Tensor]]) -> None:
-        super().__init__(terms[0][1].shape, terms[0][1].dtype)
+        _, first = terms[0]
+        super().__init__(first.shape, first.dtype)
         self.terms = terms
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
         with np.errstate(all="ignore"):
             products = [tensor.read(reader, box).astype(np.float64) * weight for weight, tensor in self.terms]
-            np.copyto(out, sum(products[1:], products[0]), casting="unsafe")
+            np.copyto(out, sum(products[1:], start=products[0]), casting="unsafe")
 
 
 class Same(Tensor):
@@ -301,21 +365,22 @@ class Same(Tensor):
 
     def __init__(self, copies: Sequence[Tensor], complaint: str) -> None:
         super().__init__(copies[0].shape, copies[0].dtype)
-        self.copies, self.complaint = copies, complaint
+        self.copies = copies
+        self.complaint = complaint
 
     def seams(self, dim: int) -> set[int]:
         return self.copies[0].seams(dim)
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
-        def check(a: Array, b: Array) -> None:
-            if not np.array_equal(a, b):
+        def check(first_bits: Array, other_bits: Array) -> None:
+            if not np.array_equal(first_bits, other_bits):
                 reader.check_touched()  # damage is the better explanation, if there is any
                 raise CheckpointError(self.complaint)
 
         self.copies[0].gather(box, out, reader)
         other = reader.scratch(box.shape, self.dtype)
         for index, copy in enumerate(self.copies[1:]):
-            if index:
+            if index > 0:
                 reader.flush()  # before `other` is filled again
             copy.gather(box, other, reader)
             reader.then(check, (), (bits(out), bits(other)))
@@ -349,27 +414,33 @@ class Rounding(Tensor):
 
 
 def cast(tensor: Tensor, dtype: DType, label: str = "") -> Tensor:
-    return tensor if tensor.dtype == dtype else Cast(tensor, dtype, label)
+    """The tensor in this dtype. See `Cast` for the label."""
+    if tensor.dtype == dtype:
+        return tensor
+    return Cast(tensor, dtype, label)
 
 
 def with_rows(tensor: Tensor, rows: int, rest: Tensor | None = None) -> Tensor:
-    """Cut to this many rows, or filled up with the later rows of `rest`, or with zeros."""
+    """The tensor cut to this many rows, or filled up with the later rows of `rest`, or with zeros."""
     if tensor.shape[0] == rows:
         return tensor
     shape = (rows, *tensor.shape[1:])
-    whole, kept = Box.whole(shape), min(rows, tensor.shape[0])
-    head, tail = whole.along(0, 0, kept), whole.along(0, kept, rows)
-    sources = [(tensor, [(head, head.start)]), (rest or Zeros(shape, tensor.dtype), [(tail, tail.start)])]
-    return Mosaic(shape, tensor.dtype, sources)
+    if rest is None:
+        rest = Zeros(shape, tensor.dtype)
+    kept_rows = min(rows, tensor.shape[0])
+    kept = Box.whole(shape).along(0, 0, kept_rows)
+    added = Box.whole(shape).along(0, kept_rows, rows)
+    return Mosaic(shape, tensor.dtype, [(tensor, [(kept, kept.start)]), (rest, [(added, added.start)])])
 
 
 @lru_cache(maxsize=4096)
 def _moves_into(part: str, placement: Placement, rank: int, tp: int) -> tuple[Move, ...]:
+    """What one rank's shard gives to a logical part."""
     return tuple((block.box, block.origin) for block in placement.blocks(rank, tp) if block.part == part)
 
 
 class Merged(dict[str, Tensor]):
-    """Parts that come straight from these shards."""
+    """A value that remembers the shards from which its parts come straight."""
 
     __slots__ = ("placement", "shards")
     placement: Placement
@@ -378,8 +449,10 @@ class Merged(dict[str, Tensor]):
 
 def merge(placement: Placement, shards: Sequence[Tensor]) -> Value:
     """The logical parts, from one shard per rank. Of a replicated tensor, pass one copy."""
-    tp, value = len(shards), Merged()
-    value.placement, value.shards = placement, shards
+    tp = len(shards)
+    value = Merged()
+    value.placement = placement
+    value.shards = shards
     if tp == 1 and placement.parts == {WHOLE: shards[0].shape}:
         value[WHOLE] = shards[0]
         return value
@@ -389,12 +462,8 @@ def merge(placement: Placement, shards: Sequence[Tensor]) -> Value:
     return value
 
 
-def assemble(value: Value, blocks: Sequence[Block], shape: Shape) -> Tensor:
-    """The shard that these blocks of the logical parts make up."""
-    sources = [(value[block.part], [(block.shard_box, block.box.start)]) for block in blocks]
-    return Mosaic(shape, sources[0][0].dtype, sources)
-
-
 def shard(value: Value, placement: Placement, rank: int = 0, tp: int = 1) -> Tensor:
-    """One rank's tensor. By default, the parameter of an unsharded model."""
-    return assemble(value, placement.blocks(rank, tp), placement.shard_shape(rank, tp))
+    """One rank's tensor, from the logical parts. By default, the parameter of an unsharded model."""
+    blocks = placement.blocks(rank, tp)
+    sources = [(value[block.part], [(block.shard_box, block.box.start)]) for block in blocks]
+    return Mosaic(placement.shard_shape(rank, tp), value[blocks[0].part].dtype, sources)
