@@ -4,24 +4,126 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_ext.containers.records import Global, Record
 from megatron_ext.containers.torch_objects import as_view
 from megatron_ext.core.views import Storage, View
 
 SameTensors = Callable[[View, View], bool]
-_Branch = tuple[str, Any, Any]  # a path, and what each side has there
 
 # Under these keys any value is a secret. Under the next only text is, since most tokens and keys are counts.
 _SECRET_KEY = re.compile(r"secret|passw|passphrase|pwd|credential|api[-_]?key", re.IGNORECASE)
 _SECRET_TEXT_KEY = re.compile(r"token(?!iz)|key|auth|cookie|webhook|signature|dsn\b", re.IGNORECASE)
 _SECRET_TEXT = re.compile(r"://[^/\s]*@|\bhf_[A-Za-z0-9]{20}|(token|key|secret|password)=", re.IGNORECASE)
-_SETS = ("set", "frozenset")
+_SET_CLASSES = ("set", "frozenset")
+
+# (path, what A has there, what B has there). A plain tuple, since there is one for every value of every rank.
+_Pair = tuple[str, Any, Any]
 
 
-def _tensor(value: Any) -> View | None:
-    return View.of(value, (value.numel,)) if isinstance(value, Storage) else as_view(value)
+def differences(a: Any, b: Any, same_tensors: SameTensors, path: str = "") -> Iterator[str]:
+    """One line for each place where the two differ, with secrets hidden. Lists equal tuples; NaN equals NaN."""
+    compared: dict[tuple[int, int], tuple[Any, Any]] = {}  # the objects are kept, so that no others get their ids
+    pending: list[_Pair] = [(path, a, b)]
+    while pending:
+        path, a, b = pending.pop()
+        # What is shared is compared once. Plain values are shared by chance, and are reported at each place.
+        if (id(a), id(b)) in compared and not isinstance(a, (str, int, float, type(None))):
+            continue
+        compared[id(a), id(b)] = (a, b)
+        inner: list[_Pair] = []
+        if (tensor_a := _as_tensor(a)) and (tensor_b := _as_tensor(b)):
+            if not same_tensors(tensor_a, tensor_b):
+                yield f"{path}: the tensors differ"
+        elif isinstance(a, dict) and isinstance(b, dict):
+            inner, unmatched = _match_entries(path, a, b)
+            yield from unmatched
+        elif isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)) and len(a) == len(b):
+            inner = [(f"{path}[{index}]", a[index], b[index]) for index in range(len(a))]
+        elif isinstance(a, Record) and isinstance(b, Record):
+            inner = _match_fields(path, a, b)
+        elif _values_differ(a, b):
+            yield f"{path}: {_brief(a, path)} against {_brief(b, path)}"
+        pending.extend(reversed(inner))
+
+
+def _as_tensor(value: Any) -> View | None:
+    if isinstance(value, Storage):
+        return View.of(value, (value.numel,))
+    return as_view(value)
+
+
+class _Keyed(NamedTuple):
+    """A dict whose keys can be looked up in another file's."""
+
+    entries: dict[Any, Any]
+    object_keys: list[Any]  # keys that are objects equal nothing in another file, so `entries` has numbers for them
+
+
+def _keyed(mapping: dict[Any, Any]) -> _Keyed:
+    keyed = _Keyed({}, [])
+    for key, value in mapping.items():
+        if isinstance(key, (Record, View)):
+            keyed.entries[f"<key {len(keyed.object_keys)}>"] = value
+            keyed.object_keys.append(key)
+        else:
+            keyed.entries[key] = value
+    return keyed
+
+
+def _match_entries(path: str, a: dict[Any, Any], b: dict[Any, Any]) -> tuple[list[_Pair], list[str]]:
+    """What both dicts have, to be compared next, and a line for each key that only one has."""
+    entries_a, object_keys_a = _keyed(a)
+    entries_b, object_keys_b = _keyed(b)
+    pairs = [(f"{path} (a key)", key_a, key_b) for key_a, key_b in zip(object_keys_a, object_keys_b)]
+    unmatched = []
+    for key in entries_a | entries_b:
+        place = f"{path}.{key}" if path else str(key)
+        if key not in entries_b:
+            unmatched.append(f"{place}: only in A")
+        elif key not in entries_a:
+            unmatched.append(f"{place}: only in B")
+        else:
+            pairs.append((place, entries_a[key], entries_b[key]))
+    return pairs, unmatched
+
+
+def _match_fields(path: str, a: Record, b: Record) -> list[_Pair]:
+    return [
+        (path, a.maker, b.maker),
+        (path, a.state, b.state),
+        (path, a.items, b.items),
+        (path, a.entries, b.entries),
+        (path, _comparable_args(a), _comparable_args(b)),
+    ]
+
+
+def _comparable_args(record: Record) -> Any:
+    """A set is pickled in the order of its hashes, which changes from process to process."""
+    is_set = isinstance(record.maker, Global) and record.maker.name in _SET_CLASSES
+    if is_set and len(record.args) == 1 and isinstance(record.args[0], list):
+        return sorted(record.args[0], key=_order_in_set)
+    return record.args
+
+
+def _order_in_set(item: Any) -> str:
+    return repr(item) if isinstance(item, (str, int, float)) else ""
+
+
+def _values_differ(a: Any, b: Any) -> bool:
+    if _spelt_alike(a) == _spelt_alike(b):
+        return False
+    both_nan = a != a and b != b
+    return not both_nan
+
+
+def _spelt_alike(value: Any) -> Any:
+    """NumPy 2 renamed its core module, and pickle protocol 2 has Python 2's name for the builtins."""
+    if not isinstance(value, Global):
+        return value
+    module = value.module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
+    return Global(module, value.name)
 
 
 def _is_secret(value: Any, path: str) -> bool:
@@ -40,64 +142,6 @@ def _brief(value: Any, path: str) -> str:
         return repr(value)[:60]
     if isinstance(value, (list, tuple)):
         return f"a list of {len(value)}"
-    return "a tensor" if _tensor(value) else f"a {type(value).__name__}"
-
-
-def _spelt_alike(value: Any) -> Any:
-    """NumPy 2 renamed its core module, and pickle protocol 2 has Python 2's name for the builtins."""
-    if not isinstance(value, Global):
-        return value
-    return Global(value.module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins"), value.name)
-
-
-def _comparable_keys(mapping: dict[Any, Any]) -> tuple[dict[Any, Any], list[Any]]:
-    """The entries by key, and the keys that are objects. Those equal nothing in another file, so they get numbers."""
-    entries: dict[Any, Any] = {}
-    objects: list[Any] = []
-    for key, value in mapping.items():
-        if isinstance(key, (Record, View)):
-            entries[f"<key {len(objects)}>"] = value
-            objects.append(key)
-        else:
-            entries[key] = value
-    return entries, objects
-
-
-def _arguments(record: Record) -> Any:
-    """A set is pickled in the order of its hashes, which changes from process to process."""
-    is_set = isinstance(record.maker, Global) and record.maker.name in _SETS
-    if not is_set or len(record.args) != 1 or not isinstance(record.args[0], list):
-        return record.args
-    return sorted(record.args[0], key=lambda item: repr(item) if isinstance(item, (str, int, float)) else "")
-
-
-def differences(a: Any, b: Any, same_tensors: SameTensors, path: str = "") -> Iterator[str]:
-    """One line for each place where the two differ, with secrets hidden. Lists equal tuples; NaN equals NaN."""
-    seen: dict[tuple[int, int], tuple[Any, Any]] = {}
-    pending: list[_Branch] = [(path, a, b)]
-    while pending:
-        path, a, b = pending.pop()
-        if (id(a), id(b)) in seen and not isinstance(a, (str, int, float, type(None))):
-            continue
-        seen[id(a), id(b)] = (a, b)
-        inner: list[_Branch] = []
-        if (left := _tensor(a)) and (right := _tensor(b)):
-            if not same_tensors(left, right):
-                yield f"{path}: the tensors differ"
-        elif isinstance(a, dict) and isinstance(b, dict):
-            (a, objects_a), (b, objects_b) = _comparable_keys(a), _comparable_keys(b)
-            inner = [(f"{path} (a key)", x, y) for x, y in zip(objects_a, objects_b)]
-            for key in {**a, **b}:
-                place = f"{path}.{key}" if path else str(key)
-                if key in a and key in b:
-                    inner.append((place, a[key], b[key]))
-                else:
-                    yield f"{place}: only in {'A' if key in a else 'B'}"
-        elif isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)) and len(a) == len(b):
-            inner = [(f"{path}[{index}]", x, y) for index, (x, y) in enumerate(zip(a, b))]
-        elif isinstance(a, Record) and isinstance(b, Record):
-            inner = [(path, getattr(a, f), getattr(b, f)) for f in ("maker", "state", "items", "entries")]
-            inner.append((path, _arguments(a), _arguments(b)))
-        elif _spelt_alike(a) != _spelt_alike(b) and (a == a or b == b):
-            yield f"{path}: {_brief(a, path)} against {_brief(b, path)}"
-        pending.extend(reversed(inner))
+    if _as_tensor(value):
+        return "a tensor"
+    return f"a {type(value).__name__}"

@@ -20,20 +20,23 @@ class Global:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Record:
-    """An object that the pickle would have built by calling `maker`, or its __new__ if `new`."""
+    """An object that the pickle would have built, as the steps that would have built it."""
 
-    maker: Any
+    maker: Any  # the class or function to call, usually a Global
     args: tuple[Any, ...] = ()
-    state: Any = None
-    new: bool = False
-    items: list[Any] = field(default_factory=list)
-    entries: dict[Any, Any] = field(default_factory=dict)
+    state: Any = None  # what __setstate__ would get, usually the attributes
+    new: bool = False  # the call is to the maker's __new__
+    items: list[Any] = field(default_factory=list)  # what would be appended to it, as to a list
+    entries: dict[Any, Any] = field(default_factory=dict)  # what would be set in it, as in a dict
 
     def __repr__(self) -> str:
-        return f"<{self.maker if isinstance(self.maker, Global) else 'object'}>"
+        if isinstance(self.maker, Global):
+            return f"<{self.maker}>"
+        return "<object>"
 
 
 def instance(module: str, name: str, attributes: dict[str, Any]) -> Record:
+    """The record of an ordinary object of this class."""
     return Record(Global(module, name), state=attributes, new=True)
 
 
@@ -43,12 +46,12 @@ class Size(tuple[int, ...]):
     __slots__ = ()
 
 
-def children(value: Any) -> Iterator[Any]:
+def _children(value: Any) -> Iterator[Any]:
     """The objects that `value` holds directly."""
     if isinstance(value, dict):
         yield from value.keys()
         yield from value.values()
-        if getattr(value, "__dict__", None):
+        if getattr(value, "__dict__", None):  # a state_dict has the attribute _metadata
             yield vars(value)
     elif isinstance(value, (list, tuple)):
         yield from value
@@ -58,11 +61,14 @@ def children(value: Any) -> Iterator[Any]:
 
 def walk(root: Any) -> Iterator[tuple[Any, int]]:
     """Every container, record, name and tensor under `root` once, with its depth. Safe on cycles."""
-    seen = set()
-    stack = [(root, 0)]
-    while stack:
-        value, depth = stack.pop()
-        if id(value) not in seen:
-            seen.add(id(value))
-            yield value, depth
-            stack.extend((c, depth + 1) for c in children(value) if not isinstance(c, (str, int, float)))
+    seen_ids = set()
+    pending = [(root, 0)]
+    while pending:
+        value, depth = pending.pop()
+        if id(value) in seen_ids:
+            continue
+        seen_ids.add(id(value))
+        yield value, depth
+        for child in _children(value):
+            if not isinstance(child, (str, int, float)):
+                pending.append((child, depth + 1))

@@ -10,7 +10,7 @@ from megatron_ext.containers.records import Global, Record, Size
 from megatron_ext.core import limits
 from megatron_ext.core.dtypes import BY_NAME
 from megatron_ext.core.errors import MalformedError
-from megatron_ext.core.geometry import span_of
+from megatron_ext.core.geometry import Shape, span_of
 from megatron_ext.core.views import Storage, View
 
 ORDERED_DICT = Global("collections", "OrderedDict")
@@ -27,46 +27,64 @@ _WITH_ATTRIBUTES = Global("torch._tensor", "_rebuild_from_type_v2")
 
 
 def is_count(value: Any) -> bool:
+    """Whether an unpickled value can be a size or an offset."""
     return type(value) is int and 0 <= value < 1 << 62
 
 
-def checked_shape(value: Any) -> tuple[int, ...]:
+def checked_shape(value: Any) -> Shape:
+    """An unpickled value as a shape or as strides. Raises if it is neither."""
     if not isinstance(value, (tuple, list)) or len(value) > limits.DIMENSIONS or not all(map(is_count, value)):
         raise MalformedError(f"a shape is not a list of at most {limits.DIMENSIONS} sizes")
     return tuple(value)
 
 
-def _view(maker: Global, args: tuple[Any, ...]) -> View | None:
+def is_too_large(shape: Shape) -> bool:
+    """Whether a shape is over the limit. An empty tensor counts by its other dimensions."""
+    return prod(max(size, 1) for size in shape) > limits.ELEMENTS
+
+
+def _rebuilt_tensor(maker: Global, args: tuple[Any, ...]) -> View | None:
+    """None for a tensor whose values we cannot tell from its bytes.
+
+    The arguments are storage, offset, shape, strides, requires_grad and hooks, then v3's dtype, then any metadata.
+    """
     if len(args) < 6 or not isinstance(args[0], Storage) or not is_count(args[1]):
         raise MalformedError("a tensor has no storage or a bad offset")
-    storage, offset, shape, strides = args[0], args[1], checked_shape(args[2]), checked_shape(args[3])
-    dtype, extra = storage.dtype, args[6:]
+    storage, offset, shape, strides, requires_grad, _hooks, *further = args
+    shape = checked_shape(shape)
+    strides = checked_shape(strides)
+    dtype = storage.dtype
     if maker == TENSOR_V3:
-        if not extra or not isinstance(extra[0], Global) or extra[0].name not in BY_NAME:
+        if not further or not isinstance(further[0], Global) or further[0].name not in BY_NAME:
             return None
-        dtype, extra = BY_NAME[extra[0].name], extra[1:]
+        dtype = BY_NAME[further.pop(0).name]
     span = span_of(shape, strides)
-    if len(shape) != len(strides) or (span and (offset + span) * dtype.itemsize > storage.nbytes):
+    overruns = span > 0 and (offset + span) * dtype.itemsize > storage.nbytes
+    if len(shape) != len(strides) or overruns:
         raise MalformedError(
             f"a tensor of shape {list(shape)} at offset {offset} lies outside its storage of {storage.numel} elements"
         )
-    if prod(max(size, 1) for size in shape) > limits.ELEMENTS:
+    if is_too_large(shape):
         raise MalformedError(f"a tensor of shape {list(shape)} is over the limit of {limits.ELEMENTS} elements")
-    # Metadata marks lazily negated or conjugated tensors, whose bytes are not their values.
-    return None if any(extra) else View(storage, dtype, offset, shape, strides, args[4] is True)
+    if any(further):  # metadata marks lazily negated or conjugated tensors, whose bytes are not their values
+        return None
+    return View(storage, dtype, offset, shape, strides, requires_grad is True)
 
 
-def reduce(maker: Any, args: tuple[Any, ...]) -> Any:
-    """The result of a pickle's call, without running anything."""
-    if isinstance(maker, Global):
-        if maker in (TENSOR_V2, TENSOR_V3):
-            return _view(maker, args) or Record(maker, args)
-        if maker == ORDERED_DICT and not args:
-            return OrderedDict()
-        if maker == SIZE and len(args) == 1:
-            return Size(checked_shape(args[0]))
-        if maker == ENCODE and len(args) == 2 and isinstance(args[0], str) and args[1] == "latin1":
-            return args[0].encode("latin1")
+def result_of_call(maker: Any, args: tuple[Any, ...]) -> Any:
+    """What a pickle's call makes, without running anything. A call that we do not understand becomes a record."""
+    if not isinstance(maker, Global):
+        return Record(maker, args)
+    if maker in (TENSOR_V2, TENSOR_V3):
+        view = _rebuilt_tensor(maker, args)
+        if view is not None:
+            return view
+    elif maker == ORDERED_DICT and not args:
+        return OrderedDict()
+    elif maker == SIZE and len(args) == 1:
+        return Size(checked_shape(args[0]))
+    elif maker == ENCODE and len(args) == 2 and isinstance(args[0], str) and args[1] == "latin1":
+        return args[0].encode("latin1")
     return Record(maker, args)
 
 
@@ -75,6 +93,8 @@ def as_view(value: Any) -> View | None:
     if isinstance(value, Record) and value.args:
         if value.maker in _PARAMETERS:
             value = value.args[0]
-        elif value.maker == _WITH_ATTRIBUTES and len(value.args) == 4 and isinstance(value.args[2], tuple):
-            value = reduce(value.args[0], value.args[2])
+        elif value.maker == _WITH_ATTRIBUTES and len(value.args) == 4:
+            tensor_maker, _tensor_class, tensor_args, _attributes = value.args
+            if isinstance(tensor_args, tuple):
+                value = result_of_call(tensor_maker, tensor_args)
     return value if isinstance(value, View) else None
