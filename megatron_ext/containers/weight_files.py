@@ -23,7 +23,8 @@ from megatron_ext.storage.files import read_json
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
 
-class _FileNames(NamedTuple):
+@dataclass(frozen=True)
+class _FileNames:
     """What transformers calls the files of one container."""
 
     stem: str

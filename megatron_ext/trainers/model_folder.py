@@ -10,74 +10,117 @@ from megatron_ext.containers import weight_files
 from megatron_ext.containers.weight_files import Entry
 from megatron_ext.core.checkpoint import Checkpoint, Location, NothingNative, Outline
 from megatron_ext.core.dtypes import FLOAT32, DType, is_float
-from megatron_ext.core.errors import some
+from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Replicas, cast_value
 from megatron_ext.core.placement import WHOLE, Opaque
 from megatron_ext.core.plan import Plan, ResultKind
+from megatron_ext.core.tensors import Tensor
 from megatron_ext.options import PathLike
 from megatron_ext.storage import folders, hub
 
 CONFIG = "config.json"
-_SHARD = r"(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-WEIGHT_FILES = rf"(pytorch_)?model{_SHARD}"
-ADAPTER_FILES = rf"adapter_model{_SHARD}|adapter_config\.json"
+
+# Patterns for whole file names.
+_SHARD_AND_SUFFIX = r"(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+WEIGHT_FILES = rf"(pytorch_)?model{_SHARD_AND_SUFFIX}"
+_ADAPTER_WEIGHT_FILES = rf"adapter_model{_SHARD_AND_SUFFIX}"
+ADAPTER_FILES = rf"{_ADAPTER_WEIGHT_FILES}|adapter_config\.json"
+_ANY_WEIGHT_FILES = rf"{WEIGHT_FILES}|{_ADAPTER_WEIGHT_FILES}|.*\.(safetensors|gguf)(\.index\.json)?"
 TOKENIZER_FILES = (
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken)\.json"
     r"|(tokenizer|spiece|tiktoken)\.model|(vocab|merges)\.txt"
     r"|chat_template\.(jinja|json)|additional_chat_templates(/[^/]+\.jinja)?"
 )
+_TRAINING_CHECKPOINT_GLOBS = ("latest", "*_states.pt", "zero/optimizer_state.pt")
+
+
+def holds_weights(path: Path) -> bool:
+    """Whether a file, by its name, holds a model's or an adapter's weights, or is their index."""
+    return re.fullmatch(_ANY_WEIGHT_FILES, path.name) is not None
 
 
 def read(format_name: str, path: Path, check_crc: bool) -> Checkpoint[NothingNative]:
     """The tensors of a file or a folder, as a checkpoint that no run saved."""
-    tensors, others, files = weight_files.read_all(path, check_crc)
-    parameters = {
-        name: Parameter(Kind.UNTRAINED, Opaque((tensor.shape,)), {WEIGHT: Replicas.of({WHOLE: tensor})})
-        for name, tensor in tensors.items()
-    }
-    objects = {name: value for name, value in others.items() if value is not None}
+    weights = weight_files.read_all(path, check_crc)
+    parameters = {name: _weight_alone(tensor) for name, tensor in weights.tensors.items()}
+    objects = {name: value for name, value in weights.objects.items() if value is not None}
     outline = Outline(order=tuple(parameters), objects=dict.fromkeys(objects, False), object_values=objects)
     return Checkpoint(
         format_name,
         Location(path),
         NothingNative(),
-        files=tuple(files),
+        files=tuple(weights.files),
         parameters=parameters,
         outline=outline,
         is_run=False,
     )
 
 
+def _weight_alone(tensor: Tensor) -> Parameter:
+    return Parameter(Kind.UNTRAINED, Opaque((tensor.shape,)), {WEIGHT: Replicas.of({WHOLE: tensor})})
+
+
 def find_config(checkpoint: Checkpoint, given: PathLike | None, base: PathLike | None) -> Path | None:
-    """The user's, else the one that the Trainer or an import left with the checkpoint, else the base model's."""
+    """The config.json that describes the model.
+
+    It is the user's, else the one that the Trainer or an import left with the checkpoint, else the base model's.
+    """
     if given is not None:
         path = hub.locate(given, weights=False)
-        return path / CONFIG if path.is_dir() else path
-    base_path = None if base is None else Path(base)
-    if base_path and base_path.name.endswith(".json"):  # the index of a sharded model
-        base_path = base_path.parent
-    folders = (checkpoint.location.folder, checkpoint.location.save, base_path)
-    return next((folder / CONFIG for folder in folders if folder and (folder / CONFIG).is_file()), None)
+        if folders.is_folder(path):
+            return path / CONFIG
+        return path
+    for folder in (checkpoint.location.folder, checkpoint.location.save, _base_folder(base)):
+        if folder is not None and folders.is_file(folder / CONFIG):
+            return folder / CONFIG
+    return None
+
+
+def _base_folder(base: PathLike | None) -> Path | None:
+    if base is None:
+        return None
+    path = Path(base)
+    if path.name.endswith(".json"):  # the index of a sharded model
+        return path.parent
+    return path
 
 
 def entries(checkpoint: Checkpoint, dtype: DType) -> dict[str, Entry]:
-    """In the order of the model's state_dict. Integers, packed bytes and float64 (as float32) keep their type."""
-    own = {}
+    """The tensors to write, each from its most precise state, in the order of the model's state_dict."""
+    by_owner = {}
     for name, parameter in checkpoint.parameters.items():
-        held = parameter.dtype(parameter.best)
-        keeps = parameter.packed or not is_float(held) or (dtype == FLOAT32 and held.itemsize > 4)
-        own[name] = Entry(
-            cast_value(parameter.value(parameter.best), held if keeps else dtype, name), parameter.placement
-        )
-    return {name: own[checkpoint.aliases.get(name, name)] for name in checkpoint.state_dict_names()}
+        value = cast_value(parameter.value(parameter.best), _written_dtype(parameter, dtype), name)
+        by_owner[name] = Entry(value, parameter.placement)
+    return {name: by_owner[checkpoint.aliases.get(name, name)] for name in checkpoint.state_dict_names()}
 
 
-def precision_note(checkpoint: Checkpoint, dtype: DType) -> list[str]:
-    kept = {n: p for n, p in checkpoint.parameters.items() if p.kind != Kind.BUFFER and p.holds_numbers}
-    narrow = [name for name, parameter in kept.items() if parameter.dtype(parameter.best).itemsize < 4]
-    if dtype != FLOAT32 or not narrow:
+def _written_dtype(parameter: Parameter, requested: DType) -> DType:
+    """Integers and packed bytes keep their type. So does float64 when full precision is asked for."""
+    saved = parameter.dtype(parameter.best)
+    if parameter.packed or not is_float(saved):
+        return saved
+    if requested == FLOAT32 and saved.itemsize > FLOAT32.itemsize:
+        return saved
+    return requested
+
+
+def precision_note(checkpoint: Checkpoint, dtype: DType) -> list[Note]:
+    """Tells of weights that are written as float32, yet were saved with less precision."""
+    if dtype != FLOAT32:
         return []
-    return [f"Only 16-bit values exist for {'the whole model' if len(narrow) == len(kept) else some(narrow)}."]
+    weight_count = 0
+    narrow_names = []
+    for name, parameter in checkpoint.parameters.items():
+        if parameter.kind == Kind.BUFFER or not parameter.holds_numbers:
+            continue
+        weight_count += 1
+        if parameter.dtype(parameter.best).itemsize < FLOAT32.itemsize:
+            narrow_names.append(name)
+    if not narrow_names:
+        return []
+    if len(narrow_names) == weight_count:
+        return [Note.of("whole-model-only-16-bit")]
+    return [Note.of("some-weights-only-16-bit", names=narrow_names)]
 
 
 def lay_out(named: Mapping[str, Entry], container: str, max_shard_bytes: int, plan: Plan) -> None:
@@ -86,21 +129,18 @@ def lay_out(named: Mapping[str, Entry], container: str, max_shard_bytes: int, pl
     plan.replaces = exported_model
 
 
-def _is_training_checkpoint(path: Path) -> bool:
-    return any(any(path.glob(sign)) for sign in ("latest", "*_states.pt", "zero/optimizer_state.pt"))
-
-
 def exported_model(files: Collection[str]) -> ResultKind:
-    """Weights under transformers' file names. Those that lie in a training checkpoint belong to that."""
-
-    def is_in(path: Path) -> bool:
-        if _is_training_checkpoint(path):
-            return False
-        return any(re.fullmatch(WEIGHT_FILES, entry.name) for entry in folders.entries(path))
-
+    """What a model's folder of these files replaces: weights under transformers' file names."""
     shadows = [ADAPTER_FILES]
     if any(re.fullmatch(TOKENIZER_FILES, name) for name in files):  # the files of two tokenizers would be mixed
         shadows.append(TOKENIZER_FILES)
-    if "config.json" in files:  # another model's token ids would stay in force
+    if CONFIG in files:  # another model's token ids would stay in force
         shadows.append(r"generation_config\.json")
-    return ResultKind("exported model", is_in, WEIGHT_FILES, "|".join(shadows))
+    return ResultKind("exported model", _holds_exported_model, own_files=WEIGHT_FILES, shadows="|".join(shadows))
+
+
+def _holds_exported_model(folder: Path) -> bool:
+    """Weight files that lie in a training checkpoint belong to that."""
+    if any(folders.matching(folder, glob) for glob in _TRAINING_CHECKPOINT_GLOBS):
+        return False
+    return any(re.fullmatch(WEIGHT_FILES, path.name) for path in folders.entries(folder))

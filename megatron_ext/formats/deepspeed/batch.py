@@ -9,11 +9,14 @@ from typing import Any
 from megatron_ext.formats.deepspeed import run_state
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 
-_LARGEST = 1 << 24  # samples in a step
+_MAX_SAMPLES = 1 << 24  # in a step
+_MICRO_BATCH_KEY = "train_micro_batch_size_per_gpu"  # DeepSpeed's, which GPT-NeoX has among its arguments too
 
 
 @dataclass(frozen=True)
 class Batch:
+    """How the samples of one step are shared out."""
+
     micro: int  # samples in one forward pass of one rank
     accumulation: int  # forward passes in a step
     replicas: int  # ranks that take samples of their own
@@ -33,52 +36,68 @@ class Batch:
         per_replica = self.samples // replicas
         if keep_accumulation and per_replica % self.accumulation == 0:
             return Batch(per_replica // self.accumulation, self.accumulation, replicas)
-        return _shared_out(self.samples, replicas, self.micro)
+        return _shared_out(self.samples, replicas, largest_micro=self.micro)
 
 
 def _shared_out(samples: int, replicas: int, largest_micro: int) -> Batch:
+    """The global batch in as few forward passes as the largest micro batch allows."""
     per_replica = samples // replicas
     micro = max(size for size in divisors(per_replica) if size <= largest_micro)
     return Batch(micro, per_replica // micro, replicas)
 
 
 def divisors(number: int) -> list[int]:
+    """All that divide a number, in rising order."""
     small = [divisor for divisor in range(1, isqrt(number) + 1) if number % divisor == 0]
-    return sorted({*small, *(number // divisor for divisor in small)})
+    large = [number // divisor for divisor in small]
+    return sorted(set(small + large))
 
 
 def sequence_parallel(checkpoint: DeepSpeedCheckpoint) -> int:
-    """DeepSpeed-Ulysses ranks count as data parallel to ZeRO, and not to Megatron."""
+    """How many ranks share each sample under DeepSpeed-Ulysses. They are data parallel to ZeRO, and not to Megatron."""
     size = checkpoint.native.args.get("ds_sequence_parallel_size")
-    return size if type(size) is int and size > 1 else 1
+    if type(size) is int and size > 1:
+        return size
+    return 1
 
 
 def replicas_of(checkpoint: DeepSpeedCheckpoint) -> int:
+    """How many data-parallel ranks take samples of their own."""
     return max(1, checkpoint.topology.dp // sequence_parallel(checkpoint))
 
 
-def _count(*values: Any) -> int | None:
-    return next((value for value in values if type(value) is int and 0 < value < _LARGEST), None)
+def _first_count(*values: Any) -> int | None:
+    """The first value that can be a count of samples. A config may have "auto" instead, or nothing."""
+    for value in values:
+        if type(value) is int and 0 < value < _MAX_SAMPLES:
+            return value
+    return None
 
 
 def global_size(checkpoint: DeepSpeedCheckpoint) -> int | None:
     """The global batch, as it was stated or as it follows from the micro batch."""
-    config, args = run_state.config_of(checkpoint.native.run), checkpoint.native.args
-    if stated := _count(args.get("global_batch_size"), config.get("train_batch_size")):
+    config = run_state.config_of(checkpoint.native.run)
+    stated = _first_count(checkpoint.native.args.get("global_batch_size"), config.get("train_batch_size"))
+    if stated is not None:
         return stated
-    micro, steps = micro_size(checkpoint), _count(config.get("gradient_accumulation_steps"))
-    return _count(micro * steps * replicas_of(checkpoint)) if micro and steps else None
+    micro = micro_size(checkpoint)
+    accumulation = _first_count(config.get("gradient_accumulation_steps"))
+    if micro is None or accumulation is None:
+        return None
+    return _first_count(micro * accumulation * replicas_of(checkpoint))
 
 
 def micro_size(checkpoint: DeepSpeedCheckpoint) -> int | None:
-    config, args = run_state.config_of(checkpoint.native.run), checkpoint.native.args
-    key = "train_micro_batch_size_per_gpu"
-    return _count(args.get("micro_batch_size"), config.get(key), args.get(key))
+    """The samples in one forward pass of one rank, if the save records them."""
+    config = run_state.config_of(checkpoint.native.run)
+    args = checkpoint.native.args
+    return _first_count(args.get("micro_batch_size"), config.get(_MICRO_BATCH_KEY), args.get(_MICRO_BATCH_KEY))
 
 
 def of(checkpoint: DeepSpeedCheckpoint) -> Batch | None:
-    """None if the save does not record it, or if its global batch does not divide by its own DP."""
-    samples, replicas = global_size(checkpoint), replicas_of(checkpoint)
+    """The run's batch. None if the save does not record it, or if its global batch does not divide by its own DP."""
+    samples = global_size(checkpoint)
+    replicas = replicas_of(checkpoint)
     if samples is None or samples % replicas:
         return None
-    return _shared_out(samples, replicas, micro_size(checkpoint) or 1)
+    return _shared_out(samples, replicas, largest_micro=micro_size(checkpoint) or 1)

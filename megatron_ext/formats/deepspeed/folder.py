@@ -1,156 +1,224 @@
-"""Finds the tag folder, and sorts its files by their names."""
+"""Finds the tag folder, and sorts its files by their names.
+
+A *save directory* holds a *tag folder* for each save, and a file 'latest' with the newest one's name.
+"""
 
 from __future__ import annotations
 
-import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from megatron_ext.core import limits
 from megatron_ext.core.checkpoint import Location
 from megatron_ext.core.errors import CheckpointError, DamagedError, NotFoundError, some
+from megatron_ext.core.notes import Note
+from megatron_ext.storage import folders, peeking
 from megatron_ext.storage.files import RESTORE, read_small
-from megatron_ext.storage.folders import entries
+from megatron_ext.trainers.wrappers import recognition
 
-_N = r"(\d+)"
+LATEST = "latest"
+LATEST_UNIVERSAL = "latest_universal"
+UNIVERSAL_TENSORS = "zero"  # the folder of a universal checkpoint's whole tensors
+UNIVERSAL_STATE = f"{UNIVERSAL_TENSORS}/optimizer_state.pt"
+ABSENT = -1  # stands for a number that a file's name leaves out
+
+# The names of rank files, by the field of `Listing` that they go into.
 _PATTERNS = {
-    "models": rf"mp_rank_{_N}_model_states\.pt",
-    "stage3_models": rf"zero_pp_rank_{_N}_mp_rank_{_N}_model_states\.pt",
-    "optimizers": rf"(?:bf16_|fp16_)?zero_pp_rank_{_N}_mp_rank_{_N}_?optim_states\.pt",
-    "layers": rf"layer_{_N}(?:-model_{_N})?-model_states\.pt",
-    "experts": rf"(?:layer_{_N}_)?expert_{_N}_mp_rank_{_N}_model_states\.pt",
-    "expert_optimizers": rf"expp_rank_{_N}_mp_rank_{_N}_optim_states\.pt",
+    "models": r"mp_rank_(\d+)_model_states\.pt",
+    "stage3_models": r"zero_pp_rank_(\d+)_mp_rank_(\d+)_model_states\.pt",
+    "optimizers": r"(?:bf16_|fp16_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_?optim_states\.pt",
+    "layers": r"layer_(\d+)(?:-model_(\d+))?-model_states\.pt",
+    "experts": r"(?:layer_(\d+)_)?expert_(\d+)_mp_rank_(\d+)_model_states\.pt",
+    "expert_optimizers": r"expp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt",
 }
 ANY_FILE = "|".join(_PATTERNS.values())
+
+_LEVELS_SEARCHED = 4  # below a folder that is no save itself
 _FOLDERS_SEARCHED = 1000  # in each folder, for saves that lie deeper than its own entries
-ABSENT = -1  # stands for a number that a file's name leaves out
+
+FilesByNumbers = dict[tuple[int, ...], Path]
 
 
 def model_file(mp_rank: int, dp_rank: int | None = None) -> str:
-    prefix = "" if dp_rank is None else f"zero_pp_rank_{dp_rank}_"
-    return f"{prefix}mp_rank_{mp_rank:02d}_model_states.pt"
+    """The name of a model file. Under stage 3 each DP rank has one, and DeepSpeed calls that rank 'pp'."""
+    name = f"mp_rank_{mp_rank:02d}_model_states.pt"
+    if dp_rank is None:
+        return name
+    return f"zero_pp_rank_{dp_rank}_{name}"
 
 
 def optimizer_file(mp_rank: int, dp_rank: int, bf16: bool) -> str:
-    return f"{'bf16_' if bf16 else ''}zero_pp_rank_{dp_rank}_mp_rank_{mp_rank:02d}_optim_states.pt"
+    """The name of the file with one rank's partition of the optimizer."""
+    name = f"zero_pp_rank_{dp_rank}_mp_rank_{mp_rank:02d}_optim_states.pt"
+    if bf16:
+        return f"bf16_{name}"
+    return name
 
 
 def layer_file(index: int, tp_rank: int) -> str:
-    return f"layer_{index:02d}{'' if tp_rank == ABSENT else f'-model_{tp_rank:02d}'}-model_states.pt"
+    """The name of the file with one pipeline layer's weights."""
+    if tp_rank == ABSENT:
+        return f"layer_{index:02d}-model_states.pt"
+    return f"layer_{index:02d}-model_{tp_rank:02d}-model_states.pt"
 
 
 def expert_file(layer: int, expert: int, mp_rank: int) -> str:
-    return f"{'' if layer == ABSENT else f'layer_{layer}_'}expert_{expert}_{model_file(mp_rank)}"
+    """The name of the file with one expert's weights."""
+    name = f"expert_{expert}_{model_file(mp_rank)}"
+    if layer == ABSENT:
+        return name
+    return f"layer_{layer}_{name}"
 
 
 def expert_optimizer_file(ep_rank: int, mp_rank: int) -> str:
+    """The name of the optimizer file that each expert-parallel rank writes."""
     return f"expp_rank_{ep_rank}_mp_rank_{mp_rank:02d}_optim_states.pt"
 
 
 @dataclass
 class Listing:
-    """Paths by the numbers in their names."""
+    """A tag folder's files, by the numbers in their names."""
 
     folder: Path
-    models: dict[tuple[int, ...], Path] = field(default_factory=dict)
-    stage3_models: dict[tuple[int, ...], Path] = field(default_factory=dict)
-    optimizers: dict[tuple[int, ...], Path] = field(default_factory=dict)
-    layers: dict[tuple[int, ...], Path] = field(default_factory=dict)
-    experts: dict[tuple[int, ...], Path] = field(default_factory=dict)
-    expert_optimizers: dict[tuple[int, ...], Path] = field(default_factory=dict)
-    others: list[Path] = field(default_factory=list)
+    models: FilesByNumbers = field(default_factory=dict)  # (MP rank,)
+    stage3_models: FilesByNumbers = field(default_factory=dict)  # (DP rank, MP rank)
+    optimizers: FilesByNumbers = field(default_factory=dict)  # (DP rank, MP rank)
+    layers: FilesByNumbers = field(default_factory=dict)  # (layer, TP rank)
+    experts: FilesByNumbers = field(default_factory=dict)  # (MoE layer, expert, MP rank)
+    expert_optimizers: FilesByNumbers = field(default_factory=dict)  # (EP rank, MP rank)
+    others: list[Path] = field(default_factory=list)  # all that is no rank file
 
     @property
     def paths(self) -> list[Path]:
-        return [path for kind in _PATTERNS for path in getattr(self, kind).values()]
+        """All rank files."""
+        paths: list[Path] = []
+        for kind in _PATTERNS:
+            paths += getattr(self, kind).values()
+        return paths
 
     @property
     def bf16_prefix(self) -> bool:
+        """Whether the optimizer files' names start with bf16_."""
         return any(path.name.startswith("bf16_") for path in self.optimizers.values())
 
     def refuse_missing(self, names: list[str]) -> None:
+        """Refuses the save for lacking these files, if there are any."""
         if names:
             verb = "is" if len(names) == 1 else "are"
             raise DamagedError(f"{some(names, 12)} {verb} missing from {self.folder}. {RESTORE}")
 
 
 def list_files(folder: Path) -> Listing:
+    """Sorts a tag folder's files by kind, and refuses two files for one rank."""
     listing = Listing(folder)
-    for path in entries(folder):
-        for kind, pattern in _PATTERNS.items():
-            if found := re.fullmatch(pattern, path.name, re.ASCII):
-                key = tuple(ABSENT if number is None else int(number) for number in found.groups())
-                if max(key) >= limits.RANKS:
-                    raise CheckpointError(f"{path} is numbered over the limit of {limits.RANKS}. Move it away.")
-                if (other := getattr(listing, kind).setdefault(key, path)) != path:
-                    raise CheckpointError(
-                        f"{folder} holds both {other.name} and {path.name}: two saves are mixed. Move one away."
-                    )
-                break
-        else:
-            listing.others.append(path)
+    for path in folders.entries(folder):
+        _add_to(listing, path)
     return listing
 
 
+def _add_to(listing: Listing, path: Path) -> None:
+    for kind, pattern in _PATTERNS.items():
+        match = re.fullmatch(pattern, path.name, re.ASCII)
+        if not match:
+            continue
+        numbers = tuple(int(number) for number in match.groups(default=ABSENT))
+        if max(numbers) >= limits.RANKS:
+            raise CheckpointError(f"{path} is numbered over the limit of {limits.RANKS}. Move it away.")
+        files: FilesByNumbers = getattr(listing, kind)
+        if numbers in files:
+            raise CheckpointError(
+                f"{listing.folder} holds both {files[numbers].name} and {path.name}: two saves are mixed. "
+                "Move one away."
+            )
+        files[numbers] = path
+        return
+    listing.others.append(path)
+
+
 def is_tag_folder(path: Path) -> bool:
-    if not path.is_dir() or not os.access(path, os.R_OK):
+    """Whether the path is a folder of rank files, or of a universal checkpoint."""
+    if not folders.is_listable(path):
         return False
-    return any(re.fullmatch(ANY_FILE, p.name) for p in entries(path)) or (path / "zero/optimizer_state.pt").exists()
+    if any(re.fullmatch(ANY_FILE, entry.name) for entry in folders.entries(path)):
+        return True
+    return folders.exists(path / UNIVERSAL_STATE)
 
 
-def _tagged(save: Path, tag: str, origin: str) -> Location:
-    inside = tag and "\0" not in tag and len(tag) < 256 and ".." not in Path(tag).parts and tag[0] != "/"
-    if not inside or not is_tag_folder(save / tag):
-        tags = [path.name for path in entries(save) if is_tag_folder(path)]
-        remedy = f"Choose with --tag from {some(tags)}." if tags else "There is no other checkpoint there."
-        raise DamagedError(f"{origin} names '{tag[:100]}', which is not a checkpoint in {save}. {remedy}")
-    return Location(save / tag, save)
-
-
-def _saves_below(path: Path, depth: int) -> list[Path]:
-    if is_tag_folder(path) or (path / "latest").is_file():
-        return [path]
-    if depth == 0 or not os.access(path, os.R_OK):
-        return []
-    folders = [entry for entry in entries(path) if entry.is_dir() and not entry.name.startswith(".")]
-    saves = [save for folder in folders[:_FOLDERS_SEARCHED] for save in _saves_below(folder, depth - 1)]
-    return saves + [save for folder in folders[_FOLDERS_SEARCHED:] for save in _saves_below(folder, 0)]
-
-
-def _newest(saves: list[Path]) -> list[Path]:
-    """Narrows a Trainer's or Lightning's saves to the one that they would resume from."""
-    if len({save.parent for save in saves}) == 1:
-        if all(re.fullmatch(r"checkpoint-\d+", save.name) for save in saves):
-            return [max(saves, key=lambda save: int(save.name.partition("-")[2]))]
-        # A second run in the same folder writes last-v1.ckpt, and leaves the first run's last.ckpt.
-        return [save for save in saves if re.fullmatch(r"last(-v\d+)?\.ckpt", save.name)] or saves
-    return saves
-
-
-def locate(path: Path, tag: str | None) -> Location:
-    if not path.is_dir():
-        problem = "is a file" if path.exists() else "does not exist"
-        raise NotFoundError(f"{path} {problem}. Give a save directory or a tag folder.")
-    path = Path(os.path.abspath(path))
-    if is_tag_folder(path) and tag in (None, path.name):
-        marked = any((path.parent / name).is_file() for name in ("latest", "latest_universal"))
-        return Location(path, path.parent if marked else None)
-    if tag is not None:
-        return _tagged(path, tag, "--tag")
-    for name in ("latest", "latest_universal"):
-        if (path / name).is_file():
-            return _tagged(path, read_small(path / name).decode("utf-8-sig", "replace").strip(), str(path / name))
-    saves = _newest(_saves_below(path, 4))
-    if not saves:
-        raise NotFoundError(f"{path} holds no DeepSpeed checkpoint. Give a save directory or a tag folder.")
-    if len(saves) > 1:
-        found = some(save.relative_to(path) for save in saves)
-        raise CheckpointError(f"{path} has no 'latest' and holds {found}. Give one of them, or use --tag.")
-    chosen = locate(saves[0], None)
-    return Location(chosen.folder, chosen.save, f"{path} has no 'latest'; reading {chosen.folder}.")
+def is_save(path: Path) -> bool:
+    """Whether the path is a tag folder or a save directory."""
+    return is_tag_folder(path) or folders.is_file(path / LATEST)
 
 
 def is_universal(tag_folder: Path) -> bool:
     """Whether it holds whole tensors. An ordinary save's optimizer files beside them count first."""
-    return (tag_folder / "zero").is_dir() and not list_files(tag_folder).optimizers
+    return folders.is_folder(tag_folder / UNIVERSAL_TENSORS) and not list_files(tag_folder).optimizers
+
+
+def locate(path: Path, tag: str | None) -> Location:
+    """The checkpoint that the user means by a tag folder, a save directory, or a folder with one save below it."""
+    if not folders.is_folder(path):
+        problem = "is a file" if folders.exists(path) else "does not exist"
+        raise NotFoundError(f"{path} {problem}. Give a save directory or a tag folder.")
+    path = peeking.absolute(path)
+    if is_tag_folder(path) and tag in (None, path.name):
+        if _marker_in(path.parent):
+            return Location(path, save=path.parent)
+        return Location(path)
+    if tag is not None:
+        return _tagged(path, tag, named_by="--tag")
+    if marker := _marker_in(path):
+        latest_tag = read_small(marker).decode("utf-8-sig", "replace").strip()
+        return _tagged(path, latest_tag, named_by=str(marker))
+    return _only_save_below(path)
+
+
+def _marker_in(save: Path) -> Path | None:
+    """The file that names the newest tag."""
+    for name in (LATEST, LATEST_UNIVERSAL):
+        if folders.is_file(save / name):
+            return save / name
+    return None
+
+
+def _tagged(save: Path, tag: str, named_by: str) -> Location:
+    if _stays_inside(tag) and is_tag_folder(save / tag):
+        return Location(save / tag, save)
+    tags = [path.name for path in folders.entries(save) if is_tag_folder(path)]
+    remedy = f"Choose with --tag from {some(tags)}." if tags else "There is no other checkpoint there."
+    raise DamagedError(f"{named_by} names '{tag[:100]}', which is not a checkpoint in {save}. {remedy}")
+
+
+def _stays_inside(tag: str) -> bool:
+    """Whether a tag, which may come from a file, is a possible path inside the save directory."""
+    if not 0 < len(tag) < 256 or "\0" in tag:
+        return False
+    return not tag.startswith("/") and ".." not in Path(tag).parts
+
+
+def _only_save_below(path: Path) -> Location:
+    saves = recognition.newest(_saves_below(path, _LEVELS_SEARCHED))
+    if not saves:
+        raise NotFoundError(f"{path} holds no DeepSpeed checkpoint. Give a save directory or a tag folder.")
+    if len(saves) > 1:
+        names = some(save.relative_to(path) for save in saves)
+        raise CheckpointError(f"{path} has no 'latest' and holds {names}. Give one of them, or use --tag.")
+    chosen = locate(saves[0], None)
+    note = Note.of("save-chosen-without-latest", path=path, folder=chosen.folder)
+    return replace(chosen, note=note)  # type: ignore[arg-type]
+
+
+def _saves_below(path: Path, levels: int) -> list[Path]:
+    if is_save(path):
+        return [path]
+    if levels == 0 or not folders.is_listable(path):
+        return []
+    visible = [entry for entry in folders.entries(path) if not entry.name.startswith(".")]
+    subfolders = [entry for entry in visible if folders.is_folder(entry)]
+    saves = []
+    for subfolder in subfolders[:_FOLDERS_SEARCHED]:
+        saves += _saves_below(subfolder, levels - 1)
+    for subfolder in subfolders[_FOLDERS_SEARCHED:]:
+        if is_save(subfolder):
+            saves.append(subfolder)
+    return saves

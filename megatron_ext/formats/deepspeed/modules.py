@@ -14,6 +14,8 @@ from megatron_ext.trainers.megatron.naming import Naming
 
 @dataclass(frozen=True)
 class Modules:
+    """Where each of a model's tensors goes in the files, without the tensors."""
+
     module: StateDict | None = None  # inside the model file
     layers: dict[int, StateDict] = field(default_factory=dict)  # a pipeline's layer files
     experts: dict[tuple[int, int], StateDict] = field(default_factory=dict)  # by MoE layer and expert
@@ -21,35 +23,58 @@ class Modules:
 
     @property
     def all(self) -> list[StateDict]:
-        return [*filter(None, [self.module]), *self.layers.values(), *self.experts.values()]
+        """Every state_dict."""
+        in_own_files = [*self.layers.values(), *self.experts.values()]
+        if self.module is None:
+            return in_own_files
+        return [self.module, *in_own_files]
 
     @property
     def objects(self) -> dict[str, bool]:
-        return {name: holds for state_dict in self.all for name, holds in state_dict.objects.items()}
+        """Entries that are not plain tensors, and whether tensor data lies inside them."""
+        objects = {}
+        for state_dict in self.all:
+            objects.update(state_dict.objects)
+        return objects
 
     def renamed(self, rename: Callable[[str], str | None]) -> Modules:
-        return Modules(
-            self.module and self.module.renamed(rename),
-            {key: layer.renamed(rename) for key, layer in self.layers.items()},
-            {key: expert.renamed(rename) for key, expert in self.experts.items()},
-            self.tp_in_names,
-        )
+        """With new names for the tensors. Those for which `rename` gives None are dropped."""
+        module = None if self.module is None else self.module.renamed(rename)
+        layers = {index: layer.renamed(rename) for index, layer in self.layers.items()}
+        experts = {key: expert.renamed(rename) for key, expert in self.experts.items()}
+        return Modules(module, layers, experts, self.tp_in_names)
 
 
 def modules_for(names: Sequence[str], spelling: Naming) -> Modules:
     """The state_dicts in which a Megatron trainer saves tensors of these names."""
     if spelling.skeleton is None:
-        tree: dict[str, Any] = {}
-        for name in names:
-            root, section, key = name.split(".", 2)
-            branch = tree.setdefault(root, {}).setdefault(section, {} if section == "embedding" else OrderedDict())
-            if section == "embedding":
-                branch, key = branch.setdefault(key.partition(".")[0], OrderedDict()), key.partition(".")[2]
-            branch[key] = SLOT
-        return Modules(StateDict("", tree))
-    embedding = naming.indices(spelling.skeleton, spelling.layers).embedding
-    held: dict[int, list[str]] = {}
+        return Modules(module=_nested_state_dict(names))
+    embedding_index = naming.indices(spelling.skeleton, spelling.layers).embedding
+    names_by_layer: dict[int, list[str]] = {}
     for name in names:
-        held.setdefault(embedding if name.startswith(naming.TIED) else int(name.partition(".")[0]), []).append(name)
-    prefixes = {index: spelling.embedding if index == embedding else f"{index}." for index in held}
-    return Modules(layers={index: StateDict.of(own, prefixes[index]) for index, own in held.items()})
+        index = embedding_index if name.startswith(naming.TIED) else int(name.partition(".")[0])
+        names_by_layer.setdefault(index, []).append(name)
+    layers = {}
+    for index, layer_names in names_by_layer.items():
+        prefix = spelling.embedding if index == embedding_index else f"{index}."
+        layers[index] = StateDict.of(layer_names, prefix)
+    return Modules(layers=layers)
+
+
+def _nested_state_dict(names: Sequence[str]) -> StateDict:
+    """Without a pipeline, Megatron saves plain dicts with a state_dict for each section of the model.
+
+    The embedding is nested once more, with a state_dict for each of its tables.
+    """
+    tree: dict[str, Any] = {}
+    for name in names:
+        root, section, key = name.split(".", 2)
+        sections = tree.setdefault(root, {})
+        if section == "embedding":
+            table, _, key = key.partition(".")
+            tables = sections.setdefault(section, {})
+            state_dict = tables.setdefault(table, OrderedDict())
+        else:
+            state_dict = sections.setdefault(section, OrderedDict())
+        state_dict[key] = SLOT
+    return StateDict("", tree)

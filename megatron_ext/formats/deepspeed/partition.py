@@ -1,4 +1,8 @@
-"""Where DeepSpeed puts the stage boundaries. Both of its methods changed once, so the release matters."""
+"""Where DeepSpeed puts the stage boundaries. Both of its methods changed once, so the release matters.
+
+Boundaries are one more than the stages: stage s runs layers boundaries[s] to boundaries[s + 1]. A layer's *weight*
+is what it counts for when the stages are balanced.
+"""
 
 from __future__ import annotations
 
@@ -7,68 +11,30 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
 from math import inf
+from typing import NamedTuple
 
 from megatron_ext.core import patterns
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.formats.deepspeed import release
 from megatron_ext.formats.deepspeed.release import Release
 
-
-def _uniform(count: int, stages: int, writer: Release) -> list[int]:
-    if count <= stages:
-        return [min(stage, count) for stage in range(stages + 1)]
-    size, rest = divmod(count, stages)
-    if writer.since(release.EVEN_UNIFORM_PARTITION):
-        return [stage * size + min(stage, rest) for stage in range(stages + 1)]
-    return [*(stage * size for stage in range(stages)), count]
+_BISECTION_TOLERANCE = 0.001
 
 
-def _by_bisection(weights: Sequence[int], stages: int) -> list[int]:
-    """Up to 0.12.4: stages are filled in turn to just under a limit, found by bisection to within 0.001.
-
-    Whether that search lands on a whole number decides the result, so its arithmetic is kept exactly.
-    """
-    sums, count = list(accumulate(weights)), len(weights)
-
-    def fill(limit: float) -> list[int] | None:
-        bounds, reach = [0], limit
-        while len(bounds) < stages:
-            bounds.append(bisect_left(sums, reach))
-            if bounds[-1] == count:
-                fits = sums[-1] - sums[bounds[-2]] < limit
-                return bounds + [count] * (stages + 1 - len(bounds)) if fits else None
-            reach = sums[bounds[-1] - 1] + limit
-        return [*bounds, count] if reach >= sums[-1] else None
-
-    low, high = sums[-1] / stages, float(sums[-1])
-    while high > low + 0.001:
-        middle = low + (high - low) / 2
-        low, high = (low, middle) if fill(middle) else (middle + 0.001, high)
-    return fill(high) or [0] + [count] * stages
-
-
-@lru_cache(maxsize=1024)
-def _least_spread(weights: tuple[int, ...], stages: int) -> list[tuple[float, float, tuple[int, ...]]]:
-    """From 0.12.5. For every prefix of the layers: heaviest stage, lightest stage and boundaries.
-
-    Each extends the best answer for one stage fewer. Among equals, the latest cut wins.
-    """
-    if stages == 0:
-        return [(0, inf, (0,))] + [(inf, inf, ())] * len(weights)
-    shorter, sums = _least_spread(weights, stages - 1), [0, *accumulate(weights)]
-    table: list[tuple[float, float, tuple[int, ...]]] = [(inf, inf, ())] * stages
-    for stop in range(stages, len(weights) + 1):
-        options = [
-            (max(heavy, sums[stop] - sums[cut]), min(light, sums[stop] - sums[cut]), bounds)
-            for cut, (heavy, light, bounds) in enumerate(shorter[:stop])
-        ]
-        heavy, light, bounds = min(reversed(options), key=lambda option: option[0] - option[1])
-        table.append((heavy, light, (*bounds, stop)))
-    return table
+def boundaries(layer_types: Sequence[str], method: str, stages: int, writer: Release) -> list[int]:
+    """The boundaries that a release picks by a partition method. Layers without parameters are numbered too."""
+    if stages == 1:
+        return [0, len(layer_types)]
+    weights = counted(layer_types, method)
+    if method.lower() == "uniform" or len(weights) <= stages:
+        return _uniform(len(weights), stages, writer)
+    if writer.since(release.EXACT_BALANCED_PARTITION):
+        return _by_least_spread(tuple(weights), stages)
+    return _by_bisection(weights, stages)
 
 
 def counted(layer_types: Sequence[str], method: str) -> list[int]:
-    """1 for each layer that the method counts."""
+    """Each layer's weight: 1 if the method counts it, and else 0."""
     if method.lower() == "uniform":
         return [1] * len(layer_types)
     if not method.lower().startswith("type:"):
@@ -76,19 +42,95 @@ def counted(layer_types: Sequence[str], method: str) -> list[int]:
             f"Cannot work out the stages of partition method '{method}'. "
             "Give the boundaries that the trainer prints with --pipeline-parts."
         )
-    pattern = f"(?i).*(?:{method.split(':')[1]})"
-    return [int(patterns.starts(pattern, name)) for name in layer_types]
+    type_pattern = method.split(":")[1]
+    anywhere_in_any_case = f"(?i).*(?:{type_pattern})"
+    return [int(patterns.starts(anywhere_in_any_case, name)) for name in layer_types]
 
 
-def boundaries(layer_types: Sequence[str], method: str, stages: int, writer: Release) -> list[int]:
-    """Stage s runs layers result[s] to result[s + 1], those without parameters included."""
-    if stages == 1:
-        return [0, len(layer_types)]
-    weights = counted(layer_types, method)
-    if method.lower() == "uniform" or len(weights) <= stages:
-        return _uniform(len(weights), stages, writer)
-    if writer.since(release.EXACT_BALANCED_PARTITION):
-        for fewer in range(stages):  # fills the cache, which keeps the recursion shallow
-            _least_spread(tuple(weights), fewer)
-        return list(_least_spread(tuple(weights), stages)[-1][2])
-    return _by_bisection(weights, stages)
+def _uniform(layers: int, stages: int, writer: Release) -> list[int]:
+    if layers <= stages:
+        return [min(stage, layers) for stage in range(stages + 1)]
+    per_stage, left_over = divmod(layers, stages)
+    if writer.since(release.EVEN_UNIFORM_PARTITION):  # the first stages take one more each
+        return [stage * per_stage + min(stage, left_over) for stage in range(stages + 1)]
+    starts = [stage * per_stage for stage in range(stages)]  # the last stage takes all that are left over
+    return [*starts, layers]
+
+
+def _by_bisection(weights: Sequence[int], stages: int) -> list[int]:
+    """Up to 0.12.4: stages are filled in turn to just under a limit, which is found by bisection.
+
+    Whether that search lands on a whole number decides the result, so its arithmetic is kept exactly.
+    """
+    running_totals = list(accumulate(weights))
+    low = running_totals[-1] / stages
+    high = float(running_totals[-1])
+    while high > low + _BISECTION_TOLERANCE:
+        middle = low + (high - low) / 2
+        if _filled_to(middle, running_totals, stages) is None:
+            low = middle + _BISECTION_TOLERANCE
+        else:
+            high = middle
+    bounds = _filled_to(high, running_totals, stages)
+    if bounds is None:
+        return [0] + [len(weights)] * stages
+    return bounds
+
+
+def _filled_to(limit: float, running_totals: list[int], stages: int) -> list[int] | None:
+    """The boundaries if each stage takes layers up to this weight. None if the layers do not fit."""
+    layers = len(running_totals)
+    total = running_totals[-1]
+    bounds = [0]
+    reach = limit  # the running total at which the current stage is full
+    while len(bounds) < stages:
+        stop = bisect_left(running_totals, reach)
+        if stop == layers:  # this stage takes all the rest, and the later ones stay empty
+            if total - running_totals[bounds[-1]] >= limit:
+                return None
+            return bounds + [layers] * (stages + 1 - len(bounds))
+        bounds.append(stop)
+        reach = running_totals[stop - 1] + limit
+    if reach < total:
+        return None
+    return [*bounds, layers]
+
+
+class _Split(NamedTuple):
+    """Some first layers, split into stages."""
+
+    heaviest: float  # the weight of one stage
+    lightest: float
+    bounds: tuple[int, ...]
+
+
+_IMPOSSIBLE = _Split(inf, inf, ())
+
+
+def _by_least_spread(weights: tuple[int, ...], stages: int) -> list[int]:
+    """From 0.12.5: the heaviest and the lightest stage differ as little as DeepSpeed's search can find."""
+    for fewer in range(stages):  # fills the cache, which keeps the recursion shallow
+        _best_splits(weights, fewer)
+    return list(_best_splits(weights, stages)[-1].bounds)
+
+
+@lru_cache(maxsize=1024)
+def _best_splits(weights: tuple[int, ...], stages: int) -> list[_Split]:
+    """The best split of the first n layers, for every n. Each extends a best split into one stage fewer."""
+    if stages == 0:
+        return [_Split(0, inf, (0,))] + [_IMPOSSIBLE] * len(weights)
+    one_stage_fewer = _best_splits(weights, stages - 1)
+    weight_before = [0, *accumulate(weights)]
+    splits = [_IMPOSSIBLE] * stages
+    for stop in range(stages, len(weights) + 1):
+        best = _IMPOSSIBLE
+        least_spread = inf
+        for cut, earlier in enumerate(one_stage_fewer[:stop]):
+            last_stage = weight_before[stop] - weight_before[cut]
+            heaviest = max(earlier.heaviest, last_stage)
+            lightest = min(earlier.lightest, last_stage)
+            if heaviest - lightest <= least_spread:  # among equals, the latest cut wins
+                least_spread = heaviest - lightest
+                best = _Split(heaviest, lightest, (*earlier.bounds, stop))
+        splits.append(best)
+    return splits

@@ -33,37 +33,45 @@ NO_EMPTY_EXPERT_FILES = (0, 19, 5)
 ALIGNMENT_PADDINGS = (0, 20, 0)
 CURRENT = "0.20.3"
 
+_RECORDED = re.compile(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})")
+_REQUESTED = re.compile(
+    r"v?(?P<major>[01])\.(?P<minor>\d{1,3})(\.(?P<patch>\d{1,3}))?"
+    r"(?P<suffix>((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9]+([._-][a-z0-9]+)*)?)",
+    re.ASCII,
+)
+
 
 @dataclass(frozen=True)
 class Release:
-    text: str | None  # None before 0.4.0, which did not record it
+    """The DeepSpeed that wrote a save, or that is to load one."""
+
+    text: str | None  # as in ds_version. None before 0.4.0, which did not record it
     version: Version
     guessed: bool = field(default=False, compare=False)  # the save does not record it
 
     @staticmethod
     def recorded(text: Any) -> Release:
-        found = re.match(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})", text) if isinstance(text, str) else None
-        return Release(text, tuple(map(int, found.groups()))) if found else Release(None, (0, 3, 0))
+        """The release that a save's ds_version names."""
+        if isinstance(text, str) and (match := _RECORDED.match(text)):
+            return Release(text, tuple(map(int, match.groups())))
+        return Release(None, (0, 3, 0))
 
     @staticmethod
     def requested(text: str) -> Release:
         """The release that a user names. DeepSpeed parses the text that is recorded, so all of it must be valid."""
         typed = text.strip().lower()
-        found = re.fullmatch(
-            r"v?(?P<major>[01])\.(?P<minor>\d{1,3})(\.(?P<patch>\d{1,3}))?"
-            r"(?P<suffix>((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9]+([._-][a-z0-9]+)*)?)",
-            CURRENT if typed in ("current", "latest") else typed,
-            re.ASCII,
-        )
-        if found:
-            version = (int(found["major"]), int(found["minor"]), int(found["patch"] or 0))
+        if typed in ("current", "latest"):
+            typed = CURRENT
+        if match := _REQUESTED.fullmatch(typed):
+            version = (int(match["major"]), int(match["minor"]), int(match["patch"] or 0))
             if version >= OLDEST_WRITTEN:
-                return Release(".".join(map(str, version)) + found["suffix"], version)
+                return Release(".".join(map(str, version)) + match["suffix"], version)
         raise CheckpointError(
             f"Cannot write for DeepSpeed '{text}'. Give a release from 0.6.0 to {CURRENT}, or 'current'."
         )
 
     def since(self, version: Version) -> bool:
+        """Whether it is that release or a later one."""
         return self.version >= version
 
     def __str__(self) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+from megatron_ext.containers.state_dicts import StateDict
 from megatron_ext.core.dtypes import FLOAT32, DType
 from megatron_ext.formats.deepspeed import partition
 from megatron_ext.formats.deepspeed.modules import Modules
@@ -15,42 +16,77 @@ from megatron_ext.trainers.megatron.model import WORD_EMBEDDINGS, Model
 
 
 def layer_types(model: Model, dtype: DType) -> list[str]:
+    """The class name of each layer of a model that is a PipelineModule."""
     assert model.naming.skeleton
-    return naming.layer_types(model.naming.skeleton, model.naming.layers, model.tied, dtype != FLOAT32)
+    is_low_precision = dtype != FLOAT32
+    return naming.layer_types(model.naming.skeleton, model.naming.layers, model.tied, is_low_precision)
 
 
 def boundaries(model: Model, dtype: DType, pp: int, writer: Release) -> list[int]:
+    """The layers at which a release starts each stage of this model, and then the number of layers."""
     return partition.boundaries(layer_types(model, dtype), model.partition_method, pp, writer)
 
 
+def head_index(model: Model) -> int | None:
+    """The layer that uses the embedding a second time. None if the head has weights of its own."""
+    assert model.naming.skeleton
+    if not model.tied:
+        return None
+    return naming.indices(model.naming.skeleton, model.naming.layers).head
+
+
+def _is_tied(layer: StateDict) -> bool:
+    return layer.prefix.startswith(TIED_MODULES)
+
+
 def tied_names(modules: Modules) -> list[str]:
-    found = (name for layer in modules.layers.values() if layer.prefix.startswith(TIED_MODULES) for name in layer.names)
-    return list(dict.fromkeys(found))
+    """The tensors of the modules that several layers share."""
+    names = []
+    for layer in modules.layers.values():
+        if _is_tied(layer):
+            names += layer.names
+    return list(dict.fromkeys(names))
 
 
 def tied_again(modules: Modules) -> list[str]:
     """What a second instance of the tied module holds. BLOOM builds its embedding's norm on stage 0 alone."""
-    return [name for name in tied_names(modules) if not name.startswith(f"{naming.TIED}word_embeddings.norm.")]
+    embedding_norm = f"{naming.TIED}word_embeddings.norm."
+    return [name for name in tied_names(modules) if not name.startswith(embedding_norm)]
 
 
 def is_dead_copy(model: Model | None, name: str) -> bool:
-    """Of Megatron's tied module only the word embeddings are kept in step. The head's stage never uses the rest."""
-    return model is not None and name.startswith(naming.TIED) and model.naming.canonical(name) != WORD_EMBEDDINGS
+    """Whether the head's stage holds a copy of this tensor that it never uses.
+
+    Of Megatron's tied module only the word embeddings are kept in step.
+    """
+    if model is None or not name.startswith(naming.TIED):
+        return False
+    return model.naming.canonical(name) != WORD_EMBEDDINGS
 
 
 def members(modules: Modules, parts: Sequence[int], head: int | None, again: Sequence[str]) -> list[list[str]]:
-    """Tied modules come first. The layer at `head` uses the tensors `again` a second time, with no file."""
-    result = []
+    """The names of each stage's tensors, between the boundaries `parts`. Tied modules come first.
+
+    The layer at `head` uses the tensors `again` a second time, and has no file.
+    """
+    names_by_stage = []
     for start, stop in itertools.pairwise(parts):
-        layers = [layer for index, layer in sorted(modules.layers.items()) if start <= index < stop]
-        layers.sort(key=lambda layer: not layer.prefix.startswith(TIED_MODULES))
-        names = [name for layer in layers for name in layer.names]
-        if head is not None and start <= head < stop and not set(again) <= set(names):
+        names = _names_in_layers(modules, start, stop)
+        holds_head = head is not None and start <= head < stop
+        if holds_head and not set(again).issubset(names):
             names = [*again, *names]
-        result.append(list(dict.fromkeys(names)))
-    return result
+        names_by_stage.append(list(dict.fromkeys(names)))
+    return names_by_stage
 
 
-def head_index(model: Model) -> int | None:
-    assert model.naming.skeleton
-    return naming.indices(model.naming.skeleton, model.naming.layers).head if model.tied else None
+def _names_in_layers(modules: Modules, start: int, stop: int) -> list[str]:
+    tied = []
+    untied = []
+    for index, layer in sorted(modules.layers.items()):
+        if not start <= index < stop:
+            continue
+        if _is_tied(layer):
+            tied += layer.names
+        else:
+            untied += layer.names
+    return tied + untied
