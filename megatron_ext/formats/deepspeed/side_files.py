@@ -113,7 +113,7 @@ def _copy_save_directory(
     if save is None:
         return
     paths = in_save_directory(checkpoint.location)
-    generators = [path for path in paths if path.parent == save and generator_files.is_one(path)]
+    generators = [path for path in paths if path.parent == save and generator_files.is_generator_file(path)]
     generator_files.write(plan, generators, checkpoint.topology.gpus)
     for path in paths:
         name = path.relative_to(save).as_posix()

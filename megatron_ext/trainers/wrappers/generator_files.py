@@ -18,7 +18,7 @@ _ACCELERATE_CPU, _ACCELERATE_GPU = "torch_manual_seed", "torch_cuda_manual_seed"
 _TORCH_GENERATORS = (_TRAINER_CPU, _TRAINER_GPU, _ACCELERATE_CPU, _ACCELERATE_GPU)
 
 
-def is_one(path: Path) -> bool:
+def is_generator_file(path: Path) -> bool:
     """Whether a file, by its name, holds a rank's generators."""
     return _FILE_NAME.fullmatch(path.name) is not None
 
