@@ -12,8 +12,11 @@ from megatron_ext.core.errors import CheckpointError
 
 Item = TypeVar("Item")
 
+_NO_FAILURE = ""
+
 
 def from_all(value: Item) -> list[Item]:
+    """Gives every rank the value of each, in the order of the ranks. It is a collective call."""
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
@@ -21,22 +24,29 @@ def from_all(value: Item) -> list[Item]:
 
 @contextmanager
 def agreed() -> Iterator[None]:
-    """If the block raises on any rank, it raises on all. The block itself must make no collective call."""
+    """Makes a block that raises on any rank raise on all. The block itself must make no collective call."""
     try:
         yield
     except BaseException as error:
-        from_all(str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}")
+        from_all(_described(error))
         raise
-    for rank, failure in enumerate(from_all("")):
-        if failure:
+    for rank, failure in enumerate(from_all(_NO_FAILURE)):
+        if failure != _NO_FAILURE:
             raise CheckpointError(f"Rank {rank} failed: {failure}")
 
 
+def _described(error: BaseException) -> str:
+    if isinstance(error, CheckpointError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"
+
+
 def on_rank(rank: int, step: Callable[[], Item]) -> Item:
-    """Runs on one rank, and gives every rank its result or its failure."""
-    result: list[Any] = [None]
+    """Runs a step on one rank, and gives every rank its result or its failure."""
+    message: list[Any] = [None]
     with agreed():
         if dist.get_rank() == rank:
-            result[0] = step()
-    dist.broadcast_object_list(result, rank)
-    return result[0]  # type: ignore[no-any-return]
+            message[0] = step()
+    dist.broadcast_object_list(message, rank)
+    result: Item = message[0]
+    return result

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,48 +19,24 @@ from megatron_ext.live.collectives import agreed, on_rank
 from megatron_ext.live.engine import find_engine
 from megatron_ext.live.save import save_checkpoint
 from megatron_ext.options import PathLike
-from megatron_ext.storage import access
+from megatron_ext.storage import access, folders, text_files
 
-_NEWER_SCALER_ATTRIBUTES = {"raise_error_at_min_scale": True, "dtype": torch.float16}
-
-
-def _inspect(
-    engine: Any, load_dir: PathLike, save_dir: Path, tag: str | None, rules: PathLike | None
-) -> tuple[Path, dict[str, Any], bool]:
-    source = neutral.as_deepspeed(reading.read(load_dir, {"tag": tag, "rules": rules}))
-    home = source.location
-    if save_dir.resolve() in (
-        Path(load_dir).resolve(),
-        home.folder.resolve().parent,
-    ) or save_dir.resolve().is_relative_to(home.folder.resolve()):
-        raise CheckpointError(f"{save_dir} is the source, which is never changed. Give another save_dir.")
-    if source.format != "native" or not source.native.ranks:
-        raise CheckpointError(f"{home.folder} is no ordinary checkpoint. Use 'megatron-ckpt reshape --for-deepspeed'.")
-    if source.native.run.get("global_steps") != engine.global_steps:
-        raise CheckpointError(
-            f"The engine is at step {engine.global_steps}, and {home.folder} at "
-            f"{source.native.run.get('global_steps')}. "
-            "Call this after the load and before the first step, and without --finetune."
-        )
-    return home.folder, described(source), bool(home.save and (home.save / side_files.ITERATION).exists())
+_NEWER_DYNAMIC_SCALER_ATTRIBUTES = {"raise_error_at_min_scale": True, "dtype": torch.float16}
 
 
-def _widest_mode(source: Path, save_dir: Path) -> int:
-    """For the new save's files and folders, which may be no more readable than the source."""
-    home = access.nearest_existing(save_dir.resolve())
-    return access.Access(folder.list_files(source).paths, save_dir.resolve()).modes_in(home).folder
+class _Source(NamedTuple):
+    """What rank 0 finds out about the old checkpoint."""
+
+    tag_folder: Path
+    split_rules: dict[str, Any]  # its universal_checkpoint_info, as it should be
+    has_iteration_file: bool  # Megatron's, in the save directory
 
 
-@contextmanager
-def _as_megatron_saves(module: Any, nested: bool) -> Iterator[None]:
-    """Without a pipeline, the fork saves its own nested state_dict, and loads no other."""
-    if nested:
-        module.state_dict = lambda destination=None, **keywords: module.state_dict_for_save_checkpoint(**keywords)
-    try:
-        yield
-    finally:
-        if nested:
-            del module.state_dict
+class _RankState(NamedTuple):
+    """What is carried over from this rank's model file."""
+
+    client_state: dict[str, Any]
+    is_nested: bool  # whether the weights were saved in Megatron's nested state_dict
 
 
 def resave_in_new_format(
@@ -72,33 +48,100 @@ def resave_in_new_format(
     rules: PathLike | None = None,
     exit_after: bool = False,
 ) -> Path:
-    """Call it on every rank, after the load from `load_dir` and before the first step. Gives the new tag folder.
+    """Saves the loaded checkpoint again so that DeepSpeed's converter can read it, and gives the new tag folder.
 
-    The engine adds slice mappings, and we add universal metadata. The trainer's own state is carried over from
-    the source, and no optimizer step is taken.
+    Call it on every rank, after the load from `load_dir` and before the first step. The engine adds slice mappings,
+    and we add universal metadata. The trainer's own state is carried over from the source, and no optimizer step is
+    taken.
     """
-    engine, target = find_engine(model), arguments.local_path(save_dir, "save_dir")
-    source, info, tracked = on_rank(0, lambda: _inspect(engine, load_dir, target, tag, rules))
-    with agreed():
-        mp_rank = 0 if engine.mpu is None else engine.mpu.get_model_parallel_rank()
-        dp_rank = dist.get_rank(engine.optimizer.dp_process_group) if engine.zero_optimization_stage() == 3 else None
-        saved = torch.load(source / folder.model_file(mp_rank, dp_rank), map_location="cpu", weights_only=False)
-    client = {key: value for key, value in saved.items() if key not in (*run_state.ENGINE_KEYS, "num_experts")}
-    nested = hasattr(engine.module, "state_dict_for_save_checkpoint") and "language_model" in (saved["module"] or ())
-    del saved
-    if (
-        scaler := getattr(engine.optimizer, "loss_scaler", None)
-    ) is not None:  # as it was unpickled, from an old release
-        dynamic = type(scaler).__name__ == "DynamicLossScaler"
-        for key, value in {"dynamic": dynamic, **(_NEWER_SCALER_ATTRIBUTES if dynamic else {})}.items():
-            vars(scaler).setdefault(key, value)
-    mode = on_rank(0, lambda: _widest_mode(source, target))
-    with _as_megatron_saves(engine.module, nested), access.creating_at_most(mode):
-        written = save_checkpoint(engine, target, source.name, {**client, run_state.UNIVERSAL_INFO: info})
-    if tracked:
-        on_rank(
-            0, lambda: (target / side_files.ITERATION).write_text(str(client.get("iteration", engine.global_steps)))
-        )
+    engine = find_engine(model)
+    target = arguments.local_path(save_dir, "save_dir")
+    source = on_rank(0, lambda: _checked_source(engine, load_dir, target, tag, rules))
+    rank_state = _load_rank_state(engine, source.tag_folder)
+    _complete_loss_scaler(engine)
+
+    mode = on_rank(0, lambda: _widest_mode(source.tag_folder, target))
+    client_state = {**rank_state.client_state, run_state.UNIVERSAL_INFO: source.split_rules}
+    with _as_megatron_saves(engine.module, rank_state.is_nested), access.creating_at_most(mode):
+        new_tag_folder = save_checkpoint(engine, target, source.tag_folder.name, client_state)
+    if source.has_iteration_file:
+        iteration = client_state.get("iteration", engine.global_steps)
+        on_rank(0, lambda: text_files.write(target / side_files.ITERATION, str(iteration)))
     if exit_after:
         sys.exit(0)
-    return written
+    return new_tag_folder
+
+
+def _checked_source(
+    engine: Any, load_dir: PathLike, save_dir: Path, tag: str | None, rules: PathLike | None
+) -> _Source:
+    source = neutral.as_deepspeed(reading.read(load_dir, {"tag": tag, "rules": rules}))
+    tag_folder = source.location.folder
+    if _would_change_source(save_dir, Path(load_dir), tag_folder):
+        raise CheckpointError(f"{save_dir} is the source, which is never changed. Give another save_dir.")
+    if source.format != "native" or not source.native.ranks:
+        raise CheckpointError(f"{tag_folder} is no ordinary checkpoint. Use 'megatron-ckpt reshape --for-deepspeed'.")
+    saved_step = source.native.run.get("global_steps")
+    if saved_step != engine.global_steps:
+        raise CheckpointError(
+            f"The engine is at step {engine.global_steps}, and {tag_folder} at {saved_step}. "
+            "Call this after the load and before the first step, and without --finetune."
+        )
+    save_directory = source.location.save
+    has_iteration_file = save_directory is not None and folders.exists(save_directory / side_files.ITERATION)
+    return _Source(tag_folder, described(source), has_iteration_file)
+
+
+def _would_change_source(save_dir: Path, load_dir: Path, tag_folder: Path) -> bool:
+    real_save_dir = folders.real_path(save_dir)
+    real_tag_folder = folders.real_path(tag_folder)
+    if real_save_dir in (folders.real_path(load_dir), real_tag_folder.parent):
+        return True
+    return real_save_dir.is_relative_to(real_tag_folder)
+
+
+def _load_rank_state(engine: Any, tag_folder: Path) -> _RankState:
+    with agreed():
+        mp_rank = 0 if engine.mpu is None else engine.mpu.get_model_parallel_rank()
+        dp_rank = None
+        if engine.zero_optimization_stage() == 3:  # only there has each DP rank a model file
+            dp_rank = dist.get_rank(engine.optimizer.dp_process_group)
+        path = tag_folder / folder.model_file(mp_rank, dp_rank)
+        model_file = torch.load(path, map_location="cpu", weights_only=False)
+    engine_keys = (*run_state.ENGINE_KEYS, "num_experts")
+    client_state = {key: value for key, value in model_file.items() if key not in engine_keys}
+    can_nest = hasattr(engine.module, "state_dict_for_save_checkpoint")
+    is_nested = can_nest and "language_model" in (model_file["module"] or ())
+    return _RankState(client_state, is_nested)
+
+
+def _complete_loss_scaler(engine: Any) -> None:
+    """The scaler is as it was unpickled, so one from an old release lacks attributes that have been added since."""
+    scaler = getattr(engine.optimizer, "loss_scaler", None)
+    if scaler is None:
+        return
+    is_dynamic = type(scaler).__name__ == "DynamicLossScaler"
+    vars(scaler).setdefault("dynamic", is_dynamic)
+    if is_dynamic:
+        for attribute, value in _NEWER_DYNAMIC_SCALER_ATTRIBUTES.items():
+            vars(scaler).setdefault(attribute, value)
+
+
+def _widest_mode(tag_folder: Path, save_dir: Path) -> int:
+    """The mode for the new save's files and folders, which may be no more readable than the source."""
+    real_save_dir = folders.real_path(save_dir)
+    source_access = access.Access(folder.list_files(tag_folder).paths, real_save_dir)
+    return source_access.modes_in(access.nearest_existing(real_save_dir)).folder
+
+
+@contextmanager
+def _as_megatron_saves(module: Any, is_nested: bool) -> Iterator[None]:
+    """Without a pipeline, the fork saves its own nested state_dict, and loads no other."""
+    if not is_nested:
+        yield
+        return
+    module.state_dict = lambda destination=None, **keywords: module.state_dict_for_save_checkpoint(**keywords)
+    try:
+        yield
+    finally:
+        del module.state_dict

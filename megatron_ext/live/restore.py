@@ -3,181 +3,261 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.losses import Loss, LossName
+from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import LossScale, Settings
 from megatron_ext.core.parameter import MASTER, Kind, Scalar
-from megatron_ext.formats.deepspeed import release, run_state, steps
+from megatron_ext.formats.deepspeed import run_state, steps
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
-from megatron_ext.formats.deepspeed.release import Release
-from megatron_ext.formats.deepspeed.target import moment_scale
-from megatron_ext.live.engine import Buffer, base_optimizer
-from megatron_ext.live.model import Changes, LiveModel
+from megatron_ext.live import loss_scale
+from megatron_ext.live.changes import Changes
+from megatron_ext.live.engine import base_optimizer, is_stage3_optimizer
+from megatron_ext.live.local_tensor import MasterBuffer, ParamGroup
+from megatron_ext.live.model import LiveModel
 from megatron_ext.live.objects import materialised
 
-# They say how the job's optimizer is built or implemented, not how it learns.
-_OWN_KEYS = ("params", "param_names", "name", "moe", "step", "foreach", "fused", "capturable", "differentiable")
-_SCALE_KEYS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+# They say how the job's optimizer is built or implemented, not how it learns, so they are not restored.
+_JOBS_OWN_KEYS = ("params", "param_names", "name", "moe", "step", "foreach", "fused", "capturable", "differentiable")
+
+
+class _BufferUpdate(NamedTuple):
+    buffer: MasterBuffer
+    moments: list[str]  # those that it must have. Their values come with the other tensors
+    scalars: dict[str, Any]
+
+
+class _GroupUpdate(NamedTuple):
+    group: ParamGroup
+    settings: Settings
 
 
 @dataclass
-class Updates:
+class _JobGroup:
+    """One of the job's optimizer groups."""
+
+    group: ParamGroup
+    resumed: list[str] = field(default_factory=list)  # its parameters that the saved run trained, by their saved names
+
+
+@dataclass
+class OptimizerUpdates:
+    """What is to change in the job's optimizer besides the values of its tensors."""
+
     engine: Any
     scale: LossScale | None
-    entries: list[tuple[Buffer, list[str], dict[str, Any]]] = field(default_factory=list)  # moments and scalars
-    settings: list[tuple[dict[str, Any], Settings]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    buffers: list[_BufferUpdate] = field(default_factory=list)
+    groups: list[_GroupUpdate] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)
 
     def apply(self) -> None:
-        base, wrapper = base_optimizer(self.engine), self.engine.optimizer
-        home = type(base).__module__
-        for buffer, moments, scalars in self.entries:
-            entry = buffer.state.setdefault(buffer.tensor, {})
-            entry.update({state: torch.zeros_like(buffer.tensor.data) for state in moments if state not in entry})
-            on_device = buffer.group.get("fused") or buffer.group.get("capturable")
-            for key, value in scalars.items():
-                if torch.is_tensor(entry[key]) if key in entry else not home.startswith(("deepspeed.", "apex.")):
-                    value = torch.tensor(
-                        value, dtype=torch.float32, device=buffer.tensor.device if on_device else "cpu"
-                    )
-                entry[key] = value
-            like_apex = "bias_correction" in buffer.group and not home.startswith("deepspeed.")
-            if "step" in scalars and ("step" in buffer.group or like_apex):
-                # In stage 3 a count in the group advances once for each sub-group.
-                calls = (
-                    len(wrapper.fp32_partitioned_groups_flat) if hasattr(wrapper, "fp32_partitioned_groups_flat") else 1
-                )
-                _assign(buffer.group, "step", scalars["step"] * calls)
-        for group, settings in self.settings:
+        """Makes the changes. It comes before the tensors are committed, since it creates the moments that they fill."""
+        for buffer_update in self.buffers:
+            _update_buffer(self.engine, buffer_update)
+        for group, settings in self.groups:
             for key, value in settings.items():
                 _assign(group, key, value)
-        if self.scale and _takes_scale(self.engine, self.scale):
-            scaler = _scaler(self.engine)
-            for key in _SCALE_KEYS:
-                saved = {**self.scale.history, "cur_scale": self.scale.value}
-                if key in saved and hasattr(scaler, key):
-                    setattr(scaler, key, saved[key])
+        if self.scale:
+            loss_scale.restore(self.engine, self.scale)
 
 
-def _scaler(engine: Any) -> Any:
-    """The object whose attributes hold the loss scale."""
-    wrapper = engine.optimizer
-    return getattr(wrapper, "loss_scaler", None) or getattr(wrapper, "loss_scale_config", wrapper)
+def _update_buffer(engine: Any, update: _BufferUpdate) -> None:
+    buffer = update.buffer
+    optimizer_module = type(base_optimizer(engine)).__module__
+    state = buffer.optimizer_state.setdefault(buffer.tensor, {})
+    for moment in update.moments:
+        if moment not in state:
+            state[moment] = torch.zeros_like(buffer.tensor.data)
+
+    for key, value in update.scalars.items():
+        if key in state:
+            needs_tensor = torch.is_tensor(state[key])
+        else:
+            needs_tensor = not optimizer_module.startswith(("deepspeed.", "apex."))
+        state[key] = _scalar_tensor(value, buffer) if needs_tensor else value
+
+    is_like_apex = "bias_correction" in buffer.group and not optimizer_module.startswith("deepspeed.")
+    counts_in_group = "step" in buffer.group or is_like_apex
+    if counts_in_group and "step" in update.scalars:
+        _assign(buffer.group, "step", update.scalars["step"] * _counts_per_step(engine))
 
 
-def _takes_scale(engine: Any, scale: LossScale) -> bool:
-    """A dynamic scale goes on from the saved one. A static one, there or here, is the job's to choose."""
-    if not scale.dynamic or not engine.fp16_enabled():
-        return False
-    return all(getattr(owner, "dynamic_loss_scale", True) for owner in (engine.optimizer, _scaler(engine)))
+def _scalar_tensor(value: Any, buffer: MasterBuffer) -> torch.Tensor:
+    if buffer.group.get("fused") or buffer.group.get("capturable"):
+        return torch.tensor(value, dtype=torch.float32, device=buffer.tensor.device)
+    return torch.tensor(value, dtype=torch.float32, device="cpu")
 
 
-def _divides_by_unapplied_scale(engine: Any) -> bool:
-    import deepspeed
-
-    if not Release.recorded(deepspeed.__version__).since(release.UNSCALED_STAGE_0):
-        return False
-    return bool(engine.fp16_enabled() and engine.zero_optimization_stage() == 0)
-
-
-def for_gradients_of(engine: Any, source: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
-    """With moments of the size of this engine's gradients, which in fp16 at stage 0 depends on its loss scale."""
-    saved = source.optimizer
-    if saved is None or engine.optimizer is None:
-        return source
-    if not _divides_by_unapplied_scale(engine):
-        return moment_scale.rescaled(source, unscaled_target=False)
-    own_scale = _scaler(engine).cur_scale
-    if saved.loss_scale and (_takes_scale(engine, saved.loss_scale) or saved.loss_scale.value == own_scale):
-        return moment_scale.rescaled(source, unscaled_target=True)
-    # The job keeps its own scale. So: to the true size, as under ZeRO, and from there to the job's.
-    true = moment_scale.rescaled(source, unscaled_target=False).with_native(zero_stage=1)
-    static = replace(saved, loss_scale=LossScale(own_scale, dynamic=False))
-    fitted = moment_scale.rescaled(replace(true, optimizer=static), unscaled_target=True)
-    return fitted.with_native(zero_stage=source.native.zero_stage)
+def _counts_per_step(engine: Any) -> int:
+    """In stage 3 a count in the group advances once for each sub-group."""
+    if is_stage3_optimizer(engine.optimizer):
+        return len(engine.optimizer.fp32_partitioned_groups_flat)
+    return 1
 
 
-def never_saved(model: LiveModel, source: DeepSpeedCheckpoint) -> list[Loss]:
-    """The state that this job has and the checkpoint lacks."""
-    lacking = []
-    if source.optimizer is None and any(entry.kind == Kind.TRAINABLE for entry in model.entries.values()):
-        lacking.append("The checkpoint has no optimizer state, so the job keeps the moments that it has.")
-    at_start = run_state.step_of(source.native.run) == 0
-    if model.engine.lr_scheduler is not None and source.native.run.get("lr_scheduler") is None and not at_start:
-        lacking.append("The checkpoint has no scheduler state, so the job's schedule stays where it is.")
-    remedy = "To start a new run from its weights, pass weights_only=True."
-    return [Loss(LossName.OPTIMIZER_STATE, what, remedy) for what in lacking]
-
-
-def _assign(group: dict[str, Any], key: str, value: Any) -> None:
+def _assign(group: ParamGroup, key: str, value: Any) -> None:
     if torch.is_tensor(group.get(key)):
         group[key].fill_(value)
     else:
         group[key] = value
 
 
-def _usable(saved: Settings, group: dict[str, Any]) -> Settings:
-    keys = (key for key in saved if key not in _OWN_KEYS and (key in group or key == "initial_lr"))
-    return {key: saved[key].value if isinstance(saved[key], Scalar) else materialised(saved[key]) for key in keys}
+def plan_optimizer(changes: Changes, source: DeepSpeedCheckpoint, saved_names: Mapping[str, str]) -> OptimizerUpdates:
+    """Decides all that is to change in the optimizer, and changes nothing yet. The source must have optimizer state.
 
-
-def plan(changes: Changes, source: DeepSpeedCheckpoint, matched: Mapping[str, str]) -> Updates:
-    """Decides everything first. Moments that the checkpoint lacks are staged as zeros."""
+    Moments that the checkpoint lacks are staged in `changes` as zeros.
+    """
     assert source.optimizer
-    model, counts, settings = changes.model, steps.optimizer_steps(source), source.settings_by_name()
-    updates = Updates(model.engine, source.optimizer.loss_scale)
-    buffers = list(dict.fromkeys(local.buffer for local in model.local.values() if local.buffer))
-    survivors: dict[int, list[str]] = {}  # by group, under the checkpoint's names
+    updates = OptimizerUpdates(changes.model.engine, source.optimizer.loss_scale)
+    buffers = _master_buffers(changes.model)
+    job_groups = _job_groups_by_id(buffers, source, saved_names)
+
+    step_counts = steps.optimizer_steps(source)
     for buffer in buffers:
-        own = [matched[name] for name in buffer.names if name in matched]
-        survivors.setdefault(id(buffer.group), []).extend(n for n in own if MASTER in source.parameters[n].states)
-    for buffer in buffers:
-        in_group = survivors[id(buffer.group)]
-        own = [matched[name] for name in buffer.names if matched.get(name) in in_group] or in_group[:1]
-        moments = list(dict.fromkeys(state for name in own for state in source.parameters[name].moments))
-        expected = buffer.moments or (["exp_avg"] if "betas" in buffer.group else [])
-        if moments and (not set(expected) <= set(moments) or (buffer.moments and set(moments) != set(expected))):
-            raise CheckpointError(
-                f"The checkpoint's optimizer keeps {', '.join(moments)}, and this job's {', '.join(expected)}. "
-                "Use the same optimizer, or pass weights_only=True."
-            )
-        if len(found := {counts[name] for name in own if name in counts}) > 1:
-            raise CheckpointError(f"One buffer would hold parameters of steps {sorted(found)}. Pass weights_only=True.")
-        scalars = {key: scalar.value for key, scalar in source.parameters[own[0]].scalars.items()} if own else {}
-        scalars |= {"step": found.pop()} if found else {"step": 0} if "step" in buffer.entry else {}
-        if moments or buffer.entry:
-            updates.entries.append((buffer, moments, {k: v for k, v in scalars.items() if v is not None}))
+        examples = _saved_examples(buffer, job_groups[id(buffer.group)], saved_names)
+        moments = _saved_moments(source, examples)
+        _check_same_optimizer(buffer, moments)
+        scalars = _scalars_for(buffer, source, examples, step_counts)
+        if moments or buffer.state:
+            updates.buffers.append(_BufferUpdate(buffer, moments, scalars))
+        all_moments = {*moments, *buffer.moments}
         for name in buffer.names:
-            for state in {*moments, *buffer.moments}:
-                changes.parts.setdefault((name, state), None)
-    for group in {id(buffer.group): buffer.group for buffer in buffers}.values():
-        options = [_usable(settings.get(name) or {}, group) for name in survivors[id(group)]]
-        shared = {
-            key: value for key, value in (options or [{}])[0].items() if all(o.get(key) == value for o in options)
-        }
-        updates.settings.append((group, shared))
-        if mixed := sorted({key for option in options for key in option} - set(shared)):
-            what = f"A group holds parameters that were saved with different {', '.join(mixed)}, and keeps its own."
-            updates.losses.append(Loss(LossName.OPTIMIZER_STATE, what, "Group the parameters as the saved run did."))
-        elif not options:
-            updates.notes.append("A group holds only new parameters. It keeps its own settings, and starts at step 0.")
+            for moment in all_moments:
+                changes.default_to_zeros(name, moment)
+
+    saved_settings = source.settings_by_name()
+    for job_group in job_groups.values():
+        _plan_settings(updates, job_group, saved_settings)
     return updates
 
 
-def progress(engine: Any, state: dict[str, Any]) -> None:
+def _master_buffers(model: LiveModel) -> list[MasterBuffer]:
+    buffers = [local.master_buffer for local in model.local.values() if local.master_buffer]
+    return list(dict.fromkeys(buffers))
+
+
+def _job_groups_by_id(
+    buffers: list[MasterBuffer], source: DeepSpeedCheckpoint, saved_names: Mapping[str, str]
+) -> dict[int, _JobGroup]:
+    job_groups: dict[int, _JobGroup] = {}
+    for buffer in buffers:
+        job_group = job_groups.setdefault(id(buffer.group), _JobGroup(buffer.group))
+        for name in buffer.names:
+            if was_trained(source, saved_names.get(name)):
+                job_group.resumed.append(saved_names[name])
+    return job_groups
+
+
+def was_trained(source: DeepSpeedCheckpoint, saved_name: str | None) -> bool:
+    """Whether the saved optimizer has a parameter. None stands for one that the checkpoint lacks."""
+    return saved_name is not None and MASTER in source.parameters[saved_name].states
+
+
+def _saved_examples(buffer: MasterBuffer, job_group: _JobGroup, saved_names: Mapping[str, str]) -> list[str]:
+    """The saved parameters that tell what state a buffer has: its own or, if all those are new, one of its group."""
+    resumed = [saved_names[name] for name in buffer.names if saved_names.get(name) in job_group.resumed]
+    if resumed:
+        return resumed
+    return job_group.resumed[:1]
+
+
+def _saved_moments(source: DeepSpeedCheckpoint, names: list[str]) -> list[str]:
+    moments: list[str] = []
+    for name in names:
+        moments.extend(source.parameters[name].moments)
+    return list(dict.fromkeys(moments))
+
+
+def _check_same_optimizer(buffer: MasterBuffer, saved_moments: list[str]) -> None:
+    if not saved_moments:
+        return
+    if buffer.moments:
+        expected = buffer.moments
+        fits = set(saved_moments) == set(expected)
+    else:  # before its first step, only its settings tell what kind of optimizer it is
+        expected = ["exp_avg"] if "betas" in buffer.group else []
+        fits = set(saved_moments) >= set(expected)
+    if not fits:
+        raise CheckpointError(
+            f"The checkpoint's optimizer keeps {', '.join(saved_moments)}, and this job's {', '.join(expected)}. "
+            "Use the same optimizer, or pass weights_only=True."
+        )
+
+
+def _scalars_for(
+    buffer: MasterBuffer, source: DeepSpeedCheckpoint, examples: list[str], step_counts: Mapping[str, Any]
+) -> dict[str, Any]:
+    counts = {step_counts[name] for name in examples if name in step_counts}
+    if len(counts) > 1:
+        raise CheckpointError(f"One buffer would hold parameters of steps {sorted(counts)}. Pass weights_only=True.")
+    scalars = {}
+    if examples:
+        scalars = {key: scalar.value for key, scalar in source.parameters[examples[0]].scalars.items()}
+    if counts:
+        scalars["step"] = counts.pop()
+    elif "step" in buffer.state:
+        scalars["step"] = 0
+    return {key: value for key, value in scalars.items() if value is not None}
+
+
+def _plan_settings(
+    updates: OptimizerUpdates, job_group: _JobGroup, saved_settings: Mapping[str, Settings | None]
+) -> None:
+    """A group gets the settings on which all its saved parameters agree."""
+    if not job_group.resumed:
+        updates.notes.append(Note.of("live-group-all-new"))
+        return
+    by_parameter = [_restorable(saved_settings.get(name) or {}, job_group.group) for name in job_group.resumed]
+    shared = {}
+    for key, value in by_parameter[0].items():
+        if all(settings.get(key) == value for settings in by_parameter):
+            shared[key] = value
+    updates.groups.append(_GroupUpdate(job_group.group, shared))
+
+    saved_keys: set[str] = set().union(*by_parameter)
+    if mixed := sorted(saved_keys - set(shared)):
+        updates.losses.append(Loss(LossName.OPTIMIZER_STATE, Note.of("live-group-settings-mixed", settings=mixed)))
+
+
+def _restorable(saved: Settings, group: ParamGroup) -> Settings:
+    """The saved settings that the job's group has too, and the one that a scheduler adds."""
+    settings = {}
+    for key, value in saved.items():
+        if key in _JOBS_OWN_KEYS:
+            continue
+        if key in group or key == "initial_lr":
+            settings[key] = value.value if isinstance(value, Scalar) else materialised(value)
+    return settings
+
+
+def never_saved(model: LiveModel, source: DeepSpeedCheckpoint) -> list[Loss]:
+    """The state that this job has and the checkpoint lacks."""
+    losses = []
+    trains = any(entry.kind == Kind.TRAINABLE for entry in model.entries.values())
+    if trains and source.optimizer is None:
+        losses.append(Loss(LossName.OPTIMIZER_STATE, Note.of("live-no-optimizer-state")))
+    run = source.native.run
+    is_at_start = run_state.step_of(run) == 0
+    if model.engine.lr_scheduler is not None and run.get("lr_scheduler") is None and not is_at_start:
+        losses.append(Loss(LossName.OPTIMIZER_STATE, Note.of("live-no-scheduler-state")))
+    return losses
+
+
+def progress(engine: Any, model_file: dict[str, Any]) -> None:
     """Restores the schedules and counters. The scheduler comes first, since it may refuse."""
-    if engine.lr_scheduler is not None and state.get("lr_scheduler") is not None:
-        engine.lr_scheduler.load_state_dict(materialised(state["lr_scheduler"]))
-    if state.get("random_ltd") and engine.random_ltd_enabled():
-        engine.random_ltd_scheduler.load_state_dict(materialised(state["random_ltd"]))
-    if state.get("data_sampler") and engine.training_dataloader is not None and engine.curriculum_learning_enabled():
-        engine.training_dataloader.data_sampler.load_state_dict(materialised(state["data_sampler"]))
-    for key in ("global_steps", "global_samples", "skipped_steps"):
-        if key in state:
-            setattr(engine, key, state[key])
+    if engine.lr_scheduler is not None and model_file.get("lr_scheduler") is not None:
+        engine.lr_scheduler.load_state_dict(materialised(model_file["lr_scheduler"]))
+    if model_file.get("random_ltd") and engine.random_ltd_enabled():
+        engine.random_ltd_scheduler.load_state_dict(materialised(model_file["random_ltd"]))
+    sampler_state = model_file.get("data_sampler")
+    if sampler_state and engine.training_dataloader is not None and engine.curriculum_learning_enabled():
+        engine.training_dataloader.data_sampler.load_state_dict(materialised(sampler_state))
+    for counter in ("global_steps", "global_samples", "skipped_steps"):
+        if counter in model_file:
+            setattr(engine, counter, model_file[counter])

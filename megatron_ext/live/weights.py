@@ -1,10 +1,10 @@
-"""Changes weights and moments between steps. Every function here must be called on every rank."""
+"""Changes weights and moments between steps. Every public function here must be called on every rank."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from zlib import crc32
 
 import torch
@@ -12,15 +12,13 @@ import torch.distributed as dist
 
 from megatron_ext.core.errors import CheckpointError, some
 from megatron_ext.core.parameter import Kind
-from megatron_ext.core.placement import Replicated
+from megatron_ext.live.changes import Changes
 from megatron_ext.live.collectives import agreed, from_all
-from megatron_ext.live.model import Arguments, Changes, LiveModel, as_integers
+from megatron_ext.live.model import Arguments, LiveModel, Names, as_integers
 from megatron_ext.options import PathLike
 from megatron_ext.transforms import rename
 
-Names = str | Sequence[str] | None
 Moments = Literal["keep", "reset"]
-Key = tuple[str, str | None]  # a name, and an optimizer state or None for the value
 
 
 class Weights(dict[str, torch.Tensor]):
@@ -29,76 +27,11 @@ class Weights(dict[str, torch.Tensor]):
     states: dict[str, dict[str, torch.Tensor]]
 
 
-def _prepared(model: LiveModel, names: Names, moments: str, states: Sequence[str]) -> list[str]:
-    with agreed():
-        if moments not in ("keep", "reset"):
-            raise CheckpointError(f"moments takes 'keep' or 'reset', not {moments!r}. To set them, ask for states=.")
-        chosen = model.select(names)
-        for name in chosen:
-            model.placement(name)
-            entry = model.entries[name]
-            if entry.kind == Kind.TRAINABLE and (absent := [state for state in states if state not in entry.moments]):
-                has = f"It has {some(entry.moments)}." if entry.moments else "It has none before its first step."
-                raise CheckpointError(f"The optimizer has no {absent[0]} for {name}. {has}")
-    if len(set(from_all(crc32(repr((chosen, moments, list(states))).encode())))) > 1:
-        raise CheckpointError("The ranks asked for different tensors. Give every rank the same names, of any stage.")
-    return chosen
+class _Key(NamedTuple):
+    """One whole tensor of the job."""
 
-
-def _checked(model: LiveModel, key: Key, value: Any) -> torch.Tensor:
-    name, entry = key[0], model.entries[key[0]]
-    shape = model.placement(name).shard_shape(0, 1)
-    tensor = torch.as_tensor(value).detach()
-    if tuple(tensor.shape) != shape or tensor.is_floating_point() != entry.dtype.is_floating_point:
-        raise CheckpointError(
-            f"The new {name} is {tensor.dtype} {list(tensor.shape)}, and the model's is {entry.dtype} {list(shape)}. "
-            "Nothing was changed."
-        )
-    return tensor
-
-
-def _share(changes: Changes, mine: Mapping[Key, torch.Tensor]) -> list[str]:
-    """Stages each tensor as the lowest rank that offers it has it. Gives the names that were offered."""
-    model = changes.model
-    owners: dict[Key, int] = {}
-    for rank, keys in enumerate(from_all(list(mine))):
-        owners |= {key: rank for key in keys if key not in owners}
-    for (name, state), rank in owners.items():
-        shape, dtype = model.placement(name).shard_shape(0, 1), model.entries[name].whole_dtype
-        whole = torch.empty(shape, dtype=dtype, device=model.engine.device)
-        if rank == dist.get_rank():
-            whole.copy_(mine[name, state])
-        if whole.numel():
-            dist.broadcast(as_integers(whole), rank)
-        changes.set(name, state, whole)
-    return list(dict.fromkeys(name for name, _ in owners))
-
-
-@contextmanager
-def _editing(changes: Changes, names: Sequence[str], moments: str, states: Sequence[str]) -> Iterator[Weights]:
-    model, weights = changes.model, Weights()
-    weights.update({name: model.gather(name) for name in names})
-    trained = [name for name in names if model.entries[name].kind == Kind.TRAINABLE]
-    weights.states = {state: {name: model.gather(name, state) for name in trained} for state in states}
-
-    def everything() -> dict[Key, Any]:
-        held = [(None, weights), *weights.states.items()]
-        return {(name, state): value for state, own in held for name, value in own.items()}
-
-    before = {key: tensor.clone() for key, tensor in everything().items()}
-    changed = {}
-    with agreed():
-        yield weights
-        for key, value in everything().items():
-            if key not in before:
-                raise CheckpointError(f"{key[0]} is not among the chosen tensors, {some(names)}. Nothing was changed.")
-            tensor = _checked(model, key, value).to(before[key]).contiguous()
-            if not torch.equal(as_integers(tensor), as_integers(before[key])):
-                changed[key] = tensor
-    before.clear()
-    for name in names if moments == "reset" else ():
-        changes.reset_moments(name)
-    _share(changes, changed)
+    name: str
+    state: str | None  # one of the optimizer's, or None for the value
 
 
 @contextmanager
@@ -116,8 +49,10 @@ def edit_weights(
     On exit all copies on all ranks take the version of the lowest rank that changed a tensor. If the block raises
     on any rank, it raises on all and nothing changes.
     """
-    changes = Changes(LiveModel(engine, args, rules))
-    with _editing(changes, _prepared(changes.model, names, moments, states), moments, states) as weights:
+    model = LiveModel(engine, args, rules)
+    chosen = checked_selection(model, names, moments, states)
+    changes = Changes(model)
+    with _editing(changes, chosen, moments, states) as weights:
         yield weights
     changes.commit()
 
@@ -132,16 +67,18 @@ def map_weights(
     args: Arguments = None,
     rules: PathLike | None = None,
 ) -> None:
-    """edit_weights one tensor at a time. `function(name, tensor)` changes it in place or returns a new one.
+    """Edits the weights one tensor at a time. `function(name, tensor)` changes it in place or returns a new one.
 
     The optimizer's `states` are passed as keyword arguments for trainable tensors, to change in place.
     """
-    changes = Changes(LiveModel(engine, args, rules))
-    for name in _prepared(changes.model, names, moments, states):
+    model = LiveModel(engine, args, rules)
+    changes = Changes(model)
+    for name in checked_selection(model, names, moments, states):
         with _editing(changes, [name], moments, states) as weights:
-            result = function(name, weights[name], **{s: own[name] for s, own in weights.states.items() if own})
-            if result is not None:
-                weights[name] = result
+            optimizer_states = {state: by_name[name] for state, by_name in weights.states.items() if by_name}
+            replacement = function(name, weights[name], **optimizer_states)
+            if replacement is not None:
+                weights[name] = replacement
     changes.commit()
 
 
@@ -156,70 +93,137 @@ def load_state_dict(
 ) -> list[str]:
     """Sets whole tensors, all or some. One rank may give them and the others None. Gives the names that were set."""
     model = LiveModel(engine, args, rules)
-    _prepared(model, (), moments, ())
-    changes = Changes(model)
-    mine: dict[Key, torch.Tensor] = {}
+    checked_selection(model, (), moments)
+    offered: dict[_Key, torch.Tensor] = {}
     with agreed():
-        new_name = rename.by_prefix(rename_prefix or {}, state_dict) if state_dict else str
-        given = {new_name(name): value for name, value in (state_dict or {}).items()}
-        if unknown := [name for name in given if name not in model.entries and name not in model.aliases]:
-            raise CheckpointError(
-                f"The model has no {some(unknown)}. It has {some(model.entries)}. Nothing was changed."
-            )
-        for name, value in given.items():
-            key = (model.aliases.get(name, name), None)
-            tensor = _checked(model, key, value)
-            if not torch.equal(mine.setdefault(key, tensor).to(tensor), tensor):
-                raise CheckpointError(f"{name} is tied to {key[0]}, and their new values differ. Give only one.")
-    names = _share(changes, mine)
-    for name in names if moments == "reset" else ():
-        changes.reset_moments(name)
+        if state_dict:
+            offered = _tensors_in(state_dict, model, rename_prefix or {})
+    changes = Changes(model)
+    names = _stage_on_all_ranks(changes, offered)
+    if moments == "reset":
+        for name in names:
+            changes.reset_moments(name)
     changes.commit()
     return names
 
 
-def _drift(
-    model: LiveModel, names: Names, settle: Callable[[str, str | None, list[torch.Tensor]], None]
-) -> dict[str, dict[str, float]]:
-    found: dict[str, dict[str, float]] = {}
-    for name in _prepared(model, names, "keep", ()):
-        entry = model.entries[name]
-        for state in (
-            (entry.best, *entry.moments) if isinstance(model.placement(name), Replicated) and model.tp > 1 else ()
-        ):
-            if not model.is_summed(name, state):
-                copies = [model.gather(name, state, rank) for rank in range(model.tp)]
-                if any(not torch.equal(as_integers(copy), as_integers(copies[0])) for copy in copies):
-                    gap = max(float((copy.double() - copies[0].double()).abs().max()) for copy in copies)
-                    found.setdefault(name, {})[state] = gap
-                    settle(name, None if state == entry.best else state, copies)
-    return found
+def _tensors_in(
+    state_dict: Mapping[str, Any], model: LiveModel, rename_prefix: Mapping[str, str]
+) -> dict[_Key, torch.Tensor]:
+    """The state_dict's tensors, checked, under their first names in the model."""
+    renamed = rename.by_prefix(rename_prefix, state_dict)
+    values = {renamed(name): value for name, value in state_dict.items()}
+    if unknown := [name for name in values if not model.has(name)]:
+        raise CheckpointError(f"The model has no {some(unknown)}. It has {some(model.entries)}. Nothing was changed.")
+    tensors: dict[_Key, torch.Tensor] = {}
+    for name, value in values.items():
+        first_name = model.aliases.get(name, name)
+        tensor = _checked_tensor(model, first_name, value)
+        first_given = tensors.setdefault(_Key(first_name, None), tensor)
+        if not torch.equal(first_given.to(tensor), tensor):
+            raise CheckpointError(f"{name} is tied to {first_name}, and their new values differ. Give only one.")
+    return tensors
 
 
-def measure_drift(
-    engine: Any, names: Names = None, *, args: Arguments = None, rules: PathLike | None = None
-) -> dict[str, dict[str, float]]:
-    """For each replicated tensor whose TP ranks disagree, the largest difference from rank 0, by state."""
-    return _drift(LiveModel(engine, args, rules), names, lambda name, state, copies: None)
+def checked_selection(model: LiveModel, names: Names, moments: str = "keep", states: Sequence[str] = ()) -> list[str]:
+    """The tensors that the user chose, once it is sure that they can be gathered, and that all ranks chose alike."""
+    with agreed():
+        if moments not in ("keep", "reset"):
+            raise CheckpointError(f"moments takes 'keep' or 'reset', not {moments!r}. To set them, ask for states=.")
+        chosen = model.select(names)
+        for name in chosen:
+            model.placement(name)  # refuses a tensor that cannot be made whole
+            _check_has_states(model, name, states)
+    request_crc = crc32(repr((chosen, moments, list(states))).encode())
+    if len(set(from_all(request_crc))) > 1:
+        raise CheckpointError("The ranks asked for different tensors. Give every rank the same names, of any stage.")
+    return chosen
 
 
-def sync_replicas(
-    engine: Any,
-    how: Literal["average", "first"],
-    names: Names = None,
-    *,
-    args: Arguments = None,
-    rules: PathLike | None = None,
-) -> dict[str, dict[str, float]]:
-    """Brings drifted replicas back in step, moments included. Gives the drift that there was."""
-    if how not in ("average", "first"):
-        raise CheckpointError(f"how takes 'average' or 'first', not {how!r}.")
-    changes = Changes(LiveModel(engine, args, rules))
+def _check_has_states(model: LiveModel, name: str, states: Sequence[str]) -> None:
+    entry = model.entries[name]
+    if entry.kind != Kind.TRAINABLE:
+        return
+    for state in states:
+        if not entry.moments:
+            raise CheckpointError(f"The optimizer has no {state} for {name}. It has none before its first step.")
+        if state not in entry.moments:
+            raise CheckpointError(f"The optimizer has no {state} for {name}. It has {some(entry.moments)}.")
 
-    def settle(name: str, state: str | None, copies: list[torch.Tensor]) -> None:
-        mean = how == "average" and copies[0].is_floating_point()
-        changes.set(name, state, sum(copies[1:], copies[0]) / len(copies) if mean else copies[0])
 
-    found = _drift(changes.model, names, settle)
-    changes.commit()
-    return found
+@contextmanager
+def _editing(changes: Changes, names: Sequence[str], moments: str, states: Sequence[str]) -> Iterator[Weights]:
+    """Lends the user's block the whole tensors, and stages those that it changed."""
+    weights = _gathered(changes.model, names, states)
+    originals = {key: tensor.clone() for key, tensor in _by_key(weights).items()}
+    with agreed():
+        yield weights
+        edited = _edited(changes.model, weights, originals, names)
+    originals.clear()  # frees their memory before more is needed
+    if moments == "reset":
+        for name in names:
+            changes.reset_moments(name)
+    _stage_on_all_ranks(changes, edited)
+
+
+def _gathered(model: LiveModel, names: Sequence[str], states: Sequence[str]) -> Weights:
+    weights = Weights({name: model.gather(name) for name in names})
+    trained = [name for name in names if model.entries[name].kind == Kind.TRAINABLE]
+    weights.states = {}
+    for state in states:
+        weights.states[state] = {name: model.gather(name, state) for name in trained}
+    return weights
+
+
+def _by_key(weights: Weights) -> dict[_Key, torch.Tensor]:
+    tensors = {_Key(name, None): tensor for name, tensor in weights.items()}
+    for state, by_name in weights.states.items():
+        for name, tensor in by_name.items():
+            tensors[_Key(name, state)] = tensor
+    return tensors
+
+
+def _edited(
+    model: LiveModel, weights: Weights, originals: dict[_Key, torch.Tensor], names: Sequence[str]
+) -> dict[_Key, torch.Tensor]:
+    """The tensors in which any bit has changed."""
+    edited = {}
+    for key, value in _by_key(weights).items():
+        if key not in originals:
+            raise CheckpointError(f"{key.name} is not among the chosen tensors, {some(names)}. Nothing was changed.")
+        tensor = _checked_tensor(model, key.name, value).to(originals[key]).contiguous()
+        if not torch.equal(as_integers(tensor), as_integers(originals[key])):
+            edited[key] = tensor
+    return edited
+
+
+def _checked_tensor(model: LiveModel, name: str, value: Any) -> torch.Tensor:
+    """A new value as a tensor. It must have the model's shape, and be floating-point just if the model's is."""
+    dtype = model.entries[name].dtype
+    shape = model.whole_shape(name)
+    tensor = torch.as_tensor(value).detach()
+    if tuple(tensor.shape) != shape or tensor.is_floating_point() != dtype.is_floating_point:
+        raise CheckpointError(
+            f"The new {name} is {tensor.dtype} {list(tensor.shape)}, and the model's is {dtype} {list(shape)}. "
+            "Nothing was changed."
+        )
+    return tensor
+
+
+def _stage_on_all_ranks(changes: Changes, offered: Mapping[_Key, torch.Tensor]) -> list[str]:
+    """Stages each tensor as the lowest rank that offers it has it. Gives the names that any rank offered."""
+    model = changes.model
+    senders: dict[_Key, int] = {}
+    for rank, keys in enumerate(from_all(list(offered))):
+        for key in keys:
+            senders.setdefault(key, rank)
+
+    for key, sender in senders.items():
+        dtype = model.entries[key.name].whole_dtype
+        whole = torch.empty(model.whole_shape(key.name), dtype=dtype, device=model.engine.device)
+        if dist.get_rank() == sender:
+            whole.copy_(offered[key])
+        if whole.numel():
+            dist.broadcast(as_integers(whole), sender)
+        changes.set_whole(key.name, key.state, whole)
+    return list(dict.fromkeys(key.name for key in senders))

@@ -1,22 +1,24 @@
-"""universal_checkpoint_info: the split rules that a trainer saves for DeepSpeed's converter."""
+"""universal_checkpoint_info: the split rules that a trainer saves for DeepSpeed's converter.
+
+Most of its keys name a way to split, and list regular expressions for the tensors that are split so. `placement`
+reads these rules, and `describe` writes them.
+"""
 
 from __future__ import annotations
 
-import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import combinations
-from math import prod
 from typing import Any
 
-from megatron_ext.containers.torch_objects import checked_shape
 from megatron_ext.core import patterns
 from megatron_ext.core.errors import CheckpointError
-from megatron_ext.core.geometry import Box, Shape, strides_of
-from megatron_ext.core.placement import WHOLE, Block, Opaque, Placement, Recorded, Replicated, Sliced
+from megatron_ext.core.geometry import Shape
+from megatron_ext.core.parameter import Parameter
+from megatron_ext.core.placement import Opaque, Placement, Replicated, Sliced
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.run_state import UNIVERSAL_INFO, section
+from megatron_ext.formats.deepspeed.universal import affine_map
 from megatron_ext.formats.deepspeed.weights import TIED_MODULES
 from megatron_ext.models import rules
 from megatron_ext.models.rules import MisfitError, Rule
@@ -31,137 +33,201 @@ TWO_PARTS = "parameter_with_2_sub_params_cat_dim_0"
 SUB_PARAMS = "parameter_with_sub_params"
 WIDTHS = "sub_param_shard_widths"
 TRUE_SIZE_UNKNOWN = "original_vocab_size_includes_padding"  # ours: the converter needs some size
-_AUTOTP_KEYS = ("affine_map", "autotp_unsupported_parameter_patterns")
+
+# Only AutoTP writes these.
+_AFFINE_MAP = "affine_map"
+_UNSUPPORTED = "autotp_unsupported_parameter_patterns"
+
+# They describe the source's layout, so they are not passed on even where the target has nothing to put under them.
+_LAYOUT_KEYS = (TIED, TRUE_SIZE_UNKNOWN, AVERAGE, REPLICATED, ROW, SUB_PARAMS, WIDTHS, _AFFINE_MAP, _UNSUPPORTED)
+
+_MAX_PARTS = 1024  # a bound on what a file can make us build
 
 
 def listed(info: dict[str, Any], key: str, name: str) -> bool:
-    return any(patterns.starts(pattern, name) for pattern in info.get(key) or () if isinstance(pattern, str))
+    """Whether one of the patterns under `key` matches the start of a tensor's name."""
+    listed_patterns = info.get(key) or ()
+    return any(isinstance(pattern, str) and patterns.starts(pattern, name) for pattern in listed_patterns)
 
 
 def is_autotp(info: dict[str, Any], config: dict[str, Any]) -> bool:
-    size = section(config, "tensor_parallel").get("autotp_size")
-    return any(key in info for key in _AUTOTP_KEYS) or (type(size) is int and size > 1)
+    """Whether the split rules or the DeepSpeed config show that the job ran under AutoTP."""
+    if _AFFINE_MAP in info or _UNSUPPORTED in info:
+        return True
+    autotp_size = section(config, "tensor_parallel").get("autotp_size")
+    return type(autotp_size) is int and autotp_size > 1
 
 
-def _lookup(table: dict[str, Any], name: str) -> Any:
-    exact = f"^{re.escape(name)}$"  # how AutoTP spells them, which spares trying every pattern
-    return table[exact] if exact in table else next((v for k, v in table.items() if patterns.starts(k, name)), None)
+def equal_parts_rule(part_count: int, dim: int) -> Rule:
+    """The rule for a tensor that is cut along `dim`, where each shard has a slice of each of some equal parts."""
+    if part_count > 1:
+        return _fused_rule([1] * min(part_count, _MAX_PARTS), dim)
+    return replace(rules.COLUMN, dim=dim)
 
 
-def _index(address: Sequence[Any], shape: Shape, extent: Shape) -> Shape:
-    offset, strides = operator.index(address[0]), address[1]
-    if len(extent) != len(shape) or any(n > 1 and a != b for n, a, b in zip(extent, strides, strides_of(shape))):
-        raise MisfitError("its affine map is not made of plain boxes")
-    index = tuple(offset // stride % max(size, 1) for stride, size in zip(strides_of(shape), shape))
-    if not 0 <= offset < prod(shape) or any(not 0 <= n <= size - i for i, n, size in zip(index, extent, shape)):
-        raise MisfitError("its affine map points outside the tensor")
-    return index
+def sub_param_rule(fields: dict[str, Any]) -> Rule:
+    """The rule that a SubparamShape describes. It lists the parts' sizes or, in old saves, counts them."""
+    shape = fields["shape"]
+    dim = fields["partition_dim"]
+    if isinstance(shape[dim], (tuple, list)):
+        return _fused_rule(shape[dim], dim)
+    return _fused_rule([1] * min(shape[dim], _MAX_PARTS), dim)
 
 
-def _from_affine_map(entry: dict[str, Any], shapes: Sequence[Shape]) -> Placement:
-    whole, ranks = checked_shape(entry["logical_shape"]), {int(rank): value for rank, value in entry["ranks"].items()}
-    shards = []
-    for rank, shape in enumerate(shapes):
-        blocks = []
-        for piece in ranks[rank]["pieces"]:
-            extent = checked_shape(piece["shape"])
-            if piece.get("scale", 1) != 1:
-                raise MisfitError("its affine map scales it")
-            if prod(extent):
-                box = Box.whole(extent).moved((0,) * len(extent), _index(piece["source"], whole, extent))
-                blocks.append(Block(WHOLE, box, _index(piece["dest"], shape, extent)))
-        if sum(block.box.numel for block in blocks) != prod(shape):
-            raise MisfitError("its affine map does not fit its shards")
-        shards.append((shape, tuple(blocks)))
-    boxes = [block.box for _, blocks in shards for block in blocks]
-    if all(box.shape == whole for box in boxes) and all(shape == whole for shape in shapes):
-        return Replicated(whole)
-    if sum(box.numel for box in boxes) != prod(whole) or any(a.intersect(b) for a, b in combinations(boxes, 2)):
-        raise MisfitError("its affine map has parts that several ranks share")
-    return Recorded(whole, tuple(shards))
+def _fused_rule(part_sizes: Sequence[int], dim: int) -> Rule:
+    parts = tuple((str(number), size) for number, size in enumerate(part_sizes))
+    return replace(rules.COLUMN, dim=dim, parts=parts)
 
 
-def fused(shape: Sequence[Any], dim: int) -> Rule:
-    """From a SubparamShape, which lists the parts' sizes along dim or, in old saves, counts them."""
-    shares = shape[dim] if isinstance(shape[dim], (tuple, list)) else [1] * min(shape[dim], 1024)
-    return replace(rules.COLUMN, dim=dim, parts=tuple((str(i), share) for i, share in enumerate(shares)))
+def sub_param_fields(place: Sliced, name_patterns: list[str]) -> dict[str, Any]:
+    """The fields of the SubparamShape that describes a placement to DeepSpeed."""
+    part_sizes: tuple[int, ...] = (place.shape[place.dim],)
+    if place.depends_on_tp:
+        part_sizes = tuple(size for _part, size in place.sizes)
+    shape = (*place.shape[: place.dim], part_sizes, *place.shape[place.dim + 1 :])
+    return {"patterns": name_patterns, "shape": shape, "partition_dim": place.dim}
 
 
 def placement(info: dict[str, Any], name: str, shapes: Sequence[Shape], autotp: bool) -> Placement | None:
-    """DeepSpeed takes an unlisted tensor to be cut along dimension 0. That holds by design only for AutoTP."""
-    if (why := _lookup(section(info, _AUTOTP_KEYS[1]), name)) is not None:
-        raise MisfitError(f"DeepSpeed marks it as not convertible ({str(why)[:100]})")
-    affine = section(info, "affine_map")
-    if entry := _lookup(section(affine, "params"), name):
-        if affine.get("version", 1) != 1:
-            raise CheckpointError(f"Affine map version {affine['version']} is newer than this release. Upgrade.")
-        return _from_affine_map(entry, shapes)
+    """How the saved rules split a tensor whose shards have these shapes. None if they do not say."""
+    reason = _look_up(section(info, _UNSUPPORTED), name)
+    if reason is not None:
+        raise MisfitError(f"DeepSpeed marks it as not convertible ({str(reason)[:100]})")
+
+    maps = section(info, _AFFINE_MAP)
+    if tensor_map := _look_up(section(maps, "params"), name):
+        if maps.get("version", 1) != 1:
+            raise CheckpointError(f"Affine map version {maps['version']} is newer than this release. Upgrade.")
+        return affine_map.placement(tensor_map, shapes)
+
     if listed(info, REPLICATED, name) or listed(info, AVERAGE, name):
         return rules.REPLICATED.place(shapes)
-    for sub in info.get(SUB_PARAMS) or ():
-        if listed(sub, "patterns", name):
-            if autotp and (widths := _lookup(section(info, WIDTHS), name)):
-                return rules.side_by_side(shapes, sub["partition_dim"], widths)
-            return fused(sub["shape"], sub["partition_dim"]).place(shapes)
-    for key, rule in ((TWO_PARTS, fused([2], 0)), (ROW, rules.ROW), (VOCABULARY, rules.VOCABULARY)):
+
+    for sub_params in info.get(SUB_PARAMS) or ():
+        if listed(sub_params, "patterns", name):
+            if autotp and (widths := _look_up(section(info, WIDTHS), name)):
+                return rules.side_by_side(shapes, sub_params["partition_dim"], widths)
+            return sub_param_rule(sub_params).place(shapes)
+
+    if listed(info, TWO_PARTS, name):
+        return equal_parts_rule(2, dim=0).place(shapes)
+
+    for key, rule in ((ROW, rules.ROW), (VOCABULARY, rules.VOCABULARY)):
         if listed(info, key, name):
-            return rules.side_by_side(shapes, rule.dim) if autotp and key != TWO_PARTS else rule.place(shapes)
-    return rules.side_by_side(shapes, 0) if autotp and REPLICATED in info else None
+            if autotp:
+                return rules.side_by_side(shapes, rule.dim)
+            return rule.place(shapes)
+
+    # DeepSpeed takes an unlisted tensor to be cut along dimension 0. That holds by design only for AutoTP.
+    if autotp and REPLICATED in info:
+        return rules.side_by_side(shapes, 0)
+    return None
 
 
-def _pattern(name: str, others: Sequence[str]) -> str:
-    """One pattern for all layers, as the trainers write them, if it catches no tensor with another rule."""
-    general = re.sub(r"(^|(?<=\.))\d+(?=\.)", r"\\d+", name)
-    safe = re.fullmatch(r"[\w.]+", name) and not any(re.match(general, other) for other in others)
-    return general if safe else f"{re.escape(name)}$"
-
-
-def sub_param_shape(place: Sliced, found: list[str]) -> dict[str, Any]:
-    """The fields of DeepSpeed's SubparamShape."""
-    sizes = tuple(size for _, size in place.sizes) if place.depends_on_tp else (place.shape[place.dim],)
-    shape = (*place.shape[: place.dim], sizes, *place.shape[place.dim + 1 :])
-    return {"patterns": found, "shape": shape, "partition_dim": place.dim}
+def _look_up(value_by_pattern: dict[str, Any], name: str) -> Any:
+    exact = f"^{re.escape(name)}$"  # how AutoTP spells them, which spares trying every pattern
+    if exact in value_by_pattern:
+        return value_by_pattern[exact]
+    for pattern, value in value_by_pattern.items():
+        if patterns.starts(pattern, name):
+            return value
+    return None
 
 
 def describe(checkpoint: DeepSpeedCheckpoint, vocabulary: tuple[int, int] | None) -> dict[str, Any]:
-    """Metadata for the checkpoint as it is now. `vocabulary` is the true and the padded size."""
-    old, tp = section(checkpoint.native.run, UNIVERSAL_INFO), checkpoint.topology.tp
-    kinds: dict[Any, list[str]] = {}
+    """The split rules for the checkpoint as it is now. `vocabulary` is the true and the padded size."""
+    saved_info = section(checkpoint.native.run, UNIVERSAL_INFO)
+    tp = checkpoint.topology.tp
+    all_names = checkpoint.parameters.keys()
+    names_by_split: dict[str | Sliced | None, list[str]] = {}
     for name, parameter in checkpoint.parameters.items():
-        place = parameter.placement
-        kind: str | Sliced | None = None
-        if isinstance(place, Replicated) or (isinstance(place, Opaque) and place.replicas):
-            kind = AVERAGE if parameter.averaged else REPLICATED
-        elif isinstance(place, Sliced) and (place.depends_on_tp or place.dim > 1):
-            halves = place.dim == 0 and len(place.sizes) == 2 and place.sizes[0][1] == place.sizes[1][1]
-            kind = TWO_PARTS if halves else replace(place, role="")
-        elif isinstance(place, Sliced):
-            kind = ROW if place.dim == 1 else VOCABULARY if place.role == "vocabulary" else None
-        kinds.setdefault(kind, []).append(name)
+        names_by_split.setdefault(_split_of(parameter), []).append(name)
 
-    def patterns_of(names: list[str]) -> list[str]:
-        chosen = set(names)
-        others = [name for name in checkpoint.parameters if name not in chosen]
-        first = {re.sub(r"\d+", "", name): name for name in reversed(names)}
-        general = {key: _pattern(name, others) for key, name in first.items()}
-        found = ((name, general[re.sub(r"\d+", "", name)]) for name in names)
-        return list(dict.fromkeys(p if re.match(p, name) else f"{re.escape(name)}$" for name, p in found))
+    def patterns_under(key: str) -> list[str]:
+        return _patterns_for(names_by_split.get(key, []), all_names)
 
-    info: dict[str, Any] = {VERSION_KEY: old.get(VERSION_KEY, 0.2)}
+    info: dict[str, Any] = {VERSION_KEY: saved_info.get(VERSION_KEY, 0.2)}
     if vocabulary:
         info["original_vocab_size"], info["padded_vocab_size"] = vocabulary
-    info[VOCABULARY] = patterns_of(kinds.get(VOCABULARY, [])) if vocabulary else []
+        info[VOCABULARY] = patterns_under(VOCABULARY)
+    else:
+        info[VOCABULARY] = []
     if checkpoint.native.modules.layers:
-        info[TIED] = patterns_of([name for name in checkpoint.parameters if name.startswith(TIED_MODULES)])
+        tied_names = [name for name in all_names if name.startswith(TIED_MODULES)]
+        info[TIED] = _patterns_for(tied_names, all_names)
     if tp > 1:
-        info |= {key: patterns_of(kinds.get(key, [])) for key in (REPLICATED, ROW)}
-    if AVERAGE in kinds:
-        info[AVERAGE] = patterns_of(kinds[AVERAGE])
-    info[TWO_PARTS] = patterns_of(kinds.get(TWO_PARTS, []))
-    for place, names in kinds.items():
-        if isinstance(place, Sliced):
-            info.setdefault(SUB_PARAMS, []).append(sub := sub_param_shape(place, patterns_of(names)))
-            for pattern in sub["patterns"]:
-                info.setdefault(WIDTHS, {})[pattern] = [[size // tp] * tp for size in sub["shape"][place.dim]]
-    ours = (TIED, TRUE_SIZE_UNKNOWN, AVERAGE, REPLICATED, ROW, SUB_PARAMS, WIDTHS, *_AUTOTP_KEYS)
-    return info | {key: value for key, value in old.items() if key not in info and key not in ours}
+        info[REPLICATED] = patterns_under(REPLICATED)
+        info[ROW] = patterns_under(ROW)
+    if AVERAGE in names_by_split:
+        info[AVERAGE] = patterns_under(AVERAGE)
+    info[TWO_PARTS] = patterns_under(TWO_PARTS)
+    for split, names in names_by_split.items():
+        if isinstance(split, Sliced):
+            _add_sub_params(info, split, _patterns_for(names, all_names), tp)
+
+    for key, value in saved_info.items():
+        if key not in _LAYOUT_KEYS:
+            info.setdefault(key, value)
+    return info
+
+
+def _split_of(parameter: Parameter) -> str | Sliced | None:
+    """The key that lists the parameter, or its placement if that takes a SubparamShape. None if it goes unlisted."""
+    place = parameter.placement
+    if isinstance(place, Replicated) or (isinstance(place, Opaque) and place.replicas):
+        return AVERAGE if parameter.averaged else REPLICATED
+    if not isinstance(place, Sliced):
+        return None
+    if place.depends_on_tp or place.dim > 1:
+        if place.dim == 0 and _has_two_equal_parts(place):
+            return TWO_PARTS
+        return replace(place, role="")
+    if place.dim == 1:
+        return ROW
+    if place.role == "vocabulary":
+        return VOCABULARY
+    return None
+
+
+def _has_two_equal_parts(place: Sliced) -> bool:
+    sizes = [size for _part, size in place.sizes]
+    return len(sizes) == 2 and sizes[0] == sizes[1]
+
+
+def _add_sub_params(info: dict[str, Any], place: Sliced, name_patterns: list[str], tp: int) -> None:
+    fields = sub_param_fields(place, name_patterns)
+    info.setdefault(SUB_PARAMS, []).append(fields)
+    part_sizes = fields["shape"][place.dim]
+    for pattern in name_patterns:
+        info.setdefault(WIDTHS, {})[pattern] = [[size // tp] * tp for size in part_sizes]
+
+
+def _patterns_for(names: list[str], all_names: Collection[str]) -> list[str]:
+    """Patterns that match these tensors, and no others."""
+    chosen = set(names)
+    other_names = [name for name in all_names if name not in chosen]
+    pattern_by_stem: dict[str, str] = {}  # names that differ only in their numbers have one stem
+    name_patterns = []
+    for name in names:
+        stem = re.sub(r"\d+", "", name)
+        if stem not in pattern_by_stem:
+            pattern_by_stem[stem] = _pattern_for_all_layers(name, other_names)
+        pattern = pattern_by_stem[stem]
+        if not re.match(pattern, name):
+            pattern = _exact_pattern(name)
+        name_patterns.append(pattern)
+    return list(dict.fromkeys(name_patterns))
+
+
+def _pattern_for_all_layers(name: str, other_names: Sequence[str]) -> str:
+    """One pattern for all layers, as the trainers write them, if it catches no tensor with another rule."""
+    if not re.fullmatch(r"[\w.]+", name):
+        return _exact_pattern(name)
+    any_layer = re.sub(r"(^|(?<=\.))\d+(?=\.)", r"\\d+", name)
+    if any(re.match(any_layer, other) for other in other_names):
+        return _exact_pattern(name)
+    return any_layer
+
+
+def _exact_pattern(name: str) -> str:
+    return f"{re.escape(name)}$"

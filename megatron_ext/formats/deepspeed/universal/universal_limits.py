@@ -2,107 +2,127 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from megatron_ext.core.errors import CheckpointError, some
 from megatron_ext.core.losses import Loss, LossName
+from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import Group
 from megatron_ext.core.parameter import Kind
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
-from megatron_ext.formats.deepspeed.universal import for_loader, universal_groups
+from megatron_ext.formats.deepspeed.universal import for_loader, stage3, universal_groups
 from megatron_ext.formats.deepspeed.universal.for_loader import Degrees
 from megatron_ext.models.derived import is_derived
 from megatron_ext.transforms import tensor_parallel
-
-_LOADER = "DeepSpeed's universal loader"
-_RESHAPE = "'reshape' has no such limit."
 
 
 def refuse_unwritable(checkpoint: DeepSpeedCheckpoint) -> None:
     """Refuses what the format has no place for."""
     if not checkpoint.native.ranks:
         raise CheckpointError("A universal checkpoint needs the mp_rank_* files, and there are none. Use reshape.")
-    scalars = set()
-    for parameter in checkpoint.parameters.values():
-        scalars |= {key for key, scalar in parameter.scalars.items() if scalar.value is not None}
-    if extra := sorted(scalars - {"step"}):
-        raise CheckpointError(f"The universal format has no place for the optimizer's {some(extra)}. Use reshape.")
-    layers = checkpoint.native.modules.layers.values()
-    if objects := [name for layer in layers for name, holds in layer.objects.items() if holds]:
+    if scalars := _scalars_besides_step(checkpoint):
+        raise CheckpointError(f"The universal format has no place for the optimizer's {some(scalars)}. Use reshape.")
+    if objects := _layer_objects_with_tensors(checkpoint):
         raise CheckpointError(f"The universal format has no place for {some(objects)}. Use reshape.")
 
 
+def _scalars_besides_step(checkpoint: DeepSpeedCheckpoint) -> list[str]:
+    keys = set()
+    for parameter in checkpoint.parameters.values():
+        for key, scalar in parameter.scalars.items():
+            if key != "step" and scalar.value is not None:
+                keys.add(key)
+    return sorted(keys)
+
+
+def _layer_objects_with_tensors(checkpoint: DeepSpeedCheckpoint) -> list[str]:
+    names = []
+    for layer in checkpoint.native.modules.layers.values():
+        for name, holds_tensors in layer.objects.items():
+            if holds_tensors:
+                names.append(name)
+    return names
+
+
 def refuse_mixed_steps(checkpoint: DeepSpeedCheckpoint) -> None:
-    """The loader asserts that the parameters of a group have taken the same number of steps."""
+    """Refuses a group whose parameters have taken different numbers of steps, which the loader asserts against."""
     counts = universal_groups.step_counts(checkpoint)
-    for group in (group for stage in checkpoint.groups for group in stage):
-        examples = {int(counts[name].value): name for name in group.names if name in counts}
-        if len(examples) > 1:
-            found = some((f"{count} for {name}" for count, name in examples.items()), 3)
+    for group in universal_groups.all_groups(checkpoint):
+        name_by_count = {int(counts[name].value): name for name in group.names if name in counts}
+        if len(name_by_count) > 1:
+            examples = [f"{count} for {name}" for count, name in name_by_count.items()]
             raise CheckpointError(
-                f"{_LOADER} needs one step count for each optimizer group, and one group has {found}. "
-                "Use reshape at stage 0, or start the count afresh with 'edit --reset-step'."
+                "DeepSpeed's universal loader needs one step count for each optimizer group, and one group has "
+                f"{some(examples, 3)}. Use reshape at stage 0, or start the count afresh with 'edit --reset-step'."
             )
 
 
+def losses(checkpoint: DeepSpeedCheckpoint, positions: list[list[Group]], degrees: Degrees) -> list[Loss]:
+    """What a job under stage 1 or 2 would not get back. `positions` are the groups that share each position."""
+    lost = []
+    if skipped := _skipped_weights(checkpoint):
+        lost.append(Loss(LossName.FROZEN_WEIGHTS, Note.of("universal-loader-skips-weights", names=skipped)))
+    if settings := _settings_that_differ_by_stage(positions):
+        lost.append(Loss(LossName.OPTIMIZER_STATE, Note.of("universal-stage-groups-differ", settings=settings)))
+    if without_rule := _may_be_cut_wrongly(checkpoint, degrees):
+        lost.append(Loss(LossName.UNKNOWN_LAYOUT, Note.of("universal-cut-without-rule", names=without_rule)))
+    return lost
+
+
 def _skipped_weights(checkpoint: DeepSpeedCheckpoint) -> list[str]:
-    """It restores what the optimizer holds, and the buffers that the model file lists under their full names."""
-    module = checkpoint.native.modules.module
-    listed = module.tree if module else {}
+    """The loader restores what the optimizer holds, and the buffers that the model file lists by their full names."""
+    modules = checkpoint.native.modules
+    in_model_file = modules.module.tree if modules.module else {}
     skipped = []
     for name, parameter in checkpoint.parameters.items():
         if parameter.kind == Kind.TRAINABLE or parameter.numel == 0:
             continue
         if parameter.kind != Kind.FROZEN and is_derived(name):
             continue
-        if parameter.kind != Kind.BUFFER or name not in listed or name.endswith("_extra_state"):
-            skipped.append(name)
-    return [*skipped, *checkpoint.native.modules.objects]
+        if parameter.kind == Kind.BUFFER and name in in_model_file and not name.endswith("_extra_state"):
+            continue
+        skipped.append(name)
+    skipped.extend(modules.objects)
+    return skipped
+
+
+def _settings_that_differ_by_stage(positions: list[list[Group]]) -> list[str]:
+    keys: set[str] = set()
+    for groups in positions:
+        keys.update(universal_groups.unrestored_settings(groups))
+    return sorted(keys)
 
 
 def _may_be_cut_wrongly(checkpoint: DeepSpeedCheckpoint, degrees: Degrees) -> list[str]:
-    """The tensors without a rule, in a model that a job can split without AutoTP."""
+    """The trained tensors without a rule, in a model that a job can split without AutoTP."""
     if degrees.tp is not None or for_loader.is_autotp(checkpoint):
         return []
-    unknown = tensor_parallel.without_rule(checkpoint)
-    has_rules = len(unknown) < len(checkpoint.parameters)
-    if not has_rules and "tensor_model_parallel_size" not in checkpoint.native.args:
+    without_rule = tensor_parallel.without_rule(checkpoint)
+    has_rules = len(without_rule) < len(checkpoint.parameters)
+    if not has_rules and not for_loader.has_megatron_arguments(checkpoint):
         return []
-    return [name for name in unknown if checkpoint.parameters[name].kind == Kind.TRAINABLE]
+    return [name for name in without_rule if checkpoint.parameters[name].kind == Kind.TRAINABLE]
 
 
-def losses(checkpoint: DeepSpeedCheckpoint, positions: list[list[Group]], degrees: Degrees) -> list[Loss]:
-    """What a job under stage 1 or 2 would not get back. `positions` are the groups that share each position."""
-    found = []
-    if skipped := _skipped_weights(checkpoint):
-        what = (
-            f"{_LOADER} skips frozen weights, extra state, and the buffers of pipelines and experts. "
-            f"The job would keep its initial {some(skipped)}."
-        )
-        found.append(Loss(LossName.FROZEN_WEIGHTS, what, _RESHAPE))
-    if keys := sorted({key for groups in positions for key in universal_groups.unrestored_settings(groups)}):
-        what = (
-            f"{_LOADER} gives every pipeline stage the same list of optimizer groups, and the stages' groups differ "
-            f"in {some(keys)}. The job would keep its initial values."
-        )
-        found.append(Loss(LossName.OPTIMIZER_STATE, what, _RESHAPE))
-    if unknown := _may_be_cut_wrongly(checkpoint, degrees):
-        what = f"If the job's TP splits {some(unknown)}, {_LOADER} cuts along dimension 0, since no rule is known."
-        found.append(Loss(LossName.UNKNOWN_LAYOUT, what, "Give a --rules file, or --tp 1 if the job has no TP."))
-    return found
+class Stage3Decision(NamedTuple):
+    """Whether a job under ZeRO stage 3 will be able to load the folder."""
+
+    checkpoint: DeepSpeedCheckpoint  # with a note of why not, or with what such a job loses
+    loadable: bool
 
 
-def for_stage_3(checkpoint: DeepSpeedCheckpoint, accepted: frozenset[LossName]) -> tuple[DeepSpeedCheckpoint, bool]:
-    """Decides whether stage 3 gets the model file without which it stops. The checkpoint notes why not."""
-    if not checkpoint.native.modules.module or checkpoint.native.modules.experts:
-        return checkpoint, False
-    left_out = "The folder loads under ZeRO stage 1 or 2 only. Stage 3's model file is left out, since that loader"
+def for_stage_3(checkpoint: DeepSpeedCheckpoint, accepted: frozenset[LossName]) -> Stage3Decision:
+    """Decides whether stage 3 gets its own model file, without which its loader stops."""
+    modules = checkpoint.native.modules
+    if not modules.module or modules.experts:
+        return Stage3Decision(checkpoint, loadable=False)
     if checkpoint.topology.tp > 1 and not for_loader.is_autotp(checkpoint):
-        return checkpoint.noting(f"{left_out} cuts tensors only for AutoTP. For stage 3 use --tp 1, or reshape."), False
-    if obstacle := universal_groups.stage3_obstacle(checkpoint):
-        return checkpoint.noting(f"{left_out} {obstacle}. {_RESHAPE}"), False
-    flaw = universal_groups.stage3_flaw(checkpoint)
-    if flaw is None:
-        return checkpoint, True
+        return Stage3Decision(checkpoint.noting(Note.of("universal-stage-3-cannot-cut")), loadable=False)
+    if not stage3.can_load_moments(checkpoint):
+        return Stage3Decision(checkpoint.noting(Note.of("universal-stage-3-only-adam")), loadable=False)
+    flaws = stage3.silent_flaws(checkpoint)
+    if flaws is None:
+        return Stage3Decision(checkpoint, loadable=True)
     if LossName.OPTIMIZER_STATE in accepted:
-        return checkpoint.losing(Loss(LossName.OPTIMIZER_STATE, f"Under stage 3, {_LOADER} {flaw}.")), True
-    way_on = f"For stage 3 use reshape, or pass --accept-loss {LossName.OPTIMIZER_STATE.value}."
-    return checkpoint.noting(f"{left_out} {flaw}. {way_on}"), False
+        return Stage3Decision(checkpoint.losing(Loss(LossName.OPTIMIZER_STATE, flaws)), loadable=True)
+    return Stage3Decision(checkpoint.noting(flaws), loadable=False)
