@@ -11,55 +11,78 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from megatron_ext.cli import messages, progress
-from megatron_ext.core.errors import CheckpointError
+from megatron_ext.core.errors import DEBUG, CheckpointError
 from megatron_ext.engine import team
 
 if TYPE_CHECKING:
     from megatron_ext import Result
 
+_STOPPING_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_REFUSED_STATUS = 2
+_SIGNAL_STATUS = 128  # plus the signal's number, as a shell reports it
+
 
 class _Stopped(BaseException):
-    pass
+    """Unwinds the command after a signal. It is no Exception, so that nothing on the way swallows it."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
 
 
-def _stop(number: int, frame: object) -> NoReturn:
-    for other in (signal.SIGTERM, signal.SIGINT):  # a second signal ends the process at once
-        signal.signal(other, signal.SIG_DFL)
-    raise _Stopped(number)
+def _stop(signal_number: int, frame: object) -> NoReturn:
+    for number in _STOPPING_SIGNALS:  # a second signal ends the process at once
+        signal.signal(number, signal.SIG_DFL)
+    raise _Stopped(signal_number)
+
+
+def _prepare_process() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread per core, for nothing
+    gc.set_threshold(200_000)  # a plan is many small objects that all stay alive
+    for number in _STOPPING_SIGNALS:
+        signal.signal(number, _stop)
+
+
+def _discard_output() -> None:
+    """Python flushes standard output on its way out, and would complain of the broken pipe once more."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def guarded(command: Callable[[], object]) -> NoReturn:
-    """Exits with 0, with 2 for a refusal, or with 128 plus the signal. diff and verify exit with 1 themselves."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread per core, for nothing
-    gc.set_threshold(200_000)  # a plan is many small objects that all stay alive
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, _stop)
+    """Runs a command, and exits with 0, with 2 for a refusal, or with 128 plus the signal that stopped it.
+
+    diff and verify exit with 1 themselves.
+    """
+    _prepare_process()
     try:
         command()
     except _Stopped as stopped:
         messages.fail("Stopped. If it was writing, the same command continues where it left off.")
-        sys.exit(128 + stopped.args[0])
+        sys.exit(_SIGNAL_STATUS + stopped.signal_number)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
+        _discard_output()
+        sys.exit(_SIGNAL_STATUS + signal.SIGPIPE)
     except (CheckpointError, OSError, MemoryError) as error:
-        if os.environ.get("MEGATRON_EXT_DEBUG"):
+        if os.environ.get(DEBUG):
             raise
-        messages.fail(
-            "Out of memory. Lower --memory, or ask for more." if isinstance(error, MemoryError) else str(error)
-        )
-        sys.exit(2)
+        if isinstance(error, MemoryError):
+            messages.fail("Out of memory. Lower --memory, or ask for more.")
+        else:
+            messages.fail(str(error))
+        sys.exit(_REFUSED_STATUS)
     finally:
         gc.freeze()  # spares a last collection on the way out
     sys.exit(0)
 
 
 def write(command: Callable[..., Result], *paths: Any, quiet: bool = False, **options: Any) -> None:
-    """Runs a writing command. Among several ranks the first alone reports."""
+    """Runs a writing command, and prints its notes, progress and result. Among several ranks the first alone does."""
     options.setdefault("distributed", True)
-    speaks = not options["distributed"] or team.detect().rank == 0
+    if options["distributed"] and team.detect().rank != 0:
+        command(*paths, notify=lambda note: None, **options)
+        return
+
     started = time.monotonic()
-    with progress.shown("writing", quiet or not speaks) as report:
-        done = command(*paths, progress=report, notify=messages.warn if speaks else lambda note: None, **options)
-    if speaks:
-        messages.result(done, time.monotonic() - started)
+    with progress.shown("writing", quiet) as report_progress:
+        result = command(*paths, progress=report_progress, notify=messages.warn, **options)
+    messages.result(result, time.monotonic() - started)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_ext.commands import arguments, writing
@@ -10,17 +11,21 @@ from megatron_ext.core.checkpoint import Location
 from megatron_ext.core.errors import CheckpointError, well_formed
 from megatron_ext.engine.staging import check_apart
 from megatron_ext.formats import registry
-from megatron_ext.formats.protocol import Hints, Target
-from megatron_ext.options import (
-    ImportOptions,
-    PathLike,
-    check,
-)
-from megatron_ext.storage import hub
+from megatron_ext.formats.protocol import Hints
+from megatron_ext.options import ImportOptions, PathLike
+from megatron_ext.storage import folders, hub
 from megatron_ext.trainers import model_folder
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+def _folder_of(model: PathLike) -> Path:
+    """Where the model lies, after a download if it is a name on the hub."""
+    folder = hub.locate(model)
+    if not folders.is_file(folder / model_folder.CONFIG):
+        raise CheckpointError(f"{folder} has no config.json. Give the folder that save_pretrained wrote.")
+    return folder
 
 
 def import_model(model: PathLike, target: PathLike, **options: Unpack[ImportOptions]) -> Result:
@@ -28,14 +33,16 @@ def import_model(model: PathLike, target: PathLike, **options: Unpack[ImportOpti
 
     By default the family's own trainer is chosen, and the model's dtype.
     """
-    check(options, ImportOptions)
-    arguments.check(options)
-    path, folder = writing.target_path(target), hub.locate(model)
-    if not (folder / model_folder.CONFIG).is_file():
-        raise CheckpointError(f"{folder} has no config.json. Give the folder that save_pretrained wrote.")
-    check_apart(path, [], [folder])
+    options = arguments.with_defaults(options, ImportOptions)
+    destination = writing.begin(target, options)
     reader = registry.named(registry.HUGGING_FACE)
+    writer = registry.named(registry.NATIVE)
+
+    folder = _folder_of(model)
+    check_apart(destination.path, [], [folder])
     with well_formed(folder):
-        checkpoint = reader.read(folder, Location(folder), Hints(check_crc=options.get("check_crc", True)))
+        checkpoint = reader.read(folder, Location(folder), Hints(check_crc=options["check_crc"]))
         checkpoint = reader.by_role(checkpoint)
-    return writing.write(registry.named(registry.NATIVE), [checkpoint], Target(path, options), "import")
+
+    laid_out = writing.lay_out(writer, [checkpoint], destination)
+    return writing.run(laid_out, destination, "import")

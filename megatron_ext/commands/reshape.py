@@ -5,15 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from megatron_ext.commands import reading, writing
+from megatron_ext.commands import arguments, reading, writing
 from megatron_ext.commands.writing import Result
 from megatron_ext.formats import registry
-from megatron_ext.formats.protocol import Target
-from megatron_ext.options import (
-    PathLike,
-    ReshapeOptions,
-    check,
-)
+from megatron_ext.options import PathLike, ReshapeOptions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -21,9 +16,18 @@ if TYPE_CHECKING:
 
 def reshape(source: PathLike, target: PathLike, **options: Unpack[ReshapeOptions]) -> Result:
     """Writes the save directory `target`, which the unmodified trainer loads at the new tp, pp, dp and ep."""
-    check(options, ReshapeOptions)
-    first, path = writing.open_pair(source, target, options)
-    writer, wanted = registry.named(registry.NATIVE), Target(path, options)
-    engines = [replace(first, other_engines=()), *reading.other_engines(first, options)]
-    engines = [reading.merged(engine, options, writer.kept_ranks(engine, wanted)) for engine in engines]
-    return writing.write(writer, engines, wanted, "reshape")
+    options = arguments.with_defaults(options, ReshapeOptions)
+    destination = writing.begin(target, options)
+    writer = registry.named(registry.NATIVE)
+
+    first = writing.read_source(source, destination)
+    others = reading.other_engines(first, options)
+    first = replace(first, other_engines=())  # all are taken, so the user need not choose
+
+    checkpoints = []
+    for checkpoint in (first, *others):
+        kept_ranks = writer.kept_ranks(checkpoint, destination)
+        checkpoints.append(reading.merged(checkpoint, options, kept_ranks))
+
+    laid_out = writing.lay_out(writer, checkpoints, destination)
+    return writing.run(laid_out, destination, "reshape")

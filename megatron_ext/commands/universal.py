@@ -4,15 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from megatron_ext.commands import reading, writing
+from megatron_ext.commands import arguments, reading, writing
 from megatron_ext.commands.writing import Result
 from megatron_ext.formats import registry
-from megatron_ext.formats.protocol import Target
-from megatron_ext.options import (
-    PathLike,
-    UniversalOptions,
-    check,
-)
+from megatron_ext.options import PathLike, UniversalOptions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -20,8 +15,14 @@ if TYPE_CHECKING:
 
 def to_universal(source: PathLike, target: PathLike, **options: Unpack[UniversalOptions]) -> Result:
     """Writes the tag folder `target`, and latest_universal beside it. `tp` and `ep` are those of the job to come."""
-    check(options, UniversalOptions)
-    checkpoint, path = writing.open_pair(source, target, options)
-    writer, wanted = registry.named(registry.UNIVERSAL), Target(path, options)
-    checkpoint = reading.merged(checkpoint, options, writer.kept_ranks(checkpoint, wanted))
-    return writing.write(writer, [checkpoint], wanted, "to-universal")
+    options = arguments.with_defaults(options, UniversalOptions)
+    destination = writing.begin(target, options)
+    writer = registry.named(registry.UNIVERSAL)
+
+    checkpoint = writing.read_source(source, destination)
+
+    kept_ranks = writer.kept_ranks(checkpoint, destination)
+    checkpoint = reading.merged(checkpoint, options, kept_ranks)
+
+    laid_out = writing.lay_out(writer, [checkpoint], destination)
+    return writing.run(laid_out, destination, "to-universal")

@@ -1,29 +1,28 @@
-"""The last step of every writing command: check the paths, and run the plan."""
+"""The steps that all writing commands share: begin, read the source, and after the transforms lay out and run."""
 
 from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from megatron_ext import __version__
-from megatron_ext.commands import arguments, reading
-from megatron_ext.core import losses
+from megatron_ext.commands import arguments, reading, request
 from megatron_ext.core.checkpoint import Checkpoint
-from megatron_ext.core.errors import CheckpointError, plain, some, well_formed
-from megatron_ext.core.plan import Plan
-from megatron_ext.engine import run, team
+from megatron_ext.core.errors import CheckpointError, plain, well_formed
+from megatron_ext.core.notes import Note
+from megatron_ext.engine import team
+from megatron_ext.engine.run import Settings, execute
 from megatron_ext.engine.staging import Staging, check_apart
-from megatron_ext.formats import registry
-from megatron_ext.formats.protocol import Format, Target
+from megatron_ext.formats.protocol import Format, LaidOut, Target
 from megatron_ext.options import PathLike, ReadOptions, RunOptions
 from megatron_ext.storage import first_reads, folders
 from megatron_ext.wording import sentences
 
 log = logging.getLogger("megatron_ext")
+
+_LONGEST_NAME_BYTES = 200  # leaves room for the longer names of the hidden files beside DST
 
 
 @dataclass(frozen=True)
@@ -41,71 +40,109 @@ class Result:
 
     @property
     def nbytes(self) -> int:
+        """The size of all the files together."""
         return sum(self.files.values())
 
 
-def target_path(target: PathLike) -> Path:
-    """Begins a writing command, before it reads anything. Gives DST as an absolute path."""
-    path = Path(os.path.realpath(arguments.local_path(target, "DST")))
-    if not path.name or len(os.fsencode(path.name)) > 200:
-        raise CheckpointError(f"DST '{target}' needs a name of 1 to 200 bytes.")
+def begin(target: PathLike, options: arguments.Options) -> Target[arguments.Options]:
+    """Checks DST, and from here on records which files are read. It must come before the command reads any."""
+    path = folders.real_path(arguments.local_path(target, "DST"))
+    if not 1 <= len(os.fsencode(path.name)) <= _LONGEST_NAME_BYTES:
+        raise CheckpointError(f"DST '{target}' needs a name of 1 to {_LONGEST_NAME_BYTES} bytes.")
     first_reads.start()
-    return path
+    return Target(path, options)
 
 
-def open_pair(source: PathLike, target: PathLike, options: ReadOptions) -> tuple[Checkpoint, Path]:
-    """A DeepSpeed checkpoint, and a path that cannot harm it."""
-    path = target_path(target)
-    checkpoint = reading.read(source, options)
+def read_source(source: PathLike, destination: Target[ReadOptions]) -> Checkpoint:
+    """Opens a training run's checkpoint, and makes sure that writing DST cannot harm it."""
+    checkpoint = reading.read(source, destination.options)
     if not checkpoint.is_run:
         raise CheckpointError(f"{source} holds a model's weights, not a DeepSpeed checkpoint. Use 'import' first.")
+
     location = checkpoint.location
-    check_apart(path, [location.folder], [*filter(None, [location.save]), Path(source)])
-    return checkpoint, path
+    folders_around = [Path(source)]
+    if location.save:
+        folders_around.insert(0, location.save)
+    check_apart(destination.path, [location.folder], folders_around)
+    return checkpoint
 
 
-def _as_first_read() -> first_reads.FirstReads:
-    """Markers do not count: a running job may move on to its next save."""
-    markers = ("latest", "latest_universal", "latest_checkpointed_iteration.txt")
-    return {path: version for path, version in first_reads.stop().items() if path.name not in markers}
+def lay_out(writer: Format, checkpoints: Sequence[Checkpoint], destination: Target) -> LaidOut:
+    """Plans the result's files in the writer's format."""
+    with well_formed(checkpoints[0].location.folder):
+        return writer.lay_out(checkpoints, destination)
 
 
-def _request_text(request: object, options: Mapping[str, Any]) -> str:
-    """All that decides the output, besides the source's files."""
-    neutral = {*RunOptions.__optional_keys__, "tag", "replace", "function"}  # these show in the files or the request
-    deciding = {key: value for key, value in options.items() if key not in neutral and value is not None}
-    deciding = {key: value for key, value in deciding.items() if value not in ((), [], {}) and value is not False}
-    deciding["check_crc"] = options.get("check_crc", True)
-    deciding["accept_loss"] = sorted(name.value for name in losses.accepted_names(options.get("accept_loss")))
-    if "rules" in deciding:
-        deciding["rules"] = run.snapshot([Path(deciding["rules"])])
-    return repr((__version__, request, sorted(deciding.items())))
+def _refuse_sources_inside(target: Path, source_files: Collection[Path]) -> None:
+    for path in source_files:
+        if folders.real_path(path).is_relative_to(target):
+            raise CheckpointError(f"DST {target} holds {path}, which is read. Choose another DST.")
 
 
-def _check_links(checkpoint: Checkpoint, target: Path, sources: Collection[Path]) -> list[str]:
+def _folder_of_this_save(checkpoint: Checkpoint) -> Path:
+    """The outermost folder that belongs to this checkpoint alone. A wrapper's does; other saves share any other."""
+    location = checkpoint.location
+    if checkpoint.wrapper and location.save and location.folder.is_relative_to(location.save):
+        return location.save
+    return location.folder
+
+
+def _check_links(checkpoint: Checkpoint, target: Path, source_files: Collection[Path]) -> list[Note]:
     """Refuses a DST inside a linked folder that is copied. Gives a note on links whose files are not."""
-    location = checkpoint.location
-    if checkpoint.format != registry.NATIVE:
+    if not checkpoint.is_run:  # only a run's folder is copied along
         return []
-    root = location.save if location.save and checkpoint.wrapper else location.folder
-    links = folders.links_under(root)
+    links = folders.links_under(_folder_of_this_save(checkpoint))
     if not links:
         return []
-    used = {*sources, *(parent for path in sources for parent in path.parents)}
+
+    used = set(source_files)
+    for path in source_files:
+        used.update(path.parents)
     check_apart(target, [link for link in links if link in used])
-    if left_out := [link for link in links if link not in used and not link.is_file()]:
-        return [f"Nothing is taken from these links in the source: {some(left_out)}."]
+
+    left_out = [link for link in links if link not in used and not folders.is_file(link)]
+    if left_out:
+        return [Note.of("source-links-left-out", links=left_out)]
     return []
 
 
-def write(writer: Format, checkpoints: Sequence[Checkpoint], target: Target, request: str) -> Result:
-    """Lays the checkpoints out, and runs the plan. With the options, `request` identifies a run to continue."""
-    with well_formed(checkpoints[0].location.folder):
-        laid_out = writer.lay_out(checkpoints, target)
-    result = _run(laid_out.plan, laid_out.checkpoint, target.path, request, target.options)
+def _check_destination(staging: Staging, options: RunOptions) -> list[str]:
+    """Refuses a DST that cannot or may not be written. Gives sentences on what writing it would bring about."""
+    staging.destination.check_place()
+    has_stopped_run = folders.exists(staging.root)
+    if options["dry_run"] or not has_stopped_run:  # otherwise it depends on how far the stopped run got
+        staging.destination.check_contents(options["overwrite"])
+
+    warnings = []
+    for change in staging.destination.repointings():
+        note = Note.of("marker-will-change", marker=change.marker, old_tag=change.old_tag, new_tag=change.new_tag)
+        warnings.append(sentences.sentence(note))
+    if options["dry_run"] and (problem := staging.space_problem()):
+        warnings.append(sentences.sentence(problem))
+    return warnings
+
+
+def _engine_settings(options: RunOptions, as_first_read: first_reads.FirstReads) -> Settings:
+    return Settings(
+        overwrite=options["overwrite"],
+        restart=options["restart"],
+        fsync=options["fsync"],
+        lock=options["lock"],
+        workers=options["workers"],
+        memory=options["memory"],
+        launch=team.detect() if options["distributed"] else team.Launch(),
+        progress=options["progress"],
+        as_first_read=as_first_read,
+    )
+
+
+def _result(laid_out: LaidOut, target: Path, written: bool, warnings: Sequence[str]) -> Result:
     advice = laid_out.advice
-    return replace(
-        result,
+    return Result(
+        path=target,
+        files={name: file.nbytes for name, file in laid_out.plan.files.items()},
+        written=written,
+        notes=tuple(warnings),
         topology=str(advice.topology) if advice.topology else None,
         bytes_per_gpu=advice.bytes_per_gpu,
         flags=tuple(advice.flags),
@@ -113,38 +150,29 @@ def write(writer: Format, checkpoints: Sequence[Checkpoint], target: Target, req
     )
 
 
-def _run(plan: Plan, checkpoint: Checkpoint, target: Path, request: str, options: RunOptions) -> Result:
-    arguments.check(options)
+def run(laid_out: LaidOut, destination: Target[RunOptions], command: str) -> Result:
+    """Makes the last checks, tells the user the notes and, unless it is a dry run, writes the files.
+
+    `command` and the options identify a stopped run to continue.
+    """
+    plan = laid_out.plan
+    checkpoint = laid_out.checkpoint
+    options = destination.options
     plan.check()
-    notes = [sentences.sentence(note) for note in checkpoint.notes]
-    notes += sentences.refuse_unaccepted(checkpoint.losses, options.get("accept_loss"))
-    as_first_read = _as_first_read()
-    sources = list(dict.fromkeys([*checkpoint.files, *as_first_read]))
-    if inside := next((path for path in sources if path.resolve().is_relative_to(target)), None):
-        raise CheckpointError(f"DST {target} holds {inside}, which is read. Choose another DST.")
-    notes += _check_links(checkpoint, target, sources)
-    dry_run, overwrite = options.get("dry_run", False), options.get("overwrite", False)
-    staging = Staging(target, plan, sources, fsync=False)
-    staging.destination.check_place()
-    if dry_run or not staging.root.exists():  # else it depends on how far the stopped run got
-        staging.destination.check_contents(overwrite)
-    for change in staging.destination.repointings():
-        notes.append(f"{change.marker} named '{change.old_tag}', and will name '{change.new_tag}'.")
-    if dry_run and (problem := staging.space_problem()):
-        notes.append(problem)
-    for note in notes:
-        (options.get("notify") or log.warning)(plain(note))
-    if not dry_run:
-        settings = run.Settings(
-            overwrite=overwrite,
-            restart=options.get("restart", False),
-            fsync=options.get("fsync", True),
-            lock=options.get("lock", True),
-            workers=options.get("workers"),
-            memory=options.get("memory"),
-            launch=team.detect() if options.get("distributed") else team.Launch(),
-            progress=options.get("progress"),
-            as_first_read=as_first_read,
-        )
-        run.execute(plan, target, sources, _request_text(request, options), settings)
-    return Result(target, {name: file.nbytes for name, file in plan.files.items()}, not dry_run, tuple(notes))
+    warnings = [sentences.sentence(note) for note in checkpoint.notes]
+    warnings += sentences.refuse_unaccepted(checkpoint.losses, options["accept_loss"])
+
+    as_first_read = first_reads.stop()
+    source_files = list(dict.fromkeys([*checkpoint.files, *as_first_read]))
+    _refuse_sources_inside(destination.path, source_files)
+    warnings += map(sentences.sentence, _check_links(checkpoint, destination.path, source_files))
+    warnings += _check_destination(Staging(destination.path, plan, source_files, fsync=False), options)
+
+    notify = options["notify"] or log.warning
+    for warning in warnings:
+        notify(plain(warning))
+
+    if not options["dry_run"]:
+        settings = _engine_settings(options, as_first_read)
+        execute(plan, destination.path, source_files, request.text(command, options), settings)
+    return _result(laid_out, destination.path, not options["dry_run"], warnings)

@@ -4,107 +4,213 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.dtypes import is_float
 from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Replicas
 from megatron_ext.core.placement import WHOLE, Opaque
 from megatron_ext.core.tensors import Tensor
 
+_BASE_LAYER = ".base_layer"  # where PEFT puts the module that it adapts
+_ANY_TENSOR = ".*"  # after a module's name in `excluded`: whichever tensors it may have had
+_IN_LAYER = re.compile(r"(?P<stack>.*?\.)(?P<number>\d+)\.(?P<module>.+)")  # such as model.layers.3.mlp.up_proj
 
-def _prefix(ours: set[str], base: Mapping[str, Tensor]) -> str:
+
+class _Factors(NamedTuple):
+    """The names of the two factors of a low-rank update, inside the module that they adapt."""
+
+    down: str  # of shape [rank, inputs]
+    up: str  # of shape [outputs, rank]
+
+
+_ADAPTERS = (
+    _Factors("lora_A.default.weight", "lora_B.default.weight"),  # PEFT
+    _Factors("lora_weight_1.weight", "lora_weight_2.weight"),  # DeepSpeed's OptimizedLinear
+)
+
+
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _wrapper_prefix(modules: Collection[str], base_names: Iterable[str]) -> str:
     """What a wrapper (PEFT, Lightning) put before the base's names: the prefix under which most modules match."""
-    theirs = {name.rpartition(".")[0] for name in base}
+    base_modules = {_module_of(name) for name in base_names}
     votes: Counter[str] = Counter()
-    for module in sorted(ours):
-        parts = module.split(".")
-        votes.update("".join(f"{p}." for p in parts[:n]) for n in range(len(parts)) if ".".join(parts[n:]) in theirs)
-    best = [prefix for prefix, count in votes.items() if count == max(votes.values())]
-    if len(best) > 1 and "" not in best:
+    for module in sorted(modules):
+        prefix = ""
+        for part in module.split("."):
+            if module[len(prefix) :] in base_modules:
+                votes[prefix] += 1
+            prefix += f"{part}."
+    if not votes:
+        return ""
+
+    most_votes = max(votes.values())
+    best = [prefix for prefix, count in votes.items() if count == most_votes]
+    if "" in best:
+        return ""
+    if len(best) > 1:
         raise CheckpointError(f"The base model fits equally under {some(best)}. Save it with the checkpoint's names.")
-    return "" if "" in best or not best else best[0]
+    return best[0]
 
 
-# The two factors of a low-rank update, in PEFT and in DeepSpeed's OptimizedLinear.
-_FACTORS = (("lora_A.default.weight", "lora_B.default.weight"), ("lora_weight_1.weight", "lora_weight_2.weight"))
-_LAYER = re.compile(r"(?P<stack>.*?\.)(?P<number>\d+)\.(?P<module>.+)")
+@dataclass(frozen=True)
+class _Model:
+    """What the checkpoint tells of the model that it was saved from."""
+
+    saved: set[str]  # the names that have values
+    missing: set[str]  # the names that are known to lack them
+    modules: set[str]
+    lists_modules: bool  # whether `modules` also has those of which nothing was saved
+    may_lack_more: bool  # whether weights may be absent that are not in `missing`
+    prefix: str  # stands before the base's names
+
+    @staticmethod
+    def of(checkpoint: Checkpoint, base_names: Iterable[str]) -> _Model:
+        saved = {*checkpoint.parameters, *checkpoint.aliases}
+        missing = set(checkpoint.missing)
+        modules = set(checkpoint.outline.modules)
+        modules |= {_module_of(name) for name in saved | missing}
+        modules |= {module.removesuffix(_BASE_LAYER) for module in modules}
+
+        # Where an exclusion leaves no trace, only the list of modules tells what belongs to the model.
+        lists_modules = bool(checkpoint.outline.modules)
+        may_hide_exclusions = lists_modules and not checkpoint.outline.records_exclusions
+        may_lack_more = checkpoint.excluded is not None or may_hide_exclusions
+        return _Model(saved, missing, modules, lists_modules, may_lack_more, _wrapper_prefix(modules, base_names))
+
+    def name_for(self, base_name: str) -> str:
+        """The checkpoint's name for one of the base's tensors."""
+        module, _, leaf = (self.prefix + base_name).rpartition(".")
+        if module + _BASE_LAYER in self.modules:
+            return f"{module}{_BASE_LAYER}.{leaf}"
+        return self.prefix + base_name
+
+    def lacks(self, base_name: str) -> bool:
+        """Whether one of the base's tensors belongs to this model, and was not saved."""
+        name = self.name_for(base_name)
+        if name in self.missing:
+            return True
+        if name in self.saved or not self.may_lack_more:
+            return False
+        return not self.lists_modules or _module_of(self.prefix + base_name) in self.modules
 
 
-def _frozen(name: str, tensor: Tensor, checkpoint: Checkpoint) -> Parameter:
+def _check_same_shape(name: str, parameter: Parameter, base_tensor: Tensor) -> None:
+    """A tensor that both have shows whether it is the right base. Its rows may differ: a vocabulary may have grown."""
+    shape = parameter.placement.shard_shape(0, 1)
+    if shape[1:] != base_tensor.shape[1:]:
+        raise CheckpointError(
+            f"{name} is {list(shape)} here and {list(base_tensor.shape)} in the base. Give the right one."
+        )
+
+
+def _check_fits_adapter(name: str, base_tensor: Tensor, checkpoint: Checkpoint) -> None:
+    """A low-rank update has the shape of the weight that it adapts, or that of its transpose."""
+    is_stack_of_experts = len(base_tensor.shape) > 2
+    if is_stack_of_experts or checkpoint.topology.tp != 1:
+        return
+    module = name.removesuffix(".weight").removesuffix(_BASE_LAYER)
+    for factors in _ADAPTERS:
+        down = checkpoint.parameters.get(f"{module}.{factors.down}")
+        up = checkpoint.parameters.get(f"{module}.{factors.up}")
+        if down is None or up is None or down.ndim != 2:
+            continue
+        outputs = up.placement.shard_shape(0, 1)[0]
+        inputs = down.placement.shard_shape(0, 1)[1]
+        if base_tensor.shape not in ((outputs, inputs), (inputs, outputs)):
+            raise CheckpointError(
+                f"{name} is {list(base_tensor.shape)} in the base, and its adapter is for {[outputs, inputs]}. "
+                "Give the whole, unquantised model that training started from."
+            )
+
+
+def _as_frozen(name: str, base_tensor: Tensor, checkpoint: Checkpoint) -> Parameter:
     """The base's tensor as the parameter `name`, if it fits what the checkpoint knows of that."""
     saved_dtype = checkpoint.placeholders.get(name)
-    if saved_dtype is not None and is_float(saved_dtype) and not is_float(tensor.dtype):
-        raise CheckpointError(f"{name} is quantised ({tensor.dtype.name}) in the base. Give the unquantised model.")
-    module = name.removesuffix(".weight").removesuffix(".base_layer")
-    for factors in _FACTORS:
-        first, second = (checkpoint.parameters.get(f"{module}.{factor}") for factor in factors)
-        if first and second and first.ndim == 2 and checkpoint.topology.tp == 1:
-            shape = (second.placement.shard_shape(0, 1)[0], first.placement.shard_shape(0, 1)[1])
-            stacked = len(tensor.shape) > 2  # experts
-            if tensor.shape not in (shape, shape[::-1]) and not stacked:
-                raise CheckpointError(
-                    f"{name} is {list(tensor.shape)} in the base, and its adapter is for {list(shape)}. "
-                    "Give the whole, unquantised model that training started from."
-                )
-    return Parameter(Kind.FROZEN, Opaque((tensor.shape,)), {WEIGHT: Replicas.of({WHOLE: tensor})})
+    if saved_dtype is not None and is_float(saved_dtype) and not is_float(base_tensor.dtype):
+        raise CheckpointError(
+            f"{name} is quantised ({base_tensor.dtype.name}) in the base. Give the unquantised model."
+        )
+    _check_fits_adapter(name, base_tensor, checkpoint)
+    return Parameter(Kind.FROZEN, Opaque((base_tensor.shape,)), {WEIGHT: Replicas.of({WHOLE: base_tensor})})
 
 
-def _in_absent_layers(modules: Collection[str], base_names: Collection[str]) -> list[str]:
+def _take(checkpoint: Checkpoint, model: _Model, base: Mapping[str, Tensor]) -> dict[str, Parameter]:
+    """The base's tensors that the checkpoint lacks, under the checkpoint's names."""
+    taken = {}
+    for base_name, base_tensor in base.items():
+        name = model.name_for(base_name)
+        if name in checkpoint.parameters and checkpoint.topology.tp == 1:
+            _check_same_shape(name, checkpoint.parameters[name], base_tensor)
+        elif model.lacks(base_name):
+            taken[name] = _as_frozen(name, base_tensor, checkpoint)
+
+    for alias, name in checkpoint.aliases.items():  # the base may hold a tied weight under its other name
+        base_name = alias[len(model.prefix) :]
+        if name in model.missing and name not in taken and base_name in base:
+            taken[name] = _as_frozen(name, base[base_name], checkpoint)
+    return taken
+
+
+def _modules_of_absent_layers(model: _Model, base_names: Iterable[str]) -> list[str]:
     """The modules of layers of which the base has nothing, though it has these modules' weights for other layers."""
-    base_modules = [found for name in base_names if (found := _LAYER.fullmatch(name.rpartition(".")[0]))]
-    layers = {(found["stack"], found["number"]) for found in base_modules}
-    with_weights = {(found["stack"], found["module"]) for found in base_modules}
+    layers_in_base = set()
+    modules_with_weights = set()
+    for base_name in base_names:
+        if match := _IN_LAYER.fullmatch(_module_of(model.prefix + base_name)):
+            layers_in_base.add((match["stack"], match["number"]))
+            modules_with_weights.add((match["stack"], match["module"]))
+
     absent = []
-    for found in filter(None, map(_LAYER.fullmatch, modules)):
-        if (found["stack"], found["module"]) in with_weights and (found["stack"], found["number"]) not in layers:
-            absent.append(found[0])
-    return sorted(absent)
+    for module in sorted(model.modules):
+        match = _IN_LAYER.fullmatch(module)
+        if match is None or (match["stack"], match["number"]) in layers_in_base:
+            continue
+        if (match["stack"], match["module"]) in modules_with_weights:
+            absent.append(module)
+    return absent
+
+
+def _still_excluded(
+    checkpoint: Checkpoint, model: _Model, base_names: Iterable[str], taken: Collection[str]
+) -> tuple[str, ...]:
+    """Where weights may still be missing, now that those of the base are taken."""
+    excluded = [name for name in checkpoint.excluded or () if name not in taken]
+    absent_modules = _modules_of_absent_layers(model, base_names)
+    if not absent_modules:
+        # A module with no tensor on either side has no weights, unless it is tied to another.
+        return tuple(name for name in excluded if not name.endswith(_ANY_TENSOR))
+
+    # The base is only a part of a model, so that a module without tensors may well lack them.
+    if model.may_lack_more:
+        excluded += [module + _ANY_TENSOR for module in absent_modules]
+    filled_modules = {_module_of(name).removesuffix(_BASE_LAYER) for name in (*model.saved, *taken)}
+    return tuple(name for name in dict.fromkeys(excluded) if name.removesuffix(_ANY_TENSOR) not in filled_modules)
 
 
 def completed(checkpoint: Checkpoint, base: Mapping[str, Tensor]) -> Checkpoint:
-    """Takes only what the checkpoint lacks. Whatever stays missing is still listed in the result."""
-    present = {*checkpoint.parameters, *checkpoint.aliases}
-    listed = checkpoint.outline.modules
-    modules = {*listed, *(name.rpartition(".")[0] for name in (*present, *checkpoint.missing))}
-    modules |= {module.removesuffix(".base_layer") for module in modules}
-    prefix = _prefix(modules, base)
-    # Where an exclusion leaves no trace, only the list of modules tells what belongs to the model.
-    may_lack = checkpoint.excluded is not None or (bool(listed) and not checkpoint.outline.records_exclusions)
-    missing = set(checkpoint.missing)
-    taken, unplaced = {}, []
-    for name, tensor in base.items():
-        module, _, leaf = (prefix + name).rpartition(".")
-        own = f"{module}.base_layer.{leaf}" if f"{module}.base_layer" in modules else prefix + name
-        if own in checkpoint.parameters and not (checkpoint.topology.tp > 1):
-            found = checkpoint.parameters[own].placement.shard_shape(0, 1)
-            if found[1:] != tensor.shape[1:]:  # a vocabulary may have grown
-                raise CheckpointError(
-                    f"{own} is {list(found)} here and {list(tensor.shape)} in the base. Give the right one."
-                )
-        elif own in missing or (may_lack and own not in present and (module in modules or not listed)):
-            taken[own] = _frozen(own, tensor, checkpoint)
-        elif own not in present:
-            unplaced.append(name)
-    for alias, name in checkpoint.aliases.items():  # the base may hold a tied weight under its other name
-        if name in missing and name not in taken and (tensor_ := base.get(alias[len(prefix) :])):
-            taken[name] = _frozen(name, tensor_, checkpoint)
+    """With the weights that it lacks, and only those, from `base`. Whatever stays missing is still listed."""
+    model = _Model.of(checkpoint, base)
+    taken = _take(checkpoint, model, base)
     if not taken and checkpoint.missing:
         raise CheckpointError(f"The base model has none of {some(checkpoint.missing)}. It has {some(base)}.")
-    left = tuple(name for name in checkpoint.excluded or () if name not in taken)
-    occupied = {name.rpartition(".")[0].removesuffix(".base_layer") for name in (*present, *taken)}
-    if absent := _in_absent_layers(modules, [prefix + name for name in base]):  # the base is only a part of a model
-        empty = [f"{module}.*" for module in absent if may_lack]
-        left = tuple(name for name in dict.fromkeys([*left, *empty]) if name.removesuffix(".*") not in occupied)
-    else:  # a module with no tensor on either side has no weights, unless it is tied to another
-        left = tuple(name for name in left if not name.endswith(".*"))
-    notes = [f"Taken from the base model: {some(taken)}."] if taken else []
-    notes += [f"Not part of this model, so not taken from the base: {some(unplaced)}."] if unplaced else []
-    return replace(
+
+    checkpoint = replace(
         checkpoint,
         parameters={**checkpoint.parameters, **taken},
         placeholders={name: dtype for name, dtype in checkpoint.placeholders.items() if name not in taken},
-        excluded=left or None,
-    ).noting(*notes)
+        excluded=_still_excluded(checkpoint, model, base, taken) or None,
+    )
+    if taken:
+        checkpoint = checkpoint.noting(Note.of("taken-from-base", names=list(taken)))
+    foreign = [name for name in base if model.name_for(name) not in model.saved and not model.lacks(name)]
+    if foreign:
+        checkpoint = checkpoint.noting(Note.of("not-taken-from-base", names=foreign))
+    return checkpoint

@@ -4,38 +4,76 @@ from __future__ import annotations
 
 import difflib
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.optimizer import Settings
 
-_NOT_NEGATIVE = ("lr", "initial_lr", "max_lr", "min_lr", "eps", "weight_decay", "lr_mult", "wd_mult", "lr_decay")
+# The settings of the optimizers that we know, by what they take.
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "eps", "weight_decay", "lr_mult", "wd_mult", "lr_decay")
+_BOUNDS = ("max_grad_norm", "max_coeff", "min_coeff", "initial_accumulator_value")
 _FRACTIONS = ("momentum", "dampening", "alpha", "rho")
 _SWITCHES = ("bias_correction", "amsgrad", "maximize", "capturable", "differentiable", "decoupled_weight_decay")
 _OPTIONAL_SWITCHES = ("foreach", "fused", "nesterov", "centered", "grad_averaging", "moe")
-_OTHERS = ("betas", "step", "name", "max_grad_norm", "max_coeff", "min_coeff", "initial_accumulator_value")
-_KNOWN = (*_NOT_NEGATIVE, *_FRACTIONS, *_SWITCHES, *_OPTIONAL_SWITCHES, *_OTHERS)
+_KNOWN = (*_RATES, *_BOUNDS, *_FRACTIONS, *_SWITCHES, *_OPTIONAL_SWITCHES, "betas", "step", "name")
+
+
+class _Requirement(NamedTuple):
+    """What a setting's value must be."""
+
+    description: str
+    is_met_by: Callable[[Any], bool]
 
 
 def _is_number(value: Any) -> bool:
+    """Whether it is a finite number of 0 or more."""
     return isinstance(value, (int, float)) and not isinstance(value, bool) and 0 <= value < math.inf
 
 
-def _expected(key: str, value: Any, saved: Any) -> str | None:
-    """What the value should have been, or None if it is fine."""
+_NUMBER = _Requirement("a number of 0 or more", _is_number)
+_FRACTION = _Requirement("a number from 0 to 1", lambda value: _is_number(value) and value <= 1)
+_COUNT = _Requirement("a whole number of 0 or more", lambda value: type(value) is int and value >= 0)
+_SWITCH = _Requirement("true or false", lambda value: isinstance(value, bool))
+_OPTIONAL_SWITCH = _Requirement("true or false", lambda value: value is None or isinstance(value, bool))
+
+
+def _betas(saved_betas: Any) -> _Requirement:
+    """As many as were saved, or else Adam's two."""
+    count = len(saved_betas) if isinstance(saved_betas, (list, tuple)) else 2
+
+    def is_met_by(value: Any) -> bool:
+        if not isinstance(value, (list, tuple)) or len(value) != count:
+            return False
+        return all(_is_number(beta) and beta < 1 for beta in value)
+
+    return _Requirement(f"a list of {count} numbers from 0 to below 1", is_met_by)
+
+
+def _requirement(key: str, saved_value: Any) -> _Requirement | None:
+    """For a setting that we do not know, the saved value tells what it takes. None if anything will do."""
     if key == "betas":
-        count = len(saved) if isinstance(saved, (list, tuple)) else 2
-        fits = isinstance(value, (list, tuple)) and len(value) == count and all(_is_number(v) and v < 1 for v in value)
-        return None if fits else f"a list of {count} numbers from 0 to below 1"
-    if key in _FRACTIONS:
-        return None if _is_number(value) and value <= 1 else "a number from 0 to 1"
+        return _betas(saved_value)
     if key == "step":
-        return None if type(value) is int and value >= 0 else "a whole number of 0 or more"
-    if key in _SWITCHES or key in _OPTIONAL_SWITCHES or isinstance(saved, bool):
-        return None if isinstance(value, bool) or (value is None and key in _OPTIONAL_SWITCHES) else "true or false"
-    if key != "name" and (key in _KNOWN or _is_number(saved)):
-        return None if _is_number(value) else "a number of 0 or more"
+        return _COUNT
+    if key in _FRACTIONS:
+        return _FRACTION
+    if key in _OPTIONAL_SWITCHES:
+        return _OPTIONAL_SWITCH
+    if key in _SWITCHES or isinstance(saved_value, bool):
+        return _SWITCH
+    if key == "name":
+        return None
+    if key in _RATES or key in _BOUNDS or _is_number(saved_value):
+        return _NUMBER
     return None
+
+
+def _advice_on_unknown(key: str, known_keys: list[str]) -> str:
+    nearest = difflib.get_close_matches(str(key), known_keys, n=1)
+    if nearest:
+        return f"Did you mean '{nearest[0]}'?"
+    return "Set it in the job, after the load."
 
 
 def merged(saved: Settings | None, given: Settings, index: int) -> Settings:
@@ -43,18 +81,20 @@ def merged(saved: Settings | None, given: Settings, index: int) -> Settings:
     where = f"Group {index} of --group-settings"
     if not isinstance(given, dict):
         raise CheckpointError(f'{where} is {given!r}. Give a dictionary, such as {{"lr": 1e-4}}.')
+
     settings = dict(saved or {})
-    known = list(dict.fromkeys([*_KNOWN, *map(str, settings)]))
+    known_keys = [*_KNOWN, *map(str, settings)]
     for key, value in given.items():
         if key == "params":  # as in an optimizer's own state_dict
             continue
-        if key not in known:
-            nearest = difflib.get_close_matches(str(key), known, n=1)
-            hint = f"Did you mean '{nearest[0]}'?" if nearest else "Set it in the job, after the load."
-            raise CheckpointError(f"{where} has '{key}', which neither this save nor a known optimizer has. {hint}")
-        if expected := _expected(key, value, settings.get(key)):
-            raise CheckpointError(f"{where} gives {key} as {value!r}. It must be {expected}.")
+        if key not in known_keys:
+            advice = _advice_on_unknown(key, known_keys)
+            raise CheckpointError(f"{where} has '{key}', which neither this save nor a known optimizer has. {advice}")
+        requirement = _requirement(key, settings.get(key))
+        if requirement and not requirement.is_met_by(value):
+            raise CheckpointError(f"{where} gives {key} as {value!r}. It must be {requirement.description}.")
         settings[key] = value
+
     if "lr" not in settings:
         raise CheckpointError(f"{where} has no lr, and the save has none either. The job takes it from here: add it.")
     return settings

@@ -1,6 +1,8 @@
-"""What a job must know before it carries an optimizer's state over."""
+"""Carrying an optimizer's state over, or leaving it behind."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 from megatron_ext.core.checkpoint import Checkpoint, NativeT
 from megatron_ext.core.errors import CheckpointError
@@ -8,7 +10,7 @@ from megatron_ext.wording import sentences
 
 
 def carried_over(checkpoint: Checkpoint[NativeT], keeps_entries: bool = False) -> Checkpoint[NativeT]:
-    """Refuses state that cannot be carried over, and records what would be lost.
+    """For a job that keeps the optimizer's state: refuses what cannot be carried over, and records what would be lost.
 
     `keeps_entries`: the target numbers its entries as the source does, so it does not matter whose they are.
     """
@@ -22,3 +24,14 @@ def carried_over(checkpoint: Checkpoint[NativeT], keeps_entries: bool = False) -
     if optimizer.assumed_order and not keeps_entries:
         checkpoint = checkpoint.losing(optimizer.assumed_order)
     return checkpoint.losing(*optimizer.losses)
+
+
+def without_moments(checkpoint: Checkpoint[NativeT]) -> Checkpoint[NativeT]:
+    """For a job that wants only the model: each parameter keeps its weight and its master."""
+    parameters = {}
+    for name, parameter in checkpoint.parameters.items():
+        states = dict(parameter.states)
+        for state in parameter.moments:
+            del states[state]
+        parameters[name] = replace(parameter, states=states)
+    return replace(checkpoint, parameters=parameters)

@@ -1,79 +1,127 @@
-"""Renames and drops tensors everywhere that a checkpoint names them."""
+"""Chooses tensors by their names, and renames or drops them everywhere that a checkpoint names them."""
 
 from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 from megatron_ext.core import patterns
 from megatron_ext.core.checkpoint import Checkpoint, Rename
 from megatron_ext.core.errors import CheckpointError, some
 
+Entry = TypeVar("Entry")
+
+
+def _new_names(checkpoint: Checkpoint, rename: Rename) -> dict[str, str]:
+    """Each name that stays, and what it becomes."""
+    new_names: dict[str, str] = {}
+    old_names: dict[str, str] = {}
+    for name in (*checkpoint.parameters, *checkpoint.placeholders, *checkpoint.aliases):
+        new_name = rename(name)
+        if new_name is None:
+            continue
+        if not new_name:
+            raise CheckpointError(f"{name} would be named '', which is empty. Change the renaming.")
+        first_claimant = old_names.setdefault(new_name, name)
+        if first_claimant != name:
+            raise CheckpointError(
+                f"{name} would be named '{new_name}', as would {first_claimant}. Change the renaming."
+            )
+        new_names[name] = new_name
+    return new_names
+
+
+def _new_owners(aliases: Mapping[str, str], new_names: Mapping[str, str]) -> dict[str, str]:
+    """Each tensor that stays, and the name that will hold its values."""
+    new_owners = dict(new_names)
+    for alias, owner in aliases.items():
+        if alias in new_names and owner not in new_owners:
+            new_owners[owner] = new_names[alias]
+    return new_owners
+
+
+def _renamed_names(names: Iterable[str], new_names: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(new_names[name] for name in names if name in new_names)
+
+
+def _renamed_keys(entries: Mapping[str, Entry], new_names: Mapping[str, str]) -> dict[str, Entry]:
+    return {new_names[name]: entry for name, entry in entries.items() if name in new_names}
+
 
 def renamed(checkpoint: Checkpoint, rename: Rename) -> Checkpoint:
-    """A tied tensor whose own name is dropped lives on under its next name."""
-    new: dict[str, str] = {}
-    taken: dict[str, str] = {}
-    for name in (*checkpoint.parameters, *checkpoint.placeholders, *checkpoint.aliases):
-        if (result := rename(name)) is not None:
-            if not result or taken.setdefault(result, name) != name:
-                other = f"as would {taken[result]}" if result else "which is empty"
-                raise CheckpointError(f"{name} would be named '{result}', {other}. Change the renaming.")
-            new[name] = result
-    owner = dict(new)
-    for alias, name in checkpoint.aliases.items():
-        if alias in new:
-            owner.setdefault(name, new[alias])
+    """With each name as `rename` gives it. A tied tensor whose own name is dropped lives on under its next name."""
+    new_names = _new_names(checkpoint, rename)
+    new_owners = _new_owners(checkpoint.aliases, new_names)
 
-    def each(names: Iterable[str]) -> list[str]:
-        return [owner[name] for name in names if name in owner]
+    aliases = {}
+    for alias, owner in checkpoint.aliases.items():
+        if alias in new_names and new_names[alias] != new_owners[owner]:
+            aliases[new_names[alias]] = new_owners[owner]
+    groups = []
+    for stage in checkpoint.groups:
+        groups.append([replace(group, names=_renamed_names(group.names, new_owners)) for group in stage])
 
     return replace(
         checkpoint,
-        parameters={owner[name]: value for name, value in checkpoint.parameters.items() if name in owner},
-        placeholders={owner[name]: value for name, value in checkpoint.placeholders.items() if name in owner},
-        aliases={new[a]: owner[name] for a, name in checkpoint.aliases.items() if a in new and new[a] != owner[name]},
-        outline=replace(checkpoint.outline, order=tuple(new[name] for name in checkpoint.outline.order if name in new)),
-        native=checkpoint.native.renamed(new.get, owner.get),
-        groups=[[replace(group, names=tuple(each(group.names))) for group in stage] for stage in checkpoint.groups],
+        parameters=_renamed_keys(checkpoint.parameters, new_owners),
+        placeholders=_renamed_keys(checkpoint.placeholders, new_owners),
+        aliases=aliases,
+        outline=replace(checkpoint.outline, order=_renamed_names(checkpoint.outline.order, new_names)),
+        native=checkpoint.native.renamed(new_names.get, new_owners.get),
+        groups=groups,
     )
 
 
-def _ends_at_dot(prefix: str, name: str) -> bool:
-    return name == prefix or name.startswith(f"{prefix}.")
+def _lies_in(module: str, name: str) -> bool:
+    return name == module or name.startswith(f"{module}.")
 
 
 def by_prefix(changes: Mapping[str, str], names: Collection[str]) -> Callable[[str], str]:
-    """Replaces the longest prefix that matches. A prefix that matches nothing is taken for a typing mistake.
+    """A function that replaces the longest prefix that matches. `changes` leads from old prefixes to new ones.
 
     A prefix that is a module's name stands for that module: 'blocks.1' leaves blocks.10 alone.
+    A prefix that matches none of `names` is taken for a typing mistake.
     """
-    if idle := [old for old in changes if not any(name.startswith(old) for name in names)]:
-        raise CheckpointError(f"No name starts with '{idle[0]}'. The names are {some(names)}.")
-    modules = {old for old in changes if old and any(_ends_at_dot(old, name) for name in names)}
+    modules = set()
+    for old in changes:
+        if not any(name.startswith(old) for name in names):
+            raise CheckpointError(f"No name starts with '{old}'. The names are {some(names)}.")
+        if old and any(_lies_in(old, name) for name in names):
+            modules.add(old)
     longest_first = sorted(changes, key=len, reverse=True)
 
     def new_name(name: str) -> str:
         for old in longest_first:
-            new, rest = changes[old], name[len(old) :]
-            if old in modules:
-                if _ends_at_dot(old, name):
-                    return (new.removesuffix(".") + rest).removeprefix(".")
-            elif name.startswith(old):
-                return new + rest
+            rest = name[len(old) :]
+            if old in modules and _lies_in(old, name):
+                new_module = changes[old].removesuffix(".")  # the rest brings its own dot
+                return (new_module + rest).removeprefix(".")
+            if old not in modules and name.startswith(old):
+                return changes[old] + rest
         return name
 
     return new_name
 
 
+def _matches(pattern: str, names: Collection[str]) -> list[str]:
+    if pattern in names:
+        return [pattern]
+    matches = patterns.matching(pattern, names)
+    if not matches:
+        nearest = difflib.get_close_matches(pattern, list(names), n=3, cutoff=0.4)
+        raise CheckpointError(
+            f"No tensor is named or matches '{pattern}' as a whole. There are {some(nearest or names)}."
+        )
+    return matches
+
+
 def selected(wanted: str | Iterable[str], names: Collection[str]) -> list[str]:
     """The names that are listed, or that a listed regular expression matches whole. Each must find some."""
-    found: set[str] = set()
-    for pattern in [wanted] if isinstance(wanted, str) else wanted:
-        own = [pattern] if pattern in names else patterns.matching(pattern, names)
-        if not own:
-            close = difflib.get_close_matches(pattern, list(names), 3, 0.4) or names
-            raise CheckpointError(f"No tensor is named or matches '{pattern}' as a whole. There are {some(close)}.")
-        found.update(own)
-    return [name for name in names if name in found]
+    if isinstance(wanted, str):
+        wanted = [wanted]
+    matches: set[str] = set()
+    for pattern in wanted:
+        matches.update(_matches(pattern, names))
+    return [name for name in names if name in matches]

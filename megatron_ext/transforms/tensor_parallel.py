@@ -1,4 +1,4 @@
-"""Which TP degrees a model allows."""
+"""Which TP degrees a model allows, and a shortcut for shards that stay as they are."""
 
 from __future__ import annotations
 
@@ -6,63 +6,106 @@ from dataclasses import replace
 
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, choices, some
+from megatron_ext.core.parameter import Parameter
 from megatron_ext.core.placement import WHOLE, Opaque, Placement, Sliced
 from megatron_ext.core.tensors import Merged, merge
 from megatron_ext.transforms import vocabulary
 
-LARGEST_LISTED = 256
+_LARGEST_LISTED_TP = 256
+
+
+def _is_split_by_token(parameter: Parameter) -> bool:
+    placement = parameter.placement
+    return vocabulary.is_vocabulary(parameter) and isinstance(placement, Sliced) and placement.dim == 0
+
+
+def _counts_heads(placement: Placement) -> bool:
+    return isinstance(placement, Sliced) and placement.units != 0
 
 
 def _constraints(checkpoint: Checkpoint) -> list[Placement]:
-    """The distinct placements, those that count heads first. A vocabulary that can be padded fits any degree."""
-    pads = vocabulary.can_pad(checkpoint)
-    places = (
-        p.placement
-        for p in checkpoint.parameters.values()
-        if not (pads and vocabulary.is_vocabulary(p) and getattr(p.placement, "dim", 0) == 0)
-    )
-    return sorted(dict.fromkeys(places), key=lambda place: not getattr(place, "units", 0))
+    """The distinct placements that a degree must fit. Those that count heads come first, for a clearer refusal."""
+    can_pad = vocabulary.can_pad(checkpoint)
+    placements = []
+    for parameter in checkpoint.parameters.values():
+        fits_any_degree = can_pad and _is_split_by_token(parameter)
+        if not fits_any_degree:
+            placements.append(parameter.placement)
+    return sorted(dict.fromkeys(placements), key=_counts_heads, reverse=True)
 
 
 def valid_degrees(checkpoint: Checkpoint) -> list[int]:
-    places, now = _constraints(checkpoint), checkpoint.topology.tp
-    if not any(isinstance(p.placement, Sliced) for p in checkpoint.parameters.values()):
-        degrees = [1, now]
-    else:
-        degrees = [*range(1, LARGEST_LISTED + 1), now]
-    return sorted({tp for tp in degrees if tp == now or not any(place.obstacle(tp) for place in places)})
+    """The TP degrees that the model can be written at, in ascending order. Its own is always among them."""
+    has_split_tensors = any(isinstance(parameter.placement, Sliced) for parameter in checkpoint.parameters.values())
+    largest_tp = _LARGEST_LISTED_TP if has_split_tensors else 1
+
+    constraints = _constraints(checkpoint)
+    degrees = {checkpoint.topology.tp}
+    for tp in range(1, largest_tp + 1):
+        if not any(placement.obstacle(tp) for placement in constraints):
+            degrees.add(tp)
+    return sorted(degrees)
 
 
 def without_rule(checkpoint: Checkpoint) -> dict[str, str]:
-    return {n: p.placement.reason for n, p in checkpoint.parameters.items() if isinstance(p.placement, Opaque)}
+    """The parameters whose shards can be neither merged nor split, each with the reason."""
+    reasons = {}
+    for name, parameter in checkpoint.parameters.items():
+        if isinstance(parameter.placement, Opaque):
+            reasons[name] = parameter.placement.reason
+    return reasons
+
+
+def _refuse_unknown_splits(checkpoint: Checkpoint, action: str) -> None:
+    reasons = without_rule(checkpoint)
+    for name, holds_tensors in checkpoint.outline.objects.items():
+        if holds_tensors:
+            reasons[name] = "it holds tensors"
+    if not reasons:
+        return
+
+    first, *others = reasons
+    problem = f"{first} cannot be merged or split, since {reasons[first]}."
+    if others:
+        problem += f" The same goes for {some(others)}."
+    raise CheckpointError(
+        f"Cannot {action}: {problem} Describe the model in a --rules file, or keep TP={checkpoint.topology.tp}."
+    )
 
 
 def check(checkpoint: Checkpoint, tp: int, action: str | None = None) -> None:
+    """Refuses a TP degree that the model does not allow. `action` completes the refusal's "Cannot ..."."""
     if tp == checkpoint.topology.tp:
         return
     action = action or f"use TP={tp}"
-    unknown = without_rule(checkpoint) | {
-        n: "it holds tensors" for n, holds in checkpoint.outline.objects.items() if holds
-    }
-    if unknown:
-        name, reason = next(iter(unknown.items()))
-        others = f" The same goes for {some(list(unknown)[1:])}." if len(unknown) > 1 else ""
-        raise CheckpointError(
-            f"Cannot {action}: {name} cannot be merged or split, since {reason}.{others} "
-            f"Describe the model in a --rules file, or keep TP={checkpoint.topology.tp}."
-        )
-    if obstacle := next(filter(None, (place.obstacle(tp) for place in _constraints(checkpoint))), None):
-        raise CheckpointError(f"Cannot {action}: {obstacle}. Choose {choices(valid_degrees(checkpoint))}.")
+    _refuse_unknown_splits(checkpoint, action)
+    for placement in _constraints(checkpoint):
+        if obstacle := placement.obstacle(tp):
+            raise CheckpointError(f"Cannot {action}: {obstacle}. Choose {choices(valid_degrees(checkpoint))}.")
+
+
+def _as_one_part(parameter: Parameter) -> Parameter:
+    """A grouped parameter as a plain concatenation of its shards, if all its states are still as they were read."""
+    placement = parameter.placement
+    if not isinstance(placement, Sliced) or not placement.groups:
+        return parameter
+
+    shards_by_state = {}
+    for state in parameter.states:
+        value = parameter.value(state)
+        if not isinstance(value, Merged) or value.placement != placement:
+            return parameter
+        shards_by_state[state] = value.shards
+
+    concatenated = replace(placement, sizes=((WHOLE, placement.shape[placement.dim]),), groups=None)
+    values = {state: merge(concatenated, shards) for state, shards in shards_by_state.items()}
+    return replace(parameter.with_values(values), placement=concatenated)
 
 
 def coarsened(checkpoint: Checkpoint) -> Checkpoint:
-    """For a writer. Where grouped shards stay as they are, moving q, k and v head by head would only cost time."""
-    parameters = dict(checkpoint.parameters)
-    for name, parameter in parameters.items():
-        place, values = parameter.placement, [parameter.value(state) for state in parameter.states]
-        untouched = [value for value in values if isinstance(value, Merged) and value.placement == place]
-        if isinstance(place, Sliced) and place.groups and len(untouched) == len(values):
-            plain = replace(place, sizes=((WHOLE, place.shape[place.dim]),), groups=None)
-            merged = {state: merge(plain, value.shards) for state, value in zip(parameter.states, untouched)}
-            parameters[name] = replace(parameter.with_values(merged), placement=plain)
+    """The same bytes in fewer pieces, for a writer.
+
+    Where grouped shards stay as they are, moving q, k and v head by head would only cost time.
+    """
+    parameters = {name: _as_one_part(parameter) for name, parameter in checkpoint.parameters.items()}
     return replace(checkpoint, parameters=parameters)

@@ -18,24 +18,37 @@ from megatron_ext.engine.reader import Reader
 
 
 def is_vocabulary(parameter: Parameter) -> bool:
+    """Whether it has a row for each token, as an embedding or an output layer has."""
     return isinstance(parameter.placement, Sliced) and parameter.placement.role == "vocabulary"
 
 
 def padded_size(checkpoint: Checkpoint) -> int | None:
-    """None unless all the vocabulary's tensors agree."""
-    rows = {p.placement.parts[WHOLE][0] for p in checkpoint.parameters.values() if is_vocabulary(p)}
-    return rows.pop() if len(rows) == 1 else None
+    """The vocabulary's rows, padding included. None unless all its tensors agree."""
+    row_counts = set()
+    for parameter in checkpoint.parameters.values():
+        if is_vocabulary(parameter):
+            row_counts.add(parameter.placement.parts[WHOLE][0])
+    if len(row_counts) != 1:
+        return None
+    return row_counts.pop()
 
 
 def with_true_size(checkpoint: Checkpoint, size: int | None) -> Checkpoint:
     """With the number of tokens that the user gave, if it can be right."""
     if size is None:
         return checkpoint
-    padded, known = padded_size(checkpoint), checkpoint.vocabulary.tokens
-    if padded is None or not 1 <= size <= padded or known not in (None, size):
-        found = f"records {known}" if known else f"has {padded} rows" if padded else "has no padded vocabulary"
-        raise CheckpointError(f"--vocab-size {size} cannot be right: the checkpoint {found}.")
-    return replace(checkpoint, vocabulary=replace(checkpoint.vocabulary, tokens=size))
+    rows = padded_size(checkpoint)
+    recorded_size = checkpoint.vocabulary.tokens
+    if rows is not None and 1 <= size <= rows and recorded_size in (None, size):
+        return replace(checkpoint, vocabulary=replace(checkpoint.vocabulary, tokens=size))
+
+    if recorded_size:
+        contradiction = f"records {recorded_size}"
+    elif rows:
+        contradiction = f"has {rows} rows"
+    else:
+        contradiction = "has no padded vocabulary"
+    raise CheckpointError(f"--vocab-size {size} cannot be right: the checkpoint {contradiction}.")
 
 
 def can_pad(checkpoint: Checkpoint) -> bool:
@@ -45,27 +58,46 @@ def can_pad(checkpoint: Checkpoint) -> bool:
 
 def mean_row(tensor: Tensor, rows: int) -> Array:
     """The mean of the first `rows` rows, in float64."""
+    whole = Box.whole(tensor.shape)
     total = np.zeros(tensor.shape[1:], np.float64)
     with Reader() as reader:
-        for box in measure.windows(Box.whole(tensor.shape).along(0, 0, rows)):
-            total[box.within(Box.whole(tensor.shape))[2:]] += tensor.read(reader, box).astype(np.float64).sum(0)
+        for window in measure.windows(whole.along(0, 0, rows)):
+            columns = window.within(whole)[2:]  # the index begins with an Ellipsis, and then come the rows
+            total[columns] += tensor.read(reader, window).astype(np.float64).sum(0)
     return total / rows
 
 
-def with_size(checkpoint: Checkpoint, size: int, mean: bool = False) -> Checkpoint:
-    """Rows are cut off the end, or added with zero moments.
+def _mean_rows(parameter: Parameter, tokens: int, shape: tuple[int, ...]) -> dict[str, Tensor]:
+    """For the weight and the master: a tensor of which each row is the tokens' mean, rounded as the weight is."""
+    row = mean_row(parameter.value(parameter.best)[WHOLE], tokens).astype(parameter.dtype())
+    rows = InMemory(np.broadcast_to(row, shape))
+    return {state: cast(rows, parameter.dtype(state)) for state in (WEIGHT, parameter.best)}
 
-    New rows are zero, or the mean row. Its logit is the mean logit, which can never dominate the softmax.
+
+def _resized(parameter: Parameter, size: int, mean: bool, tokens: int | None) -> Parameter:
+    placement = parameter.placement
+    assert isinstance(placement, Sliced)
+    old_size = placement.shape[0]
+    shape = (size, *placement.shape[1:])
+
+    new_rows: dict[str, Tensor] = {}  # by state. Any other state's are zero
+    if mean and size > old_size:
+        new_rows = _mean_rows(parameter, tokens or old_size, shape)
+    values = {}
+    for state in parameter.states:
+        values[state] = {WHOLE: with_rows(parameter.value(state)[WHOLE], size, new_rows.get(state))}
+
+    placement = replace(placement, shape=shape, sizes=((WHOLE, shape[placement.dim]),))
+    return replace(parameter.with_values(values), placement=placement)
+
+
+def with_size(checkpoint: Checkpoint, size: int, mean: bool = False) -> Checkpoint:
+    """With `size` rows in the vocabulary: rows are cut off the end, or added with zero moments.
+
+    New rows are zero, or the `mean` row. Its logit is the mean logit, which can never dominate the softmax.
     """
     parameters = dict(checkpoint.parameters)
-    for name, parameter in parameters.items():
-        if isinstance(place := parameter.placement, Sliced) and is_vocabulary(parameter):
-            shape, rest = (size, *place.shape[1:]), {}
-            if mean and size > place.shape[0]:
-                row = mean_row(parameter.value(parameter.best)[WHOLE], checkpoint.vocabulary.tokens or place.shape[0])
-                rows = InMemory(np.broadcast_to(row.astype(parameter.dtype()), shape))
-                rest = {state: cast(rows, parameter.dtype(state)) for state in {WEIGHT, parameter.best}}
-            values = {s: {WHOLE: with_rows(parameter.value(s)[WHOLE], size, rest.get(s))} for s in parameter.states}
-            place = replace(place, shape=shape, sizes=((WHOLE, shape[place.dim]),))
-            parameters[name] = replace(parameter.with_values(values), placement=place)
+    for name, parameter in checkpoint.parameters.items():
+        if is_vocabulary(parameter):
+            parameters[name] = _resized(parameter, size, mean, checkpoint.vocabulary.tokens)
     return replace(checkpoint, parameters=parameters)

@@ -8,39 +8,67 @@ from typing import Any
 
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import Kind
 from megatron_ext.models import hf_names
 
 
+def _lacks_frozen_weights(checkpoint: Checkpoint) -> bool:
+    """Whether the save says so. It need not say which."""
+    return bool(checkpoint.missing) or checkpoint.excluded is not None
+
+
+def _refuse_objects_with_tensors(checkpoint: Checkpoint) -> None:
+    names = [name for name, holds_tensors in checkpoint.outline.objects.items() if holds_tensors]
+    if names:
+        raise CheckpointError(
+            f"{some(names)} is not a plain tensor, and cannot be exported. Pass --allow-missing to go on."
+        )
+
+
+def _refuse_missing_weights(checkpoint: Checkpoint) -> None:
+    if not _lacks_frozen_weights(checkpoint):
+        return
+    has_fragments = checkpoint.placeholders and checkpoint.outline.holds_fragments
+    how = "saved only in part" if has_fragments else "never saved"
+    which = some(checkpoint.missing, 12) if checkpoint.missing else "the save used exclude_frozen_parameters"
+    raise CheckpointError(
+        f"Frozen weights were {how}: {which}. "
+        "Give the model that training started from with --base, or pass --allow-missing."
+    )
+
+
 def refuse_gaps(checkpoint: Checkpoint, allow_missing: bool) -> Checkpoint:
-    """Refuses weights that were never saved, and entries that hold tensors in some other form."""
-    objects = checkpoint.outline.objects
-    if objects and (not allow_missing and any(objects.values())):
-        held = some(name for name, holds in objects.items() if holds)
-        raise CheckpointError(f"{held} is not a plain tensor, and cannot be exported. Pass --allow-missing to go on.")
-    notes = [f"Left out, since they are not tensors: {some(objects)}."] if objects else []
-    if checkpoint.missing or checkpoint.excluded is not None:
-        which = some(checkpoint.missing, 12) or "the save used exclude_frozen_parameters"
-        how = "saved only in part" if checkpoint.placeholders and checkpoint.outline.holds_fragments else "never saved"
-        if not allow_missing:
-            raise CheckpointError(
-                f"Frozen weights were {how}: {which}. "
-                "Give the model that training started from with --base, or pass --allow-missing."
-            )
-        notes.append(f"The result lacks frozen weights that were never saved: {which}.")
-    return checkpoint.noting(*notes)
+    """Refuses weights that were never saved, and tensors inside other objects. Notes what is left out."""
+    if not allow_missing:
+        _refuse_objects_with_tensors(checkpoint)
+        _refuse_missing_weights(checkpoint)
 
-
-def with_gaps_from_config(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
-    """For a save that would not record that it left frozen weights out. Its config.json may show it."""
-    lacking = hf_names.lacking_weights(config, [*checkpoint.parameters, *checkpoint.aliases])
-    return replace(checkpoint, excluded=tuple(lacking)) if lacking else checkpoint
+    if checkpoint.outline.objects:
+        checkpoint = checkpoint.noting(Note.of("non-tensors-left-out", names=list(checkpoint.outline.objects)))
+    if checkpoint.missing:
+        return checkpoint.noting(Note.of("result-lacks-frozen-weights", names=checkpoint.missing))
+    if _lacks_frozen_weights(checkpoint):
+        return checkpoint.noting(Note.of("result-lacks-unnamed-frozen-weights"))
+    return checkpoint
 
 
 def may_hide_gaps(checkpoint: Checkpoint) -> bool:
     """Whether a model under transformers' names may lack weights without saying so."""
-    says_so = checkpoint.missing or checkpoint.excluded is not None or checkpoint.outline.records_exclusions
-    return not says_so and checkpoint.trainer is None
+    if _lacks_frozen_weights(checkpoint) or checkpoint.outline.records_exclusions:
+        return False
+    return checkpoint.trainer is None
+
+
+def with_gaps_from_config(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
+    """With the weights that its config.json asks for, and that it lacks, recorded as excluded.
+
+    It is for a save that would not record itself that it left frozen weights out.
+    """
+    lacking = hf_names.lacking_weights(config, [*checkpoint.parameters, *checkpoint.aliases])
+    if not lacking:
+        return checkpoint
+    return replace(checkpoint, excluded=tuple(lacking))
 
 
 def without_frozen(checkpoint: Checkpoint) -> Checkpoint:
@@ -49,8 +77,10 @@ def without_frozen(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, parameters=kept, placeholders={}, excluded=None)
 
 
-def missing_note(checkpoint: Checkpoint) -> list[str]:
-    if checkpoint.excluded is None and not checkpoint.missing:
-        return []
-    which = f": {some(checkpoint.missing, 12)}" if checkpoint.missing else ""
-    return [f"Frozen weights were never saved{which}. The job must load them from its base model first."]
+def missing_note(checkpoint: Checkpoint) -> list[Note]:
+    """For a checkpoint that a job will resume from: a note if it lacks frozen weights, or else none."""
+    if checkpoint.missing:
+        return [Note.of("job-must-load-frozen-weights", names=checkpoint.missing)]
+    if _lacks_frozen_weights(checkpoint):
+        return [Note.of("job-must-load-unnamed-frozen-weights")]
+    return []

@@ -1,4 +1,30 @@
-"""Notes and losses: commands."""
+"""Notes and losses of the commands and the transforms."""
 
-NOTES: dict[str, str] = {}
+NOTES: dict[str, str] = {
+    # Writing
+    "source-links-left-out": "Nothing is taken from these links in the source: {links:some}.",
+    "marker-will-change": "{marker} named '{old_tag}', and will name '{new_tag}'.",
+    # Edits
+    "learning-rate-stays": (
+        "The saved learning rate stays. It applies to the first step, unless the scheduler sets it on loading."
+    ),
+    "unfrozen-join-group": "Unfrozen parameters join group {group}, in the model's order, with zero moments.",
+    # The whole model
+    "taken-from-base": "Taken from the base model: {names:some}.",
+    "not-taken-from-base": "Not part of this model, so not taken from the base: {names:some}.",
+    "non-tensors-left-out": "Left out, since they are not tensors: {names:some}.",
+    "result-lacks-frozen-weights": "The result lacks frozen weights that were never saved: {names:some12}.",
+    "result-lacks-unnamed-frozen-weights": (
+        "The result lacks frozen weights that were never saved: the save used exclude_frozen_parameters."
+    ),
+    "job-must-load-frozen-weights": (
+        "Frozen weights were never saved: {names:some12}. The job must load them from its base model first."
+    ),
+    "job-must-load-unnamed-frozen-weights": (
+        "Frozen weights were never saved. The job must load them from its base model first."
+    ),
+    "schedule-free-averaged": (
+        "The schedule-free optimizer was in train mode. The result holds its average, as optimizer.eval() gives it."
+    ),
+}
 LOSSES: dict[str, tuple[str, str]] = {}

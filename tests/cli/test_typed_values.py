@@ -17,6 +17,7 @@ from megatron_ext import CheckpointError
 from megatron_ext.cli import flags
 from megatron_ext.core import quoting
 from megatron_ext.models import given_settings
+from megatron_ext.options import ReshapeOptions
 from megatron_ext.transforms import rename
 from support import corpus, reference, synthetic
 from support.command import cli, refusal, script
@@ -118,7 +119,7 @@ def test_a_keyword_of_the_wrong_type_is_named(options, tmp_path):
 )
 def test_a_flag_that_could_be_read_in_two_ways_is_refused(given, told):
     with pytest.raises(CheckpointError, match=told):
-        flags.options(given)
+        flags.keywords(given, ReshapeOptions)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@
 from megatron_ext.cli import scripts
 
 if __name__ == "__main__":
-    parser = scripts.parser(__doc__, "reshape")
+    parser = scripts.parser_for("reshape", __doc__)
     scripts.add_folders(parser)
     scripts.add_degrees(parser)
-    given, rest = scripts.parse(parser)
-    scripts.run("reshape", given.input_folder, given.output_folder, *scripts.degrees(given), *rest)
+    given, passed_on = scripts.parse(parser)
+    scripts.run("reshape", given.input_folder, given.output_folder, *scripts.degree_flags(given), *passed_on)

@@ -1,0 +1,120 @@
+"""The kinds of value that options take.
+
+The checks see to it that no value is read as something else: to Python the string "no" is true, and True is 1.
+A value's range is checked where it is used.
+"""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.options import parsers
+from megatron_ext.options.declaration import Takes
+
+
+def _is_switch(value: Any) -> bool:
+    import numpy as np  # not at the top, where it would slow --help
+
+    return isinstance(value, (Integral, np.bool_)) and value in (0, 1)
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and float(value) >= 1
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and value != ""
+
+
+def is_path(value: Any) -> bool:
+    """Whether a value can name a file."""
+    return _is_text(value) or isinstance(value, os.PathLike)
+
+
+def _is_mapping(value: Any) -> bool:
+    return isinstance(value, Mapping)
+
+
+def _is_renaming(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    return all(isinstance(old, str) and isinstance(new, str) for old, new in value.items())
+
+
+def _is_rows_or_keep(value: Any) -> bool:
+    return _is_whole(value) or value == "keep"
+
+
+def _is_list_of_whole_numbers(value: Any) -> bool:
+    return isinstance(value, Sequence) and len(value) > 0 and all(map(_is_whole, value))
+
+
+def _sorted_texts(value: Any) -> object:
+    """One string stands for a list of one, and the order says nothing."""
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, Collection):
+        return sorted(map(str, value))
+    return value
+
+
+def _sorted_pairs(mapping: Mapping[str, str]) -> list[tuple[str, str]]:
+    return sorted(mapping.items())
+
+
+def _plain_numbers(numbers: Sequence[int]) -> list[int]:
+    return [int(number) for number in numbers]
+
+
+SWITCH = Takes("True or False", _is_switch, default=False, canonical=bool, flag_type=bool)
+SAFEGUARD = SWITCH._replace(default=True, may_be_none=False)  # None would switch it off
+WHOLE_NUMBER = Takes("a whole number", _is_whole, canonical=int, flag_type=int)
+SIZE = Takes("a number of bytes", _is_size, canonical=float, parse=parsers.size, metavar="SIZE")
+TEXT = Takes("a string that is not empty", _is_text)
+FUNCTION = Takes("a function", callable)
+
+WORD = Takes()  # one of those in the option's Literal
+TEXTS = Takes(canonical=_sorted_texts, flag_type=list[str])
+PATTERNS = TEXTS._replace(metavar="PATTERN")
+
+FILE = Takes("a path that is not empty", is_path, is_path=True, flag_type=Path)
+FILES = Takes(flag_type=list[Path], metavar="FILE")
+PATH_OR_HUB_NAME = FILE._replace(flag_type=str, metavar="PATH")
+
+TRAINER_SETTINGS = Takes(
+    "a dict of trainer settings",
+    _is_mapping,
+    flag_type=list[str],
+    parse=partial(parsers.pairs, form="KEY=VALUE"),
+    metavar="KEY=VALUE",
+)
+RENAMING = Takes(
+    "a dict from old prefixes to new ones",
+    _is_renaming,
+    canonical=_sorted_pairs,
+    flag_type=list[str],
+    parse=partial(parsers.pairs, form="OLD=NEW"),
+    metavar="OLD=NEW",
+)
+ROWS_OR_KEEP = Takes(
+    "a number of rows or 'keep'",
+    _is_rows_or_keep,
+    canonical=str,
+    parse=parsers.rows_or_keep,
+    metavar="N|keep",
+)
+BOUNDARIES = Takes(
+    "a list of whole numbers",
+    _is_list_of_whole_numbers,
+    canonical=_plain_numbers,
+    parse=parsers.boundaries,
+    metavar="0,5,11",
+)
+GROUP_SETTINGS = Takes(canonical=list, parse=parsers.group_settings, metavar="JSON")
