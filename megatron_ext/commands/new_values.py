@@ -20,6 +20,7 @@ from megatron_ext.core.tensors import InMemory, Stored, Tensor, cast
 from megatron_ext.core.views import Storage, View
 from megatron_ext.engine.reader import Reader
 from megatron_ext.options import PathLike
+from megatron_ext.storage import folders
 
 
 @dataclass
@@ -33,7 +34,8 @@ class NewValues:
 
 
 def _fingerprint(array: Array) -> str:
-    return hashlib.sha256(as_bytes(array).data).hexdigest()
+    digest = hashlib.sha256(as_bytes(array).data).hexdigest()
+    return f"{array.dtype.name} {array.shape} {digest}"
 
 
 def _as_array(name: str, value: Any) -> Array:
@@ -62,7 +64,8 @@ def _from_files(paths: Sequence[Path], check_crc: bool) -> NewValues:
             raise CheckpointError(f"{some(repeated)} is in {path} and in an earlier file. Give each tensor once.")
         values.tensors.update(tensors)
         values.files += files
-        values.fingerprints.update(dict.fromkeys(tensors, ""))
+        # The engine notices a change in a file, but not which of the files that it reads a tensor comes from.
+        values.fingerprints.update(dict.fromkeys(tensors, str(folders.real_path(path))))
     return values
 
 

@@ -2,8 +2,10 @@
 
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import megatron_ext
 from megatron_ext import options
@@ -92,3 +94,20 @@ def test_requests_for_other_results_differ(requests, tmp_path):
     for given in choices:
         megatron_ext.edit(corpus.STAGE_2.path, tmp_path / "out", **given)
     assert len(set(requests)) == len(choices)
+
+
+def test_new_values_with_the_same_bytes_in_another_dtype_are_another_request(requests, tmp_path):
+    halves = np.ones((19, 13), np.float16)
+    for array in (halves, halves.view(ml_dtypes.bfloat16)):
+        megatron_ext.edit(corpus.STAGE_2.path, tmp_path / "out", replace={FC1: array})
+    assert len(set(requests)) == 2
+
+
+def test_new_values_from_another_file_that_is_read_anyway_are_another_request(requests, tmp_path):
+    save, tag_folder = corpus.STAGE_2.copy(tmp_path / "save")
+    paths = [tag_folder / "zeros.safetensors", tag_folder / "ones.safetensors"]  # both are copied along
+    for value, path in enumerate(paths):
+        save_file({FC1: np.full((19, 13), value, np.float32)}, path)
+    for path in paths:
+        megatron_ext.edit(save, tmp_path / "out", replace=path)
+    assert len(set(requests)) == 2
