@@ -263,3 +263,19 @@ def test_printed_flags_are_safe_to_paste(tmp_path):
 def test_the_offline_example(tmp_path):
     done = run(sys.executable, corpus.REPOSITORY / "examples/edit_offline.py", corpus.STAGE_3.path, tmp_path / "out")
     assert done.stdout == "The largest weight is now 0.25.\n"
+
+
+def test_a_running_job_may_move_latest_while_its_save_is_read(tmp_path):
+    save, _ = corpus.STAGE_2.copy(tmp_path / "save")
+
+    def move_latest(name, array):
+        (save / "latest").write_text("a_later_save")
+
+    assert megatron_ext.edit(save, tmp_path / "out", function=move_latest).written
+
+
+def test_a_link_to_nothing_in_a_universal_source_is_named(tmp_path):
+    megatron_ext.to_universal(BLOOM, tmp_path / "tag")
+    (tmp_path / "tag/notes").symlink_to(tmp_path / "absent")
+    notes = megatron_ext.reshape(tmp_path / "tag", tmp_path / "out").notes
+    assert f"Nothing is taken from these links in the source: {tmp_path / 'tag/notes'}." in notes
