@@ -69,7 +69,7 @@ def test_the_flag_and_the_rules_file_read_it_alike(bare_neox, tmp_path):
         ({"layernorm_epsilon": "1,5e-5"}, "a number"),
         ({"layernorm_epsilon": "nan"}, "a number"),
         ({"output_layer_parallelism": "rows"}, "column or row"),
-        ({"qkv_layout": "block"}, "grouped or blocked"),
+        ({"qkv_layout": "block"}, "grouped, blocked or interleaved"),
         ({"num-layers": 4, "num_layers": 5}, "Give it once"),
     ],
 )
