@@ -1,4 +1,7 @@
-"""What a decoder-only transformer computes, in words that neither a trainer nor transformers owns."""
+"""What a decoder-only transformer computes, in words that neither a trainer nor transformers owns.
+
+These are its sizes and settings. Which tensors it has is for its family to say: see models/.
+"""
 
 from __future__ import annotations
 
@@ -8,97 +11,104 @@ from typing import Any
 
 from megatron_ext.core import limits
 from megatron_ext.core.errors import CheckpointError, choices
-from megatron_ext.core.geometry import Shape
 
 Limits = Mapping[str, tuple[Any, ...]]  # for some fields or properties, the values that can be expressed
+
+DEFAULT_MAX_POSITIONS = 2048
+DEFAULT_ROTARY_BASE = 10000
+
+_LARGEST_SIZE = 1 << 31
+_LARGEST_COUNTS = {
+    "layers": limits.LAYERS,
+    "hidden": _LARGEST_SIZE,
+    "heads": limits.LAYERS,
+    "kv_heads": _LARGEST_SIZE,
+    "head_dim": _LARGEST_SIZE,
+    "ffn": _LARGEST_SIZE,
+    "vocabulary": _LARGEST_SIZE,
+    "max_positions": _LARGEST_SIZE,
+}
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """The sizes and settings of one model. They come from files that anyone may have written, so they are checked."""
+
     layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
+    hidden: int  # the width of the residual stream
+    heads: int  # query heads
+    kv_heads: int  # key/value heads, each of which serves an equal share of the query heads
     head_dim: int
-    ffn: int
-    vocabulary: int
-    max_positions: int = 2048
+    ffn: int  # the MLP's inner width. If the MLP is gated, that of each half
+    vocabulary: int  # the embedding's rows
+    max_positions: int = DEFAULT_MAX_POSITIONS
     positions: str = "learned"  # or "alibi" or "rotary"
-    rotary_base: float = 10000
-    rotary_fraction: float = 1.0
+    rotary_base: float = DEFAULT_ROTARY_BASE
+    rotary_fraction: float = 1.0  # the share of each head that is rotated
     norm: str = "layernorm"  # or "rmsnorm"
-    epsilon: float = 1e-5
+    epsilon: float = 1e-5  # the norms'
     activation: str = "gelu_tanh"  # or "gelu", "relu" or "swiglu"
     qkv_bias: bool = True
-    output_bias: bool = True
+    output_bias: bool = True  # on the attention's output projection
     mlp_bias: bool = True
-    tied: bool = True
-    embedding_norm: bool = False
-    parallel_residual: bool = False
-    residual_after_norm: bool = False
+    tied: bool = True  # the head is the embedding
+    embedding_norm: bool = False  # a norm follows the embedding
+    parallel_residual: bool = False  # attention and MLP both read the block's input
+    residual_after_norm: bool = False  # the residual is taken from the norm's output, not its input
 
     def __post_init__(self) -> None:
-        for key in ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocabulary", "max_positions"):
-            value = getattr(self, key)
-            if type(value) is not int or not 0 < value <= (limits.LAYERS if key in ("layers", "heads") else 1 << 31):
-                raise CheckpointError(f"The model's {key} is {repr(value)[:40]}, not a count. Check its configuration.")
-        for key in ("rotary_base", "rotary_fraction", "epsilon"):
-            if type(getattr(self, key)) not in (int, float) or not 0 < getattr(self, key) < 1e30:
-                raise CheckpointError(f"The model's {key} is not a positive number. Check its configuration.")
+        for name, largest in _LARGEST_COUNTS.items():
+            count = getattr(self, name)
+            if type(count) is not int or not 0 < count <= largest:
+                shown = repr(count)[:40]
+                raise CheckpointError(f"The model's {name} is {shown}, not a count. Check its configuration.")
+        for name in ("rotary_base", "rotary_fraction", "epsilon"):
+            number = getattr(self, name)
+            if type(number) not in (int, float) or not 0 < number < 1e30:
+                raise CheckpointError(f"The model's {name} is not a positive number. Check its configuration.")
         if self.heads % self.kv_heads:
             raise CheckpointError(f"{self.heads} heads cannot share {self.kv_heads} key/value heads. Check the model.")
 
     @property
+    def query_width(self) -> int:
+        """The width of all query heads together."""
+        return self.heads * self.head_dim
+
+    @property
+    def key_width(self) -> int:
+        """The width of all key heads together, which is also that of the value heads."""
+        return self.kv_heads * self.head_dim
+
+    @property
     def grouped_query(self) -> bool:
+        """Whether several query heads share a key/value head."""
         return self.heads != self.kv_heads
 
     @property
     def heads_fill_hidden(self) -> bool:
-        return self.heads * self.head_dim == self.hidden
+        """Whether the query heads together are as wide as the residual stream."""
+        return self.query_width == self.hidden
 
     @property
     def ffn_is_4x(self) -> bool:
+        """Whether the MLP is four times as wide as the residual stream."""
         return self.ffn == 4 * self.hidden
 
     @property
     def biases(self) -> str:
-        kinds = [kind for kind in ("qkv", "output", "mlp") if getattr(self, f"{kind}_bias")]
-        return "all" if len(kinds) == 3 else "+".join(kinds) or "none"
+        """Which linear layers have a bias: 'all', 'none', or a list such as 'qkv+output'."""
+        has_bias = {"qkv": self.qkv_bias, "output": self.output_bias, "mlp": self.mlp_bias}
+        if all(has_bias.values()):
+            return "all"
+        if not any(has_bias.values()):
+            return "none"
+        return "+".join(layer for layer in has_bias if has_bias[layer])
 
     def beyond(self, allowed: Limits) -> list[str]:
-        """What these limits cannot express."""
-        return [
-            f"{key} = {getattr(self, key)} (it has only {choices(values)})"
-            for key, values in allowed.items()
-            if getattr(self, key) not in values
-        ]
-
-    def tensors(self) -> dict[str, dict[str, Shape]]:
-        """Each parameter's parts, by canonical name, in the model's order."""
-        h, queries, keys = self.hidden, self.heads * self.head_dim, self.kv_heads * self.head_dim
-        found: dict[str, dict[str, Shape]] = {"embedding.word_embeddings.weight": {"": (self.vocabulary, h)}}
-
-        def add(name: str, rows: dict[str, int], columns: Shape, bias: bool) -> None:
-            found[f"{name}.weight"] = {part: (size, *columns) for part, size in rows.items()}
-            if bias:
-                found[f"{name}.bias"] = {part: (size,) for part, size in rows.items()}
-
-        def add_norm(name: str) -> None:
-            add(name, {"": h}, (), self.norm == "layernorm")
-
-        if self.embedding_norm:
-            add_norm("embedding.word_embeddings.norm")
-        if self.positions == "learned":
-            add("embedding.position_embeddings", {"": self.max_positions}, (h,), False)
-        halves = ("gate", "up") if self.activation == "swiglu" else ("",)
-        for layer in (f"layers.{index}" for index in range(self.layers)):
-            add_norm(f"{layer}.input_layernorm")
-            add(f"{layer}.self_attention.query_key_value", {"q": queries, "k": keys, "v": keys}, (h,), self.qkv_bias)
-            add(f"{layer}.self_attention.dense", {"": h}, (queries,), self.output_bias)
-            add_norm(f"{layer}.post_attention_layernorm")
-            add(f"{layer}.mlp.dense_h_to_4h", dict.fromkeys(halves, self.ffn), (h,), self.mlp_bias)
-            add(f"{layer}.mlp.dense_4h_to_h", {"": h}, (self.ffn,), self.mlp_bias)
-        add_norm("final_norm")
-        if not self.tied:
-            add("head", {"": self.vocabulary}, (h,), False)
-        return found
+        """What these limits cannot express, in phrases for a refusal."""
+        phrases = []
+        for name, allowed_values in allowed.items():
+            value = getattr(self, name)
+            if value not in allowed_values:
+                phrases.append(f"{name} = {value} (it has only {choices(allowed_values)})")
+        return phrases

@@ -8,5 +8,5 @@ _DERIVED = re.compile(r"(.*\.)?(inv_freq|position_ids|(attn|attention)\.(masked_
 
 
 def is_derived(name: str) -> bool:
-    """For the name of a buffer: whether it is rotary frequencies, a causal mask or a range of positions."""
+    """Whether a buffer's name is that of rotary frequencies, a causal mask or a range of positions."""
     return _DERIVED.fullmatch(name) is not None

@@ -11,12 +11,18 @@ _ENTRY = re.compile(f"{_EXTRA_STATE}|{_BITSANDBYTES}")
 
 
 def is_module_state(name: str) -> bool:
-    """Such an entry stays whole in every ZeRO stage, and DeepSpeed does not list it among the buffers."""
+    """Whether a state_dict's key is that of such an entry.
+
+    It stays whole in every ZeRO stage, and DeepSpeed does not list it among the buffers.
+    """
     return _ENTRY.fullmatch(name) is not None
 
 
 def packed(names: Iterable[str]) -> set[str]:
     """The tensors whose bytes must stay as they are: module state, and the 4-bit weights that it describes."""
-    state = {name for name in names if is_module_state(name)}
-    weights = {name.partition(".quant_state.")[0] for name in state if ".quant_state." in name}
-    return state | weights
+    module_state = {name for name in names if is_module_state(name)}
+    quantised_weights = set()
+    for name in module_state:
+        if ".quant_state." in name:
+            quantised_weights.add(name.partition(".quant_state.")[0])
+    return module_state | quantised_weights

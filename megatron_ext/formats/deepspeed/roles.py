@@ -2,36 +2,69 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
+from megatron_ext.core.architecture import Architecture
 from megatron_ext.core.checkpoint import Checkpoint, Outline
 from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.core.parameter import Parameter
+from megatron_ext.core.placement import Opaque
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
-from megatron_ext.models import hf_slots
-from megatron_ext.trainers.megatron import trainer_settings
+from megatron_ext.models import hf_slots, roles, rotary
+from megatron_ext.trainers.megatron import role_names, trainer_settings
+
+
+def _refuse_misfits(
+    parameters: Mapping[str, Parameter], own_names: Mapping[str, str], architecture: Architecture
+) -> None:
+    """Refuses tensors that such a model does not have or has in another shape, and those that it lacks."""
+    expected = roles.shapes(role_names.MEGATRON.roles, architecture)  # GPT-NeoX has no role besides these
+    misfits = [name for name, parameter in parameters.items() if parameter.placement.parts != expected.get(name)]
+    misfits += [name for name in expected if name not in parameters]
+    if not misfits:
+        return
+    why = ""
+    first = parameters.get(misfits[0])
+    if first and isinstance(first.placement, Opaque) and first.placement.reason:
+        why = f" ({first.placement.reason})"
+    shown = some(own_names.get(name, name) for name in misfits)
+    raise CheckpointError(
+        f"No transformers family has a place for {shown} as it is here{why}. "
+        "--format safetensors gives the weights under their own names."
+    )
 
 
 def by_role(checkpoint: DeepSpeedCheckpoint) -> Checkpoint:
-    """Refuses a model with a tensor that no role fits. Rotary frequencies go, if they follow from the rest."""
+    """A known trainer's checkpoint with its architecture, and its parameters under their neutral names.
+
+    Refuses a model with a tensor that no role fits. Rotary frequencies go, if they follow from the rest.
+    """
     model = checkpoint.native.model
     if model is None:
         return checkpoint
     if checkpoint.native.modules.experts:
         raise CheckpointError("No transformers family has DeepSpeed-MoE's experts. Use --format safetensors.")
-    names = {trainer_settings.neutral_name(model, name) or name: name for name in checkpoint.state_dict_names()}
-    parameters = {role: checkpoint.parameters[checkpoint.aliases.get(name, name)] for role, name in names.items()}
-    shapes = {role: dict(parameter.placement.parts) for role, parameter in parameters.items()}
+
+    own_names = {}
+    parameters = {}
+    for name in checkpoint.state_dict_names():
+        neutral_name = trainer_settings.neutral_name(model, name) or name
+        own_names[neutral_name] = name
+        parameters[neutral_name] = checkpoint.parameters[checkpoint.aliases.get(name, name)]
+    shapes = {name: parameter.placement.parts for name, parameter in parameters.items()}
     architecture = trainer_settings.to_architecture(model, shapes)
-    for role in [role for role in parameters if role.endswith(".rotary_emb.inv_freq")]:
-        frequencies = parameters.pop(role)
-        hf_slots.check_frequencies(names[role], frequencies.whole(frequencies.best), architecture)
-    wanted = architecture.tensors()
-    odd = [role for role in {**parameters, **wanted} if role not in parameters or shapes[role] != wanted.get(role)]
-    if odd:
-        reason = getattr(parameters[odd[0]].placement, "reason", "") if odd[0] in parameters else ""
-        raise CheckpointError(
-            f"No transformers family has a place for {some(names.get(role, role) for role in odd)} as it is here"
-            f"{reason and f' ({reason})'}. --format safetensors gives the weights under their own names."
-        )
-    known = replace(checkpoint, parameters=parameters, aliases={}, outline=Outline(), groups=[])
-    return replace(known.without_native(), architecture=architecture)
+
+    for neutral_name, name in own_names.items():
+        if neutral_name.endswith(f".rotary_emb.{rotary.BUFFER}"):
+            frequencies = parameters.pop(neutral_name)
+            hf_slots.check_frequencies(name, frequencies.whole(frequencies.best), architecture)
+    _refuse_misfits(parameters, own_names, architecture)
+    return replace(
+        checkpoint.without_native(),
+        parameters=parameters,
+        aliases={},
+        outline=Outline(),
+        groups=[],
+        architecture=architecture,
+    )

@@ -2,76 +2,58 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_ext.containers.weight_files import Entry
-from megatron_ext.core.architecture import Architecture
 from megatron_ext.core.checkpoint import Checkpoint, Wrapper
 from megatron_ext.core.dtypes import DType
 from megatron_ext.core.errors import CheckpointError, some
-from megatron_ext.core.geometry import Box
+from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import Kind
 from megatron_ext.core.placement import WHOLE
 from megatron_ext.core.plan import Plan
-from megatron_ext.core.tensors import Tensor, Value, Zeros, shard
-from megatron_ext.engine import measure
-from megatron_ext.engine.reader import Reader
-from megatron_ext.formats.huggingface import hf_files
+from megatron_ext.formats.huggingface import config_template, hf_files, name_checks
 from megatron_ext.formats.huggingface.hf_files import TOKEN_IDS, Files
-from megatron_ext.models import hf_config, hf_names, hf_slots
-from megatron_ext.models.huggingface import FAMILIES, Family
+from megatron_ext.formats.huggingface.name_checks import HEAD
+from megatron_ext.models import hf_config, hf_names, hf_slots, roles
 from megatron_ext.trainers.model_folder import CONFIG, find_config
 from megatron_ext.transforms import vocabulary
 
-_HEAD = "lm_head.weight"
+
+class ExportedModel(NamedTuple):
+    """A model as transformers is to find it."""
+
+    entries: dict[str, Entry]  # by transformers' names
+    config: dict[str, Any]
+    notes: list[Note]
 
 
 def trainer_folder(checkpoint: Checkpoint) -> Path | None:
     """Where Hugging Face's Trainer saved the run's tokenizer and processor, if it wrote this checkpoint."""
-    return checkpoint.location.save if checkpoint.wrapper == Wrapper.TRAINER else None
+    if checkpoint.wrapper == Wrapper.TRAINER:
+        return checkpoint.location.save
+    return None
 
 
 def without_padding(checkpoint: Checkpoint, files: Files) -> Checkpoint:
-    padded, true = vocabulary.padded_size(checkpoint), checkpoint.vocabulary.tokens
-    needed = max(hf_files.tokens(files).values(), default=-1) + 1
-    if padded is None:
+    """Cuts the vocabulary to its true size, if the checkpoint records that or the tokenizer in `files` tells it."""
+    padded_size = vocabulary.padded_size(checkpoint)
+    tokenizer_size = max(hf_files.tokens(files).values(), default=-1) + 1
+    if padded_size is None:
         return checkpoint
-    if needed > (true or padded):
+    recorded_size = checkpoint.vocabulary.tokens
+    model_size = recorded_size or padded_size
+    if tokenizer_size > model_size:
         raise CheckpointError(
-            f"The tokenizer has {needed} tokens, and the model {true or padded}. Give the model's own."
+            f"The tokenizer has {tokenizer_size} tokens, and the model {model_size}. Give the model's own."
         )
-    if not true and not needed:
-        return checkpoint.noting(
-            f"The true vocabulary size is not recorded, so all {padded} rows stay. See --vocab-size."
-        )
-    return vocabulary.with_size(checkpoint, true or needed)
-
-
-def _is_zero(value: Value) -> bool:
-    with Reader() as reader:
-        gaps = (
-            measure.gap([t, Zeros(t.shape, t.dtype)], measure.windows(Box.whole(t.shape)), reader)
-            for t in value.values()
-        )
-        return not any(gap.largest for gap in gaps)
-
-
-def _as_before(
-    template: dict[str, Any], ours: Architecture, values: dict[str, Value]
-) -> tuple[Architecture, Family, list[str]]:
-    """The template's family if it still describes the model, and otherwise the differences."""
-    family = hf_config.family_of(template)
-    theirs = replace(hf_config.to_architecture(template, family), vocabulary=ours.vocabulary)
-    if ours.positions != "learned":
-        theirs = replace(theirs, max_positions=ours.max_positions)
-    added = [name for name in values if name not in theirs.tensors()]
-    if added and all(name.endswith(".bias") and _is_zero(values[name]) for name in added):  # by import, for Qwen2
-        ours = replace(ours, qkv_bias=theirs.qkv_bias, output_bias=theirs.output_bias, mlp_bias=theirs.mlp_bias)
-    return ours, family, [f"{key} = {value}" for key, value in asdict(ours).items() if value != getattr(theirs, key)]
+    true_size = recorded_size or tokenizer_size
+    if not true_size:
+        return checkpoint.noting(Note.of("export-keeps-padding", rows=padded_size))
+    return vocabulary.with_size(checkpoint, true_size)
 
 
 def from_roles(
@@ -80,73 +62,54 @@ def from_roles(
     template: dict[str, Any] | None,
     asked: bool,
     files: Files,
-) -> tuple[dict[str, Entry], dict[str, Any], list[str]]:
-    """The entries under transformers' names, the config, and notes. `asked`: the user chose the template."""
+) -> ExportedModel:
+    """A model of a known architecture, whose entries are `named` by their roles, as one of transformers' families.
+
+    `template` is the config that the model was imported with or, if `asked`, one that the user chose.
+    """
     assert checkpoint.architecture
+    values = {name: entry.value for name, entry in named.items()}
+    embedding = values[roles.EMBEDDING.weight_name()][WHOLE]
+    architecture = replace(checkpoint.architecture, vocabulary=embedding.shape[0])
     notes = []
-    values = {role: entry.value for role, entry in named.items()}
-    architecture = replace(checkpoint.architecture, vocabulary=values[hf_slots.EMBEDDING][WHOLE].shape[0])
-    family = None
-    if template is not None:
-        before, family, changed = _as_before(template, architecture, values)
-        if changed and asked:
-            raise CheckpointError(f"--config describes another model: the checkpoint has {some(changed)}.")
-        if changed:
-            notes.append(f"The model no longer fits its imported config ({some(changed)}), so a new one is written.")
-            template, family = {key: template[key] for key in TOKEN_IDS if key in template}, None
-        else:
-            architecture = before
-    family = family or hf_config.family_for(architecture)
-    derived = hf_config.from_architecture(architecture, family)
-    config = {**dict.fromkeys(TOKEN_IDS), **(template or {})}
+
+    fit = None if template is None else config_template.compare(template, architecture, values)
+    if fit and not fit.differences:
+        family = fit.family
+        architecture = fit.architecture
+        config = config_template.updated(fit.template, architecture, family)
+    else:
+        if fit and asked:
+            raise CheckpointError(f"--config describes another model: the checkpoint has {some(fit.differences)}.")
+        if fit:
+            notes.append(Note.of("imported-config-outgrown", differences=fit.differences))
+        family = hf_config.family_for(architecture, values)
+        config = config_template.new(template or {}, architecture, family)
+
     if all(config[key] is None for key in TOKEN_IDS) and not hf_files.special_ids(files):
-        notes.append("The checkpoint does not know its special tokens' ids. --tokenizer or --config adds them.")
-    sizes = (family.keys[field][0] for field in ("vocabulary", "max_positions") if field in family.keys)
-    config |= {key: derived[key] for key in ("architectures", *sizes)} if "model_type" in config else derived
-    if (hf_config.sliding_window(config, family) or architecture.max_positions) < architecture.max_positions:
-        config["sliding_window"] = None  # the trainer attended to its whole context
-    return hf_slots.entries(values, architecture, family), config, notes
+        notes.append(Note.of("special-token-ids-unknown"))
+    return ExportedModel(hf_slots.entries(values, architecture, family), config, notes)
 
 
-def _refuse_wrapper_prefix(
-    names: list[str], config: dict[str, Any], checkpoint: Checkpoint, changes: Mapping[str, str]
-) -> None:
-    """transformers would fill every weight whose name it does not find with random values."""
-    if trainer_folder(checkpoint) and find_config(checkpoint, None, None) and not changes:
-        return  # Trainer saves a config only for a model of transformers' own
-    prefix = hf_names.proven_prefix(config, names)
-    if prefix is None:
-        still_wrapped = checkpoint.wrapper == Wrapper.LIGHTNING and not changes
-        prefix = hf_names.likely_prefix(names, still_wrapped)
-    if not prefix or any(new.startswith(prefix) for new in changes.values()):
-        return
-    whole = next((old for old, new in changes.items() if not new), "") + prefix
-    raise CheckpointError(
-        f"The names begin with '{prefix}', as under a wrapper, so transformers would find none of its weights. "
-        f"Pass --strip-prefix {whole} or, if the model's own names begin so, --rename {whole}={prefix}"
-    )
+def _is_under_own_names(checkpoint: Checkpoint, changes: Mapping[str, str]) -> bool:
+    """Whether no prefix need be looked for. Trainer saves a config only for a model of transformers' own."""
+    if changes or trainer_folder(checkpoint) is None:
+        return False
+    return find_config(checkpoint, None, None) is not None
 
 
-def _check_tensors(named: dict[str, Entry], config: dict[str, Any], lacking: list[str]) -> None:
-    """Refuses tensors that do not fit the config, as far as we know the model."""
-    tensors: dict[str, Tensor] = {name: shard(entry.value, entry.placement) for name, entry in named.items()}
-    family = FAMILIES.get(str(config.get("model_type")))
-    if family and config.get("architectures") in (None, [family.architecture]) and not config.get("auto_map"):
-        architecture = hf_config.to_architecture(config, family, strict=False)
-        dtype = next(iter(tensors.values())).dtype
-        for slot in hf_slots.slots(architecture, family):
-            if slot.name in lacking:
-                tensors[slot.name] = Zeros(slot.placement.shape, dtype)
-        try:
-            hf_slots.read(tensors, architecture, family)
-        except CheckpointError as error:
-            raise CheckpointError(f"{error} If a wrapper added a prefix, use --strip-prefix.") from error
-    head, tokens = tensors.get(_HEAD), config.get("vocab_size")
-    if head and hf_names.is_causal(config) and tokens not in (None, head.shape[0]) and not config.get("auto_map"):
-        raise CheckpointError(
-            f"{_HEAD} has {head.shape[0]} rows, and the config a vocab_size of {tokens}. "
-            "Give the trained model's config with --config."
-        )
+def _with_head_settled(model: ExportedModel, checkpoint: Checkpoint, is_complete: bool) -> ExportedModel:
+    """Where the config ties the head, leaves a head out that is tied, and unties one that was trained apart."""
+    if HEAD not in model.entries or not hf_config.is_tied(model.config):
+        return model
+    without_head = {name: entry for name, entry in model.entries.items() if name != HEAD}
+    if model.entries[HEAD] in without_head.values():
+        return model._replace(entries=without_head)
+    was_trained = HEAD in checkpoint.parameters and checkpoint.parameters[HEAD].kind == Kind.TRAINABLE
+    if was_trained and is_complete and hf_names.is_causal(model.config):
+        config = {**model.config, "tie_word_embeddings": False}
+        return ExportedModel(model.entries, config, [*model.notes, Note.of("head-untied-in-config")])
+    return model
 
 
 def from_transformers(
@@ -155,8 +118,8 @@ def from_transformers(
     config: dict[str, Any] | None,
     changes: Mapping[str, str],
     allow_missing: bool,
-) -> tuple[dict[str, Entry], dict[str, Any], list[str]]:
-    """The entries, the config and notes for a model that was trained under transformers' own names.
+) -> ExportedModel:
+    """A model that was trained under transformers' own names, once its tensors are checked against its config.
 
     `changes` are the prefixes that the user has replaced.
     """
@@ -165,31 +128,26 @@ def from_transformers(
             "This is no Megatron or GPT-NeoX model, and there is no config.json with it. "
             "Give its config with --config, or use --format safetensors."
         )
-    if adapters := [name for name in named if re.search(r"\.(lora_|base_layer\.|modules_to_save\.)", name)]:
-        raise CheckpointError(f"transformers has no place for {some(adapters, 2)}. Use --format safetensors and PEFT.")
-    named = {name.replace("_orig_mod.", ""): entry for name, entry in named.items()}  # torch.compile's wrapper
-    _refuse_wrapper_prefix(list(named), config, checkpoint, changes)
+    name_checks.refuse_adapters(named)
+    entries = {name.replace("_orig_mod.", ""): entry for name, entry in named.items()}  # torch.compile's wrapper
+    if not _is_under_own_names(checkpoint, changes):
+        name_checks.refuse_wrapper_prefix(entries, config, checkpoint.wrapper, changes)
+
     notes = []
-    if lacking := hf_names.lacking_weights(config, named):
-        if not allow_missing:
-            raise CheckpointError(
-                f"The config calls for {some(lacking, 12)}, which the checkpoint lacks. If they were frozen and never "
-                "saved, give the model that training started from with --base, or pass --allow-missing."
-            )
-        notes.append(f"The result lacks weights that its config calls for: {some(lacking, 12)}.")
-    _check_tensors(named, config, lacking)
-    if _HEAD in named and hf_config.is_tied(config):
-        trained = _HEAD in checkpoint.parameters and checkpoint.parameters[_HEAD].kind == Kind.TRAINABLE
-        if list(named.values()).count(named[_HEAD]) > 1:
-            named = {name: entry for name, entry in named.items() if name != _HEAD}
-        elif trained and hf_names.is_causal(config) and not lacking:
-            config = {**config, "tie_word_embeddings": False}
-            notes.append("The head was trained apart from the embedding, so the config no longer ties them.")
-    return named, config, notes
+    lacking = hf_names.lacking_weights(config, entries)
+    if lacking and not allow_missing:
+        raise CheckpointError(
+            f"The config calls for {some(lacking, 12)}, which the checkpoint lacks. If they were frozen and never "
+            "saved, give the model that training started from with --base, or pass --allow-missing."
+        )
+    if lacking:
+        notes.append(Note.of("export-lacks-configured-weights", names=lacking))
+    name_checks.refuse_misfits(entries, config, lacking)
+    return _with_head_settled(ExportedModel(entries, config, notes), checkpoint, is_complete=not lacking)
 
 
 def write_side_files(plan: Plan, config: dict[str, Any], dtype: DType, files: Files, ids: dict[str, int]) -> None:
-    """`ids` are those of the tokenizer's special tokens, with which the configs must agree."""
+    """Plans config.json and the files beside it. The configs get the `ids` of the tokenizer's special tokens."""
     config = {**config, "torch_dtype": dtype.name, "dtype": dtype.name}  # transformers 4 and 5
     hf_files.write_json(plan, CONFIG, hf_files.with_ids(config, ids))
     plan.markers.append(CONFIG)

@@ -10,7 +10,7 @@ from typing import Any
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.plan import Plan
 from megatron_ext.options import PathLike
-from megatron_ext.storage import hub
+from megatron_ext.storage import folders, hub
 from megatron_ext.storage.files import copy_file, read_json, read_small
 
 Files = dict[str, Path]  # by the names that they get
@@ -21,15 +21,23 @@ _DEEPSPEED_SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> Files:
-    paths = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
-    return {path.relative_to(folder).as_posix(): path for path in paths if not path.name.startswith(".")}
+    """The files in a folder that match any of these glob patterns, and are not hidden."""
+    paths = []
+    for pattern in patterns:
+        paths += folders.matching(folder, pattern)
+    files = {}
+    for path in sorted(paths):
+        if folders.is_file(path) and not path.name.startswith("."):
+            files[path.relative_to(folder).as_posix()] = path
+    return files
 
 
-def _own_code(settings: Path) -> Files:
+def _own_code(config: Path) -> Files:
     """The modules beside a config whose auto_map names classes of its own. It does not load without them."""
-    if not settings.is_file() or not read_json(settings).get("auto_map"):
+    if not folders.is_file(config) or not read_json(config).get("auto_map"):
         return {}
-    return {name: path for name, path in _matching(settings.parent, ["*.py"]).items() if name not in _DEEPSPEED_SCRIPTS}
+    modules = _matching(config.parent, ["*.py"])
+    return {name: path for name, path in modules.items() if name not in _DEEPSPEED_SCRIPTS}
 
 
 def _tokenizer_in(folder: Path) -> Files:
@@ -37,7 +45,7 @@ def _tokenizer_in(folder: Path) -> Files:
 
 
 def _whole_tokenizer(path: Path) -> Files:
-    """Only two kinds of file describe a tokenizer by themselves."""
+    """A tokenizer that is given as one file. Only two kinds of file describe one by themselves."""
     if path.suffix == ".json" and isinstance(read_json(path).get("model"), dict):
         return {"tokenizer.json": path}
     if path.suffix == ".model":
@@ -49,84 +57,136 @@ def _whole_tokenizer(path: Path) -> Files:
 
 
 def _given_tokenizer(tokenizer: PathLike) -> Files:
+    """The files of a tokenizer that is given as a file, a folder or a name on the hub."""
     path = hub.locate(tokenizer, weights=False)
-    files = _whole_tokenizer(path) if path.is_file() else _tokenizer_in(path)
-    if path.name in files and (path.parent / _TOKENIZER_CONFIG).is_file():  # the file's special tokens are named there
+    files = _whole_tokenizer(path) if folders.is_file(path) else _tokenizer_in(path)
+    # The special tokens of a single file are named in the config beside it.
+    if path.name in files and folders.is_file(path.parent / _TOKENIZER_CONFIG):
         return _tokenizer_in(path.parent)
     if not files:
         raise CheckpointError(f"{tokenizer} holds no tokenizer files, such as tokenizer.json. Give a folder that does.")
     return files
 
 
+def _saved_tokenizer(searched_folders: Iterable[Path]) -> Files:
+    """The tokenizer in the first folder that has one."""
+    for folder in searched_folders:
+        if files := _tokenizer_in(folder):
+            return files
+    return {}
+
+
 def gather(tokenizer: PathLike | None, config: Path | None, trainer_folder: Path | None) -> Files:
-    """The user's tokenizer, else the one that Trainer saved with the run, else the one beside the config."""
+    """All files that go along with an exported model.
+
+    The tokenizer is the user's, else the one that Trainer saved with the run, else the one beside the config.
+    """
+    source_folders = []  # the last one wins
+    if config:
+        source_folders.append(config.parent)
+    if trainer_folder:
+        source_folders.append(trainer_folder)
+
     files: Files = {}
-    folders = [folder for folder in (config and config.parent, trainer_folder) if folder]
-    for folder in folders:
+    for folder in source_folders:
         files |= _matching(folder, hub.PROCESSOR_FILES)
     if config:
-        files |= _matching(config.parent, [GENERATION]) | _own_code(config)
-    if tokenizer is not None:
-        return files | _given_tokenizer(tokenizer)
-    return files | next(filter(None, map(_tokenizer_in, reversed(folders))), {})
+        files |= _matching(config.parent, [GENERATION])
+        files |= _own_code(config)
+    if tokenizer is None:
+        files |= _saved_tokenizer(reversed(source_folders))
+    else:
+        files |= _given_tokenizer(tokenizer)
+    return files
 
 
-def _settings(files: Files, name: str) -> dict[str, Any]:
-    return read_json(files[name]) if name in files else {}
+def _json_if_present(files: Files, name: str) -> dict[str, Any]:
+    if name not in files:
+        return {}
+    return read_json(files[name])
+
+
+def _tokens_in_tokenizer_json(path: Path) -> dict[str, int]:
+    tokenizer = read_json(path)
+    vocabulary = tokenizer.get("model", {}).get("vocab", {})
+    if isinstance(vocabulary, dict):
+        ids = dict(vocabulary)
+    else:  # a Unigram model lists [token, score] in the order of the ids
+        ids = {entry[0]: number for number, entry in enumerate(vocabulary)}
+    for added in tokenizer.get("added_tokens", ()):
+        ids[added["content"]] = added["id"]
+    return ids
+
+
+def _tokens_in_vocab_json(path: Path) -> dict[str, int]:
+    return {token: number for token, number in read_json(path).items() if isinstance(number, int)}
+
+
+def _tokens_in_vocab_txt(path: Path) -> dict[str, int]:
+    lines = read_small(path).splitlines()
+    return {line.decode(errors="replace"): number for number, line in enumerate(lines)}
+
+
+def _added_tokens(files: Files) -> dict[str, int]:
+    """The ids of the tokens that were added after the tokenizer was trained."""
+    tokens_by_id = _json_if_present(files, _TOKENIZER_CONFIG).get("added_tokens_decoder", {})
+    ids = _json_if_present(files, "added_tokens.json")
+    for number, token in tokens_by_id.items():
+        ids[token["content"]] = int(number)
+    return ids
 
 
 def tokens(files: Files) -> dict[str, int]:
     """Every token's id. Empty where the vocabulary is in a file that we do not read, such as SentencePiece's."""
     if "tokenizer.json" in files:
-        saved = read_json(files["tokenizer.json"])
-        known = saved.get("model", {}).get("vocab", {})
-        ids = dict(known) if isinstance(known, dict) else {entry[0]: number for number, entry in enumerate(known)}
-        ids |= {added["content"]: added["id"] for added in saved.get("added_tokens", ())}
+        ids = _tokens_in_tokenizer_json(files["tokenizer.json"])
     elif "vocab.json" in files:
-        ids = {token: number for token, number in read_json(files["vocab.json"]).items() if isinstance(number, int)}
+        ids = _tokens_in_vocab_json(files["vocab.json"])
     elif "vocab.txt" in files:
-        lines = read_small(files["vocab.txt"]).splitlines()
-        ids = {line.decode(errors="replace"): number for number, line in enumerate(lines)}
+        ids = _tokens_in_vocab_txt(files["vocab.txt"])
     else:
         return {}
     return ids | _added_tokens(files)
 
 
-def _added_tokens(files: Files) -> dict[str, int]:
-    by_id = _settings(files, _TOKENIZER_CONFIG).get("added_tokens_decoder", {})
-    return _settings(files, "added_tokens.json") | {token["content"]: int(number) for number, token in by_id.items()}
-
-
 def special_ids(files: Files) -> dict[str, int]:
     """The ids of the special tokens that the tokenizer names, by their keys in a config."""
-    special: dict[str, Any] = {}
+    settings = {}
     for name in ("special_tokens_map.json", _TOKENIZER_CONFIG):
-        special |= {key: value for key, value in _settings(files, name).items() if value}
-    known = tokens(files) or _added_tokens(files)
+        for key, value in _json_if_present(files, name).items():
+            if value:
+                settings[key] = value
+    ids_by_token = tokens(files) or _added_tokens(files)
     ids = {}
     for key in TOKEN_IDS:
-        token = special.get(key.removesuffix("_id"))
-        text = token.get("content") if isinstance(token, dict) else token
-        if text in known:
-            ids[key] = known[text]
+        token = settings.get(key.removesuffix("_id"))
+        if isinstance(token, dict):
+            token = token.get("content")
+        if token in ids_by_token:
+            ids[key] = ids_by_token[token]
     return ids
 
 
 def with_ids(settings: Mapping[str, Any], ids: Mapping[str, int]) -> dict[str, Any]:
-    """A list of ids stays if it holds the tokenizer's: chat models stop at any of several tokens."""
-    result = dict(settings)
+    """A config with the tokenizer's special ids.
+
+    A list of ids stays if it holds the tokenizer's: chat models stop at any of several tokens.
+    """
+    updated = dict(settings)
     for key, number in ids.items():
-        if not isinstance(result.get(key), list) or number not in result[key]:
-            result[key] = number
-    return result
+        before = settings.get(key)
+        if not isinstance(before, list) or number not in before:
+            updated[key] = number
+    return updated
 
 
 def write_json(plan: Plan, name: str, content: Mapping[str, Any]) -> None:
+    """Plans a JSON file, laid out as save_pretrained does it."""
     plan.write(name, json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
 def write(plan: Plan, files: Files, ids: Mapping[str, int]) -> None:
-    """Copies the files. The generation settings get the tokenizer's `ids`."""
+    """Plans a copy of each file. The generation settings get the tokenizer's `ids`."""
     for name, path in files.items():
         if name == GENERATION and ids:
             write_json(plan, name, with_ids(read_json(path), ids))

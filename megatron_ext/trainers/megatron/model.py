@@ -1,101 +1,174 @@
-"""The split rules of Megatron-DeepSpeed (both forks) and GPT-NeoX, by canonical name."""
+"""A model of Megatron-DeepSpeed (either fork) or GPT-NeoX, and the rule by which its trainer cuts each tensor.
+
+A tensor's role says how it splits. What the role leaves to the trainer, such as the order of q, k and v, is here.
+"""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_ext.core.errors import CheckpointError, choices
 from megatron_ext.core.geometry import Shape
-from megatron_ext.models import rules
-from megatron_ext.models.rules import COLUMN, REPLICATED, ROW, SUMMED, VOCABULARY, MisfitError, Rule
-from megatron_ext.trainers.megatron.naming import Naming
+from megatron_ext.models import roles, rules
+from megatron_ext.models.roles import Split
+from megatron_ext.models.rules import MisfitError, Rule
+from megatron_ext.trainers.megatron import role_names
+from megatron_ext.trainers.megatron.naming import SECTIONS, Naming
+from megatron_ext.trainers.megatron.role_names import Module, RoleNames
 
-BIGSCIENCE, DEEPSPEEDAI, NEOX = "bigscience", "deepspeedai", "neox"
+BIGSCIENCE = "bigscience"
+DEEPSPEEDAI = "deepspeedai"
+NEOX = "neox"
 TRAINERS = {
     BIGSCIENCE: "bigscience-workshop/Megatron-DeepSpeed",
     DEEPSPEEDAI: "deepspeedai/Megatron-DeepSpeed",
     NEOX: "EleutherAI/gpt-neox",
 }
-QKV_LAYOUTS = ("grouped", "blocked")  # those that can be converted into each other
-INTERLEAVED = "interleaved"  # GPT-NeoX's first layout for grouped-query attention
+
+GROUPED = "grouped"  # the rows are [key/value head][its query heads, k, v]
+BLOCKED = "blocked"  # each shard is [all q, all k, all v]
+# GPT-NeoX's first layout for grouped-query attention: each query head is followed by an equal slice of all k, and
+# then of all v.
+INTERLEAVED = "interleaved"
+QKV_LAYOUTS = (GROUPED, BLOCKED)  # those that can be converted into each other
 _NEOX_GQA_HINT = (
     f"--arg qkv_layout=blocked for GPT-NeoX from commit 96c242eb (November 2024), or {INTERLEAVED} for an earlier one"
 )
 FPDT = "ds_sequence_parallel_fpdt"  # came with the blocked layout, in commit 676a482c of the deepspeedai fork
-WORD_EMBEDDINGS = "embedding.word_embeddings.weight"
-LOCAL_POSITIONS = "embedding.position_embeddings.local_embeddings.weight"  # the deepspeedai fork's --sequence-parallel
+
+WORD_EMBEDDINGS = roles.EMBEDDING.weight_name()
+LOCAL_POSITIONS = f"{role_names.LOCAL_POSITIONS_MODULE}.weight"
+
+
+def role_names_of(trainer: str) -> RoleNames:
+    """What a trainer calls each role."""
+    return role_names.NEOX if trainer == NEOX else role_names.MEGATRON
+
+
+class StateDictPosition(NamedTuple):
+    """Sorts tensors as the trainer's state_dict has them."""
+
+    section: int
+    layer: int
+    module: int
+    is_bias: bool
 
 
 @dataclass(frozen=True)
 class Model:
-    trainer: str
+    """A model that one of these trainers saved, or is to load."""
+
+    trainer: str  # a key of TRAINERS
     naming: Naming
-    tied: bool
+    tied: bool  # the head is the embedding
     args: Mapping[str, Any]  # the trainer's, with what the user supplied on top
 
     def count(self, *keys: str) -> int | None:
-        return next((v for key in keys if type(v := self.args.get(key)) is int and v > 0), None)
+        """The first of these arguments that is a positive whole number."""
+        for key in keys:
+            value = self.args.get(key)
+            if type(value) is int and value > 0:
+                return value
+        return None
 
     @property
     def heads(self) -> int | None:
+        """The number of query heads, if it is recorded."""
         return self.count("num_attention_heads")
 
     @property
     def kv_heads(self) -> int | None:
+        """The number of key/value heads, if it is recorded."""
         return self.count("num_key_value_heads", "num_kv_heads", "num_attention_heads")
 
     @property
     def qkv_layout(self) -> str | None:
-        """None where the files do not tell."""
-        if self.args.get("qkv_layout") in (*QKV_LAYOUTS, INTERLEAVED):
-            return str(self.args["qkv_layout"])
+        """The order of q, k and v in their fused tensor. None where the files do not tell."""
+        given = self.args.get("qkv_layout")
+        if given in (GROUPED, BLOCKED, INTERLEAVED):
+            return str(given)
         if self.trainer == DEEPSPEEDAI:
-            recorded = "checkpoint_version" in self.args
-            return "blocked" if FPDT in self.args else "grouped" if recorded else None
-        return "grouped" if self.heads == self.kv_heads else None  # NeoX has had two layouts for GQA
+            if FPDT in self.args:
+                return BLOCKED
+            if "checkpoint_version" in self.args:
+                return GROUPED
+            return None
+        if self.heads != self.kv_heads:  # GPT-NeoX has had two layouts for grouped-query attention
+            return None
+        return GROUPED
 
     @property
     def partition_method(self) -> str:
-        default = "type:transformer|mlp" if self.trainer == NEOX else "type:transformer"
-        return str(self.args.get("pp_partition_method") or self.args.get("pipe_partition_method") or default)
+        """How the trainer tells DeepSpeed to share the layers among the pipeline stages."""
+        for key in ("pp_partition_method", "pipe_partition_method"):
+            if self.args.get(key):
+                return str(self.args[key])
+        return "type:transformer|mlp" if self.trainer == NEOX else "type:transformer"
 
     def rule(self, name: str, shapes: Mapping[str, Shape], tp: int) -> Rule | None:
-        """`shapes` are one rank's, of the whole model. Raises MisfitError if a needed fact is unknown."""
-        canonical = self.naming.canonical(name) or ""
-        for pattern, entry in _NEOX_TABLE if self.trainer == NEOX else _MEGATRON_TABLE:
-            if re.fullmatch(pattern, canonical):
-                return entry if isinstance(entry, Rule) else entry(_Context(self, name, shapes, tp))
-        return None
+        """How the trainer cuts a tensor. None if we do not know the tensor.
 
-    def table_position(self, name: str) -> tuple[int, int, int, bool]:
-        """Sorts names as the trainer's state_dict has them."""
+        `shapes` are one rank's, of the whole model. Raises MisfitError if a needed fact is unknown.
+        """
+        module = role_names_of(self.trainer).module_of(self.naming.canonical(name) or "")
+        if module is None:
+            return None
+        return _rule(self, module, _Shard(name, shapes, tp))
+
+    def table_position(self, name: str) -> StateDictPosition:
+        """A key that sorts names as the trainer's state_dict has them. A name from outside the model comes last."""
         canonical = self.naming.canonical(name) or "head."
         section, _, rest = canonical.partition(".")
         layer = int(rest.partition(".")[0]) if section == "layers" else 0
-        table = _NEOX_TABLE if self.trainer == NEOX else _MEGATRON_TABLE
-        found = (i for i, (pattern, _) in enumerate(table) if re.fullmatch(pattern, canonical))
-        sections = ("embedding", "layers", "final_norm", "head")
-        return sections.index(section), layer, next(found, len(table)), name.endswith("bias")
+        module = role_names_of(self.trainer).position(canonical)
+        return StateDictPosition(SECTIONS.index(section), layer, module, name.endswith("bias"))
 
 
 @dataclass(frozen=True)
-class _Context:
-    model: Model
+class _Shard:
+    """One rank's share of the tensor whose rule is wanted."""
+
     name: str
-    shapes: Mapping[str, Shape]
+    shapes: Mapping[str, Shape]  # of all that rank's tensors
     tp: int
 
-    def inputs_of(self, sibling: str) -> int | None:
-        """The input width, on one rank, of a linear layer in the same module."""
-        shape = self.shapes.get(f"{self.name.rsplit('.', 2)[0]}.{sibling}.weight", ())
-        return shape[1] if len(shape) == 2 else None
+    @property
+    def shape(self) -> Shape:
+        return self.shapes[self.name]
 
     @property
     def rows(self) -> int:
-        return (self.shapes[self.name] or (0,))[0]
+        return self.shape[0] if self.shape else 0
+
+    def inputs_of(self, sibling: str) -> int | None:
+        """The input width, on this rank, of another linear layer of the same attention or MLP."""
+        parent = self.name.rsplit(".", 2)[0]
+        shape = self.shapes.get(f"{parent}.{sibling}.weight", ())
+        return shape[1] if len(shape) == 2 else None
+
+
+def _rule(model: Model, module: Module, shard: _Shard) -> Rule:
+    match module.split:
+        case Split.REPLICATED:
+            return rules.REPLICATED
+        case Split.VOCABULARY:
+            if model.trainer == NEOX and module.role == roles.HEAD:
+                return _neox_head_rule(model, shard)
+            return rules.VOCABULARY
+        case Split.COLUMN:
+            return rules.COLUMN
+        case Split.ROW:
+            if shard.name.endswith(".bias"):
+                return _row_bias_rule(model)
+            return rules.ROW
+        case Split.HEADS:
+            return _qkv_rule(model, shard)
+        case Split.KEY_VALUE_HEADS:
+            return replace(rules.COLUMN, units=model.kv_heads or shard.tp, unit_name="key/value heads")
+        case Split.HALVES:
+            return _mlp_input_rule(model, shard)
 
 
 def _check_given_layout(model: Model) -> None:
@@ -104,107 +177,86 @@ def _check_given_layout(model: Model) -> None:
     if given is None:
         return
     if model.trainer == NEOX and model.heads != model.kv_heads:
-        possible, remedy = ["blocked", INTERLEAVED], f"Give {_NEOX_GQA_HINT}."
+        possible = [BLOCKED, INTERLEAVED]
+        remedy = f"Give {_NEOX_GQA_HINT}."
     elif model.trainer == DEEPSPEEDAI:
-        possible, remedy = list(QKV_LAYOUTS), f"Choose {choices(QKV_LAYOUTS)}."
+        possible = [GROUPED, BLOCKED]
+        remedy = f"Choose {choices(possible)}."
     else:
-        possible, remedy = ["grouped"], "Leave --arg qkv_layout out or, if heads share keys, give --arg num_kv_heads=N."
+        possible = [GROUPED]
+        remedy = "Leave --arg qkv_layout out or, if heads share keys, give --arg num_kv_heads=N."
     if given not in possible:
         raise CheckpointError(f"{TRAINERS[model.trainer]} has no QKV layout '{given}' for this model. {remedy}")
 
 
-def _qkv(context: _Context) -> Rule:
-    model = context.model
-    heads, kv_heads, layout = model.heads, model.kv_heads, model.qkv_layout
-    if isinstance(version := model.args.get("checkpoint_version"), (int, float)) and version < 2:
+def _known_layout(model: Model) -> str:
+    """The model's QKV layout. Raises MisfitError if it is not recorded, or is none that we know."""
+    version = model.args.get("checkpoint_version")
+    if isinstance(version, (int, float)) and version < 2:
         raise MisfitError(f"checkpoint_version {version} has an older QKV order")
     _check_given_layout(model)
+    layout = model.qkv_layout
     if layout is None:
         hint = _NEOX_GQA_HINT if model.trainer == NEOX else "--arg qkv_layout=grouped or blocked"
         raise MisfitError(f"the QKV layout is not recorded: give {hint}")
+    return layout
+
+
+def _qkv_rule(model: Model, shard: _Shard) -> Rule:
+    layout = _known_layout(model)
+    heads = model.heads
+    kv_heads = model.kv_heads
     if heads is None or kv_heads is None:
-        if layout == "blocked":
+        if layout == BLOCKED:
             raise MisfitError("the number of heads is not recorded: give --arg num_attention_heads=N")
+        # Each shard holds whole heads, so shards can be joined, though not cut.
         hint = "shards, and no record of its heads (to cut them finer, give --arg num_attention_heads=N)"
-        return replace(COLUMN, units=context.tp, unit_name=hint)
-    if context.rows * heads != (context.inputs_of("dense") or 0) * (heads + 2 * kv_heads):
+        return replace(rules.COLUMN, units=shard.tp, unit_name=hint)
+
+    query_width = shard.inputs_of("dense") or 0
+    if shard.rows * heads != query_width * (heads + 2 * kv_heads):
         raise MisfitError(f"its shape does not fit {heads} heads and {kv_heads} key/value heads")
-    return rules.qkv(heads, kv_heads, layout)
+    groups_by_layout = {GROUPED: kv_heads, INTERLEAVED: heads, BLOCKED: None}
+    return replace(
+        rules.COLUMN,
+        parts=((roles.Q, heads), (roles.K, kv_heads), (roles.V, kv_heads)),
+        groups=groups_by_layout[layout],
+        units=kv_heads,
+        unit_name="attention heads" if heads == kv_heads else "key/value heads",
+        role="qkv",
+    )
 
 
-def _by_kv_heads(context: _Context) -> Rule:
-    """deepspeedai's separate query and key_value layers for GQA, in the second half of 2023."""
-    return replace(COLUMN, units=context.model.kv_heads or context.tp, unit_name="key/value heads")
-
-
-def _mlp_input(context: _Context) -> Rule:
+def _mlp_input_rule(model: Model, shard: _Shard) -> Rule:
     """Gated or not is read from the shapes, which no flag can contradict."""
-    inputs = context.inputs_of("dense_4h_to_h") or context.inputs_of("linear2")
-    if context.rows == inputs:
-        return COLUMN
-    if inputs is None or context.rows != 2 * inputs:
+    inner_width = shard.inputs_of("dense_4h_to_h") or shard.inputs_of("linear2")
+    if shard.rows == inner_width:
+        return rules.COLUMN
+    if inner_width is None or shard.rows != 2 * inner_width:
         raise MisfitError("it is neither as wide as the next layer's input nor twice as wide")
-    halves = ("gate", "up") if context.model.trainer == DEEPSPEEDAI else ("up", "gate")
-    return replace(COLUMN, parts=tuple((half, 1) for half in halves))
+    if model.trainer == DEEPSPEEDAI:
+        return replace(rules.COLUMN, parts=((roles.GATE, 1), (roles.UP, 1)))
+    return replace(rules.COLUMN, parts=((roles.UP, 1), (roles.GATE, 1)))
 
 
-def _neox_row_bias(context: _Context) -> Rule:
-    """Under gpt_j_residual every rank adds its bias before the all-reduce."""
-    args = context.model.args
-    if "gpt_j_residual" not in args:
+def _row_bias_rule(model: Model) -> Rule:
+    """Under GPT-NeoX's gpt_j_residual every rank adds its bias before the all-reduce, so their sum counts."""
+    if model.trainer != NEOX:
+        return rules.REPLICATED
+    if "gpt_j_residual" not in model.args:
         raise MisfitError("there is no configs folder to tell: give --arg gpt_j_residual=true or false")
-    return SUMMED if args["gpt_j_residual"] else REPLICATED
+    return rules.SUMMED if model.args["gpt_j_residual"] else rules.REPLICATED
 
 
-def _neox_head(context: _Context) -> Rule:
+def _neox_head_rule(model: Model, shard: _Shard) -> Rule:
     """Version 1 could also cut the head by its inputs, and did so by default."""
-    model, by_inputs = context.model, replace(VOCABULARY, dim=1)
-    if context.tp > 1:
-        embedding = context.shapes.get(model.naming.spell(WORD_EMBEDDINGS))
-        return VOCABULARY if context.shapes[context.name] == embedding else by_inputs
-    if "output_layer_parallelism" not in model.args:
+    if shard.tp > 1:
+        embedding_shape = shard.shapes.get(model.naming.spell(WORD_EMBEDDINGS))
+        is_cut_by_inputs = shard.shape != embedding_shape
+    elif "output_layer_parallelism" in model.args:
+        is_cut_by_inputs = model.args["output_layer_parallelism"] == "row"
+    else:
         raise MisfitError("its split is not recorded: give --arg output_layer_parallelism=column or row")
-    return by_inputs if model.args["output_layer_parallelism"] == "row" else VOCABULARY
-
-
-_Table = list[tuple[str, Rule | Callable[[_Context], Rule]]]
-_LAYER, _ANY = r"layers\.\d+\.", r"\.(weight|bias)"
-_MLP = _LAYER + r"mlp\.(mlp\.|experts\.\d+\.|deepspeed_moe\.experts\.deepspeed_experts\.\d+\.)?"
-
-# In the order of the state_dict.
-_MEGATRON_TABLE: _Table = [
-    (r"embedding\.word_embeddings\.weight", VOCABULARY),
-    (r"embedding\.word_embeddings\.norm" + _ANY, REPLICATED),
-    (re.escape(LOCAL_POSITIONS), COLUMN),
-    (r"embedding\.(position|tokentype)_embeddings\.weight", REPLICATED),
-    (_LAYER + "input_layernorm" + _ANY, REPLICATED),
-    (_LAYER + r"self_attention\.query_key_value" + _ANY, _qkv),
-    (_LAYER + r"self_attention\.(query|key_value)" + _ANY, _by_kv_heads),
-    (_LAYER + r"self_attention\.dense\.weight", ROW),
-    (_LAYER + r"self_attention\.dense\.bias", REPLICATED),
-    (_LAYER + r"self_attention\.rotary_emb\.inv_freq", REPLICATED),
-    (_LAYER + "post_attention_layernorm" + _ANY, REPLICATED),
-    (_LAYER + r"mlp\.(router|coefficient|deepspeed_moe\.gate\.wg)" + _ANY, REPLICATED),
-    (_MLP + "dense_h_to_4h" + _ANY, _mlp_input),
-    (_MLP + r"dense_4h_to_h\.weight", ROW),
-    (_MLP + r"dense_4h_to_h\.bias", REPLICATED),
-    ("final_norm" + _ANY, REPLICATED),
-    (r"head\.weight", VOCABULARY),
-]
-_NORM = r"\.(weight|bias|scale|offset|g)"
-_NEOX_TABLE: _Table = [
-    (r"embedding\.word_embeddings\.weight", VOCABULARY),
-    (r"embedding\.(position|tokentype)_embeddings\.(weight|inv_freq)", REPLICATED),
-    (_LAYER + "input_layernorm" + _NORM, REPLICATED),
-    (_LAYER + r"attention\.query_key_value" + _ANY, _qkv),
-    (_LAYER + r"attention\.rotary_emb\.inv_freq", REPLICATED),
-    (_LAYER + r"attention\.dense\.weight", ROW),
-    (_LAYER + r"attention\.dense\.bias", _neox_row_bias),
-    (_LAYER + "post_attention_layernorm" + _NORM, REPLICATED),
-    (_LAYER + r"mlp\.(dense_h_to_4h|linear1)" + _ANY, _mlp_input),
-    (_LAYER + r"mlp\.(w1|w3)\.weight", COLUMN),
-    (_LAYER + r"mlp\.(dense_4h_to_h|linear2|w2)\.weight", ROW),
-    (_LAYER + r"mlp\.(dense_4h_to_h|linear2)\.bias", _neox_row_bias),
-    ("final_norm" + _NORM, REPLICATED),
-    (r"head\.weight", _neox_head),
-]
+    if is_cut_by_inputs:
+        return replace(rules.VOCABULARY, dim=1)
+    return rules.VOCABULARY

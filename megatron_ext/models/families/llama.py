@@ -1,0 +1,55 @@
+"""Llama: rotary positions, RMSNorm and a gated MLP, with a module for each of q, k, v, gate and up."""
+
+from megatron_ext.models import roles
+from megatron_ext.models.family import ConfigKey, Family, TensorSpec
+
+LLAMA = Family(
+    model_type="llama",
+    model_class="LlamaForCausalLM",
+    prefix="model.",
+    rows=(
+        TensorSpec(roles.EMBEDDING, "embed_tokens"),
+        TensorSpec(roles.ATTENTION_NORM, "layers.{}.input_layernorm"),
+        TensorSpec(roles.QKV, "layers.{}.self_attn.q_proj", part=roles.Q),
+        TensorSpec(roles.QKV, "layers.{}.self_attn.k_proj", part=roles.K),
+        TensorSpec(roles.QKV, "layers.{}.self_attn.v_proj", part=roles.V),
+        TensorSpec(roles.ATTENTION_OUTPUT, "layers.{}.self_attn.o_proj"),
+        TensorSpec(roles.MLP_NORM, "layers.{}.post_attention_layernorm"),
+        TensorSpec(roles.MLP_INPUT, "layers.{}.mlp.gate_proj", part=roles.GATE),
+        TensorSpec(roles.MLP_INPUT, "layers.{}.mlp.up_proj", part=roles.UP),
+        TensorSpec(roles.MLP_OUTPUT, "layers.{}.mlp.down_proj"),
+        TensorSpec(roles.FINAL_NORM, "norm"),
+        TensorSpec(roles.HEAD, "lm_head"),
+    ),
+    limits={
+        "positions": ("rotary",),
+        "norm": ("rmsnorm",),
+        "activation": ("swiglu",),
+        "rotary_fraction": (1.0,),
+        "biases": ("none", "all", "qkv+output", "mlp"),
+        "embedding_norm": (False,),
+        "parallel_residual": (False,),
+        "residual_after_norm": (False,),
+    },
+    keys={
+        "layers": ConfigKey("num_hidden_layers", 32),
+        "hidden": ConfigKey("hidden_size", 4096),
+        "heads": ConfigKey("num_attention_heads", 32),
+        "kv_heads": ConfigKey("num_key_value_heads", None),
+        "head_dim": ConfigKey("head_dim", None),
+        "ffn": ConfigKey("intermediate_size", 11008),
+        "vocabulary": ConfigKey("vocab_size", 32000),
+        "max_positions": ConfigKey("max_position_embeddings", 2048),
+        "rotary_base": ConfigKey("rope_theta", 10000),
+        "epsilon": ConfigKey("rms_norm_eps", 1e-6),
+        "activation": ConfigKey("hidden_act", "silu"),
+        "qkv_bias": ConfigKey("attention_bias", False),
+        "output_bias": ConfigKey("attention_bias", False),
+        "mlp_bias": ConfigKey("mlp_bias", False),
+        "tied": ConfigKey("tie_word_embeddings", False),
+    },
+    trainer="deepspeedai",
+    required_settings={"rope_interleaved": False},
+    derived_buffers=r".*\.rotary_emb\.inv_freq",
+    dropout={"attention_dropout": ConfigKey("attention_dropout", 0.0)},
+)
