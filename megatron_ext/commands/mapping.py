@@ -11,9 +11,11 @@ from megatron_ext.commands import reading
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.dtypes import Array
 from megatron_ext.core.geometry import Box
+from megatron_ext.core.parameter import Parameter
 from megatron_ext.core.tensors import Tensor
 from megatron_ext.engine import measure
 from megatron_ext.engine.reader import Reader, Stamp
+from megatron_ext.engine.scan import Scan
 from megatron_ext.options import MergeOptions, PathLike, check
 from megatron_ext.transforms import tensor_parallel
 
@@ -22,12 +24,25 @@ if TYPE_CHECKING:
 
 
 def to_array(tensor: Tensor, reader: Reader) -> Array:
-    """Needs little more memory than the result."""
-    array, whole = np.empty(tensor.shape, tensor.dtype), Box.whole(tensor.shape)
+    """Reads a whole tensor into an array of its own. It needs little more memory than that array."""
+    array = np.empty(tensor.shape, tensor.dtype)
+    whole = Box.whole(tensor.shape)
     for box in measure.windows(whole):
         reader.recycle()
         tensor.read(reader, box, array[box.within(whole)])
     return array
+
+
+def _parameters_with(checkpoint: Checkpoint, state: str | None) -> dict[str, Parameter]:
+    """Those that have the state, or all of them, under their tied names too."""
+    parameters = {}
+    for name in (*checkpoint.parameters, *checkpoint.aliases):
+        parameter = checkpoint.parameters.get(checkpoint.aliases.get(name, name))
+        if parameter is None:  # it is tied to a weight that was never saved
+            continue
+        if state is None or state in parameter.states:
+            parameters[name] = parameter
+    return parameters
 
 
 class Tensors(Mapping[str, Array]):
@@ -37,23 +52,18 @@ class Tensors(Mapping[str, Array]):
     """
 
     def __init__(self, checkpoint: Checkpoint, state: str | None = None, sound: set[Stamp] | None = None) -> None:
-        self._checkpoint, self._state = checkpoint, state
+        self._checkpoint = checkpoint
+        self._state = state  # None for each parameter's most precise value
         self._sound = set() if sound is None else sound  # storages whose CRCs were found right
-        names = {**{name: name for name in checkpoint.parameters}, **checkpoint.aliases}
-        self._parameters = {
-            name: parameter
-            for name, own in names.items()
-            if (parameter := checkpoint.parameters.get(own)) and (state is None or state in parameter.states)
-        }
+        self._parameters = _parameters_with(checkpoint, state)
 
     def __getitem__(self, name: str) -> Array:
         parameter = self._parameters[name]
-        with Reader(16 * measure.WINDOW) as reader:
-            array = to_array(parameter.whole(self._state or parameter.best), reader)
-            for storage, spans in reader.spans.drain():
-                if storage not in self._sound:
-                    reader.check(storage, spans)
-                    self._sound.add(storage)
+        tensor = parameter.whole(self._state or parameter.best)
+        scan = Scan(threads=1, sound=self._sound)
+        with scan.reader() as reader:
+            array = to_array(tensor, reader)
+        scan.check_crcs()
         return array
 
     def __iter__(self) -> Iterator[str]:
@@ -63,15 +73,19 @@ class Tensors(Mapping[str, Array]):
         return len(self._parameters)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._parameters
+        return name in self._parameters  # Mapping's own would read the tensor
 
     def shape(self, name: str) -> tuple[int, ...]:
+        """The shape of a tensor, without reading it."""
         return self._parameters[name].placement.shard_shape(0, 1)
 
     @property
     def states(self) -> list[str]:
-        """'weight' (as the model computes with it), 'fp32' (the masters), and the optimizer's own."""
-        return list(dict.fromkeys(state for p in self._checkpoint.parameters.values() for state in p.states))
+        """The states that there are: 'weight' (as the model computes with it), 'fp32' (masters), the optimizer's."""
+        states: list[str] = []
+        for parameter in self._checkpoint.parameters.values():
+            states.extend(parameter.states)
+        return list(dict.fromkeys(states))
 
     def state(self, state: str) -> Tensors:
         """The same mapping for one state, with the names that have it."""
@@ -86,7 +100,10 @@ class Tensors(Mapping[str, Array]):
 
 
 def open_checkpoint(checkpoint: PathLike, **options: Unpack[MergeOptions]) -> Tensors:
-    """Each name gives its most precise value: the master if it has one, else the model's own."""
+    """Opens a checkpoint as a mapping of names to arrays.
+
+    Each name gives its most precise value: the master if it has one, else the model's own.
+    """
     check(options, MergeOptions)
     source = reading.read(checkpoint, options)
     tensor_parallel.check(source, 1, "give whole tensors")

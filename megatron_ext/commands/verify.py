@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from megatron_ext.commands import reading
-from megatron_ext.containers import safetensors, torch_read, weight_files
+from megatron_ext.comparing import consistency
+from megatron_ext.containers import safetensors, torch_read
 from megatron_ext.containers.records import walk
-from megatron_ext.core.dtypes import can_be_nan
-from megatron_ext.core.errors import CheckpointError, DamagedError, NotFoundError, some
-from megatron_ext.core.geometry import Box
-from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter
-from megatron_ext.core.tensors import Cast, cast
+from megatron_ext.core.checkpoint import Checkpoint
+from megatron_ext.core.errors import CheckpointError, DamagedError
+from megatron_ext.core.notes import Note
+from megatron_ext.core.problems import Fault, FaultKind
 from megatron_ext.core.views import Storage, View
-from megatron_ext.engine import measure
-from megatron_ext.engine.checksums import Span, Spans
-from megatron_ext.engine.reader import Reader, Stamp, stamp
-from megatron_ext.engine.resources import given_cpus
-from megatron_ext.engine.run import in_threads
-from megatron_ext.formats.deepspeed import belonging, engines, folder, neutral, side_files, steps
-from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.engine.reader import Stamp, stamp
+from megatron_ext.engine.scan import ReportProgress, Scan
+from megatron_ext.formats import registry
 from megatron_ext.options import PathLike, ReadOptions, check
 from megatron_ext.storage import folders
-from megatron_ext.trainers.wrappers import trainer_folder
-from megatron_ext.transforms import masters, replicas, tensor_parallel, whole_model
+from megatron_ext.transforms import whole_model
 from megatron_ext.wording import sentences
 
 if TYPE_CHECKING:
@@ -38,6 +30,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Problem:
+    """One thing that is wrong, in words."""
+
     kind: str  # "file", "crc", "structure", "mismatch", "drift" or "not finite"
     subject: str  # the file or tensor
     message: str
@@ -45,185 +39,141 @@ class Problem:
 
 @dataclass(frozen=True)
 class Verdict:
+    """What `verify` has found. dataclasses.asdict gives what --json prints."""
+
     ok: bool
     problems: list[Problem]
     notes: list[str]
-    files: int
+    files: int  # how many were checked
     nbytes: int
     version: int = 1
 
 
-def _containers(path: Path, tag: str | None) -> list[Path]:
+def _storages_in(path: Path, check_crc: bool) -> set[Storage]:
+    """All that a file holds, whether a parameter uses it or not."""
+    content = safetensors.load(path) if path.suffix == ".safetensors" else torch_read.load(path, check_crc)
+    storages = set()
+    for value, _ in walk(content):
+        if isinstance(value, View):
+            storages.add(value.storage)
+        elif isinstance(value, Storage):
+            storages.add(value)
+    return storages
+
+
+def _damage(kind: FaultKind, subject: PathLike, error: DamagedError) -> Fault:
+    return Fault(kind, str(subject), Note.of("damage-was-refused", refusal=str(error)))
+
+
+def _notes_on(checkpoint: Checkpoint) -> list[str]:
+    return [
+        *map(sentences.sentence, checkpoint.notes),
+        *map(sentences.sentence, whole_model.missing_note(checkpoint)),
+        *reading.loss_notes(checkpoint),
+        *map(sentences.sentence, consistency.unchecked(checkpoint)),
+    ]
+
+
+class _Examination:
+    """Checks one model of a save. It goes on past damage, so that all of it is named."""
+
+    def __init__(self, path: PathLike, options: ReadOptions) -> None:
+        self._path = path
+        self._options = options
+        self._checkpoint: Checkpoint | None = None  # stays None if it is too damaged to be read
+        self._storages: list[Stamp] = []  # those that record a CRC
+        self._files_without_crcs = 0
+        self.files: list[Path] = []
+        self.faults: list[Fault] = []
+        self.notes: list[str] = []
+
+    def run(self, progress: ReportProgress | None) -> None:
+        try:
+            self._open_each_file()
+            self._read_index()
+        except DamagedError as error:
+            fault = _damage(FaultKind.STRUCTURE, self._path, error)
+            if all(fault.why != known.why for known in self.faults):
+                self.faults.append(fault)
+        if self._files_without_crcs:
+            self.notes.append(sentences.sentence(Note.of("unchecked-crcs", count=self._files_without_crcs)))
+        self._read_every_byte(progress)
+
+    def _open_each_file(self) -> None:
+        """Each by itself, since the format's reader stops at the first that is broken."""
+        its_format, location = registry.find(Path(self._path), self._options.get("tag"))
+        self.files = its_format.tensor_files(location)
+        for path in self.files:
+            try:
+                storages = _storages_in(path, self._options.get("check_crc", True))
+            except DamagedError as error:
+                self.faults.append(_damage(FaultKind.FILE, path, error))
+                continue
+            stamps = [recorded for recorded in map(stamp, storages) if recorded is not None]
+            self._storages += sorted(stamps)
+            if len(stamps) < len(storages):
+                self._files_without_crcs += 1
+
+    def _read_index(self) -> None:
+        self._checkpoint = reading.read(self._path, self._options)
+        self.notes += _notes_on(self._checkpoint)
+        self.faults += consistency.faults_in_index(self._checkpoint)
+
+    def _read_every_byte(self, progress: ReportProgress | None) -> None:
+        """Wrong CRCs are put first, as the likely cause of all else. One that reading met is not named twice."""
+        scan = Scan()
+        in_values = []
+        if self._checkpoint:
+            in_values = consistency.faults_in_values(self._checkpoint, scan, progress)
+        in_crcs = [_damage(FaultKind.CRC, wrong.path, wrong.error) for wrong in scan.wrong_crcs(self._storages)]
+        already_named = [fault.why for fault in in_crcs]
+        in_structure = [fault for fault in self.faults if fault.why not in already_named]
+        self.faults = in_crcs + in_structure + in_values
+
+
+def _other_engines(path: Path, tag: str | None) -> list[Path]:
+    """The other models of the save, unless the user has chosen one."""
     try:
-        location = folder.locate(path, tag)
-    except NotFoundError:
-        if not weight_files.is_one(path):
-            raise
-        return [file for file in weight_files.shard_files(path)[0] if file.suffix != ".json"]
-    files = [*folder.list_files(location.folder).paths, *folders.files_under(location.folder / "zero")]
-    files += [*side_files.in_tag_folder(location), *side_files.in_save_directory(location)]
-    return [file for file in files if file.suffix in weight_files.SUFFIXES]
+        its_format, location = registry.find(path, tag)
+    except CheckpointError:  # the first examination has reported it
+        return []
+    return its_format.other_engines(path, tag, location)
 
 
-def _stamps(path: Path, check_crc: bool) -> tuple[list[Stamp], bool]:
-    """The file's storages, and whether it records CRCs for them."""
-    saved = safetensors.load(path) if path.suffix == ".safetensors" else torch_read.load(path, check_crc)
-    found = {
-        value.storage if isinstance(value, View) else value
-        for value, _ in walk(saved)
-        if isinstance(value, (View, Storage))
-    }
-    stamps = sorted(filter(None, map(stamp, found)))
-    return stamps, len(stamps) == len(found)
+def _examined(path: PathLike, options: ReadOptions, progress: ReportProgress | None) -> _Examination:
+    examination = _Examination(path, options)
+    examination.run(progress)
+    return examination
 
 
-def _values(name: str, parameter: Parameter, reader: Reader) -> list[Problem]:
+def _verdict(examinations: list[_Examination]) -> Verdict:
+    """With each problem and note once: the models of a save share its side files."""
     problems = []
-    for state, copies in parameter.states.items():
-        count = 0
-        for tensor in (tensor for value in copies for tensor in value.values()):
-            derived = isinstance(tensor, Cast) and state == WEIGHT
-            numbers = can_be_nan(tensor.dtype) and not parameter.packed
-            for box in measure.windows(Box.whole(tensor.shape)) if numbers and not derived else ():
-                reader.recycle()
-                values = tensor.read(reader, box)
-                # A buffer may well be infinite: attention masks are.
-                count += int(
-                    np.count_nonzero(np.isnan(values) if parameter.kind == Kind.BUFFER else ~np.isfinite(values))
-                )
-        if count:
-            problems.append(Problem("not finite", name, f"{name}/{state} has {count} NaN or infinite values."))
-    gap = measure.Gap()
-    for master, weights in zip(parameter.states.get(MASTER, ()), parameter.states[WEIGHT].on_first_stage):
-        for part, weight in weights.items():
-            if not isinstance(weight, Cast) and weight is not master[part]:
-                found = measure.gap(
-                    [cast(master[part], weight.dtype), weight], measure.windows(Box.whole(weight.shape)), reader
-                )
-                gap = measure.Gap(gap.count + found.count, max(gap.largest, found.largest))
-    if gap.count:
-        text = (
-            f"The masters of {name} disagree with the 16-bit weights in {gap.count} values, by up to {gap.largest:.3g}."
-        )
-        problems.append(Problem("mismatch", name, text))
-    if drift := replicas.drift(name, parameter, reader, whole=True):
-        problems.append(Problem("drift", name, f"Replicas differ: {drift}."))
-    return problems
-
-
-def _unchecked(checkpoint: DeepSpeedCheckpoint) -> list[str]:
-    """What nothing in this save can be held against."""
     notes = []
-    if checkpoint.topology.tp > 1 and (unknown := tensor_parallel.without_rule(checkpoint)):
-        notes.append(f"{len(unknown)} tensors have no rule, so any replicas among them were not compared.")
-    if not checkpoint.is_run:
-        return notes
-    if checkpoint.optimizer is None:
-        notes.append("There is no optimizer state, only the weights.")
-    if not masters.saves_both(checkpoint):
-        notes.append("Each weight is saved once, so a weight that was edited and saved again could not be told.")
-    elif single := [name for name, p in checkpoint.parameters.items() if MASTER not in p.states]:
-        notes.append(f"{some(single, 3)}: no master, so an edit that was saved again could not be told.")
-    if checkpoint.optimizer:
-        notes.append("Moments are saved once: they were checked for CRCs, finite values and their step, not for edits.")
-    if checkpoint.native.zero_stage == 3 and checkpoint.topology.dp > 1:
-        if all(map(belonging.saved_as, checkpoint.files)):
-            notes.append("Two ranks' files that were swapped and then saved again could not be told.")
-        else:
-            notes.append("The files do not record their names, so two ranks' that are swapped could not be told.")
-    return notes
-
-
-def _inconsistencies(checkpoint: DeepSpeedCheckpoint) -> list[Problem]:
-    problems = []
-    if disagreement := steps.disagreement(checkpoint):
-        problems.append(Problem("structure", str(checkpoint.location.folder), disagreement))
-    if disagreement := trainer_folder.disagreement(checkpoint):
-        problems.append(Problem("structure", str(checkpoint.location.save), disagreement))
-    for name in checkpoint.mismatched:
-        if MASTER not in checkpoint.parameters[name].states:  # masters are compared in full, with the other values
-            problems.append(Problem("mismatch", name, masters.mismatch_text(replace(checkpoint, mismatched=(name,)))))
-    return problems
+    files = []
+    for examination in examinations:
+        for fault in examination.faults:
+            problems.append(Problem(fault.kind.value, fault.subject, sentences.sentence(fault.why)))
+        notes += examination.notes
+        files += examination.files
+    return Verdict(
+        ok=not problems,
+        problems=list(dict.fromkeys(problems)),
+        notes=list(dict.fromkeys(notes)),
+        files=len(files),
+        nbytes=sum(folders.size_of(path) for path in files if folders.exists(path)),
+    )
 
 
 def verify(
     checkpoint: PathLike, *, progress: Callable[[int, int], None] | None = None, **options: Unpack[ReadOptions]
 ) -> Verdict:
-    """Damage is reported in the verdict. Only a path with no checkpoint, or an unsupported one, raises."""
+    """Reads every byte, and names whatever is missing, damaged or inconsistent.
+
+    Damage is reported in the verdict. Only a path with no checkpoint, or an unsupported one, raises.
+    """
     check(options, ReadOptions)
-    verdicts = [_verify_engine(checkpoint, progress, options)]
-    for tag in _other_engines(Path(checkpoint), options.get("tag")):
-        verdicts.append(_verify_engine(tag, progress, options))
-    problems = list(dict.fromkeys(problem for verdict in verdicts for problem in verdict.problems))
-    notes = list(dict.fromkeys(note for verdict in verdicts for note in verdict.notes))
-    return Verdict(not problems, problems, notes, sum(v.files for v in verdicts), sum(v.nbytes for v in verdicts))
-
-
-def _other_engines(path: Path, tag: str | None) -> list[Path]:
-    """Their tag folders, unless the user has chosen one model."""
-    try:
-        location = folder.locate(path, tag)
-    except CheckpointError:  # the first verdict has it
-        return []
-    return [location.folder.parent / other for other in engines.unchosen(path, tag, location)]
-
-
-def _verify_engine(checkpoint: PathLike, progress: Callable[[int, int], None] | None, options: ReadOptions) -> Verdict:
-    problems: list[Problem] = []
-    stamps: list[Stamp] = []
-    notes, files, unchecked, source = [], [], 0, None
-    try:
-        files = _containers(Path(checkpoint), options.get("tag"))
-        for path in files:
-            try:
-                own, checked = _stamps(path, options.get("check_crc", True))
-                stamps, unchecked = stamps + own, unchecked + (not checked)
-            except DamagedError as error:
-                problems.append(Problem("file", str(path), str(error)))
-        source = neutral.as_deepspeed(reading.read(checkpoint, options))
-        notes = [
-            *map(sentences.sentence, source.notes),
-            *whole_model.missing_note(source),
-            *reading.loss_notes(source),
-            *_unchecked(source),
-        ]
-        problems += _inconsistencies(source)
-    except DamagedError as error:
-        if all(str(error) != problem.message for problem in problems):
-            problems.append(Problem("structure", str(checkpoint), str(error)))
-    notes += [f"{unchecked} files have no CRCs that could be checked."] if unchecked else []
-
-    parameters = source.parameters if source else {}
-    sizes = {name: sum(p.numel * p.dtype(state).itemsize for state in p.states) for name, p in parameters.items()}
-    spans: Spans[Stamp] = Spans()
-    lock, done, workers = threading.Lock(), 0, min(given_cpus(), 8)
-
-    def check_values(name: str) -> list[Problem]:
-        nonlocal done
-        with Reader(32 * measure.WINDOW) as reader:
-            found = _values(name, parameters[name], reader)
-        with lock:
-            for key, own in reader.spans.drain():
-                spans.extend(key, own)
-            done += sizes[name]
-            if progress:
-                progress(done, sum(sizes.values()))
-        return found
-
-    by_tensor = [problem for found in in_threads(check_values, parameters, workers) for problem in found]
-    known: dict[Stamp, list[Span]] = dict(spans.drain())
-
-    def check_crc(key: Stamp) -> Problem | None:
-        try:
-            with Reader(open_files=1) as reader:
-                reader.check(key, known.get(key, ()))
-        except DamagedError as error:
-            return Problem("crc", key.path, str(error))
-        return None
-
-    wrong = [problem for problem in in_threads(check_crc, stamps, workers) if problem]
-    repeated = {problem.message for problem in wrong}
-    problems = [*wrong, *(problem for problem in problems if problem.message not in repeated), *by_tensor]
-    return Verdict(
-        not problems, problems, notes, len(files), sum(path.stat().st_size for path in files if path.exists())
-    )
+    examinations = [_examined(checkpoint, options, progress)]
+    for path in _other_engines(Path(checkpoint), options.get("tag")):
+        examinations.append(_examined(path, options, progress))
+    return _verdict(examinations)

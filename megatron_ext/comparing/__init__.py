@@ -1,1 +1,1 @@
-"""What diff compares: names, tensors, padding rows, run state and side files."""
+"""Holds a checkpoint against another, for `diff` (start at checkpoints.py), or against itself, for `verify`."""

@@ -7,74 +7,87 @@ down. Any other row may ruin the loss: a zero row does wherever the real logits 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
+from megatron_ext.core.differences import DifferenceKind
 from megatron_ext.core.dtypes import BFLOAT16, Array, epsilon
 from megatron_ext.core.geometry import Box
 from megatron_ext.core.parameter import Parameter
-from megatron_ext.core.tensors import Tensor
 from megatron_ext.engine.measure import WINDOW
 from megatron_ext.engine.reader import Reader
-from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
-from megatron_ext.trainers.megatron.model import WORD_EMBEDDINGS
+from megatron_ext.formats.comparable import Comparable
 from megatron_ext.transforms import vocabulary
 
 
-def _rows_from(tensor: Tensor, first_row: int, reader: Reader) -> Iterator[Array]:
-    """In blocks of whole rows, each row flattened."""
-    rows = tensor.shape[0]
-    step = max(1, WINDOW * rows // max(1, tensor.numel))
-    for start in range(first_row, rows, step):
-        reader.recycle()
-        block = tensor.read(reader, Box.whole(tensor.shape).along(0, start, min(start + step, rows)))
-        yield block.astype(np.float64).reshape(len(block), -1)
+@dataclass(frozen=True)
+class _ExtraRows:
+    """The rows of a parameter from `first_row` on."""
 
+    parameter: Parameter
+    first_row: int
+    reader: Reader
 
-def _are_mean(tensor: Tensor, first_row: int, averaged_rows: int, reader: Reader) -> bool:
-    """To the precision of 16-bit weights, to which new rows are rounded."""
-    mean = vocabulary.mean_row(tensor, averaged_rows).reshape(-1)
-    tolerance = epsilon(BFLOAT16) * np.abs(mean).max(initial=0)
-    return all((np.abs(block - mean) <= tolerance).all() for block in _rows_from(tensor, first_row, reader))
+    def _blocks(self, state: str) -> Iterator[Array]:
+        """Whole rows, a window at a time, each row flattened."""
+        tensor = self.parameter.whole(state)
+        rows = tensor.shape[0]
+        rows_in_block = max(1, WINDOW * rows // max(1, tensor.numel))
+        for start in range(self.first_row, rows, rows_in_block):
+            stop = min(start + rows_in_block, rows)
+            self.reader.recycle()
+            block = tensor.read(self.reader, Box.whole(tensor.shape).along(0, start, stop))
+            yield block.astype(np.float64).reshape(len(block), -1)
 
+    def are_zero(self, state: str) -> bool:
+        return not any(block.any() for block in self._blocks(state))
 
-def _have_moments(parameter: Parameter, first_row: int, reader: Reader) -> bool:
-    for state in parameter.moments:
-        if any(block.any() for block in _rows_from(parameter.whole(state), first_row, reader)):
-            return True
-    return False
+    def were_trained(self) -> bool:
+        return not all(self.are_zero(state) for state in self.parameter.moments)
 
+    def include_zero_row(self) -> bool:
+        for block in self._blocks(self.parameter.best):
+            row_has_values = block.any(axis=1)
+            if not row_has_values.all():
+                return True
+        return False
 
-def _have_zero_row(tensor: Tensor, first_row: int, reader: Reader) -> bool:
-    return any(not block.any(axis=1).all() for block in _rows_from(tensor, first_row, reader))
-
-
-def _gives_logits(checkpoint: DeepSpeedCheckpoint, name: str) -> bool:
-    model = checkpoint.native.model
-    return model is None or model.tied or model.naming.canonical(name) != WORD_EMBEDDINGS
+    def are_mean_of(self, averaged_rows: int) -> bool:
+        """Whether each is the mean of the first rows, to the precision of the 16-bit weights that it was rounded to."""
+        best = self.parameter.best
+        mean = vocabulary.mean_row(self.parameter.whole(best), averaged_rows).reshape(-1)
+        tolerance = epsilon(BFLOAT16) * np.abs(mean).max(initial=0)
+        return all((np.abs(block - mean) <= tolerance).all() for block in self._blocks(best))
 
 
 def why_rows_matter(
-    checkpoint: DeepSpeedCheckpoint, name: str, shared_rows: int, true_size: int | None, reader: Reader
-) -> str | None:
-    """Why the rows of `name` after the first `shared_rows` make this another model. None if they do not."""
-    if true_size and true_size > shared_rows:
-        return f"the vocabulary has {true_size} tokens"
-    gives_logits = _gives_logits(checkpoint, name)
-    if true_size and not gives_logits:
-        return None
-    parameter = checkpoint.parameters[name]
-    tensor = parameter.whole(parameter.best)
-    trained = _have_moments(parameter, shared_rows, reader)
-    counts = {shared_rows, true_size or shared_rows}
-    if not trained and any(_are_mean(tensor, shared_rows, count, reader) for count in counts):
-        return None
-    if not gives_logits and not trained and not any(b.any() for b in _rows_from(tensor, shared_rows, reader)):
-        return None
-    if gives_logits and _have_zero_row(tensor, shared_rows, reader):
-        return "zero rows change the loss"
-    if not true_size:
-        return "they may be tokens (if they are padding, give --vocab-size)"
-    if parameter.moments and not trained:
-        return "they are neither trained padding nor the mean row, which changes the loss"
+    side: Comparable, name: str, shared_rows: int, tokens: int | None, reader: Reader
+) -> DifferenceKind | None:
+    """Why the rows of `name` after the first `shared_rows` make this another model. None if they do not.
+
+    `tokens` is the true size of the vocabulary, if either side knows it.
+    """
+    if tokens and tokens > shared_rows:
+        return DifferenceKind.TOKEN_ROWS
+    gives_logits = name not in side.input_embeddings
+    if tokens and not gives_logits:
+        return None  # no token looks them up
+
+    parameter = side.checkpoint.parameters[name]
+    rows = _ExtraRows(parameter, shared_rows, reader)
+    were_trained = rows.were_trained()
+    if not were_trained:
+        # New rows are the mean of the tokens' rows where their number was known, and else of all the old rows.
+        averaged_rows = {shared_rows, tokens or shared_rows}
+        if any(rows.are_mean_of(count) for count in averaged_rows):
+            return None
+        if not gives_logits and rows.are_zero(parameter.best):
+            return None
+    if gives_logits and rows.include_zero_row():
+        return DifferenceKind.ZERO_ROWS
+    if not tokens:
+        return DifferenceKind.POSSIBLE_TOKEN_ROWS
+    if parameter.moments and not were_trained:
+        return DifferenceKind.UNTRAINED_ROWS
     return None

@@ -1,4 +1,4 @@
-"""Reads tensors in bounded pieces to compare them."""
+"""Reads and compares tensors a window at a time, so that memory does not grow with their size."""
 
 from __future__ import annotations
 
@@ -18,24 +18,16 @@ WINDOW = 1 << 18  # elements
 
 
 def windows(box: Box) -> Iterator[Box]:
-    return (band[WHOLE] for band in bands({WHOLE: box}, WINDOW))
+    """Cuts a box into pieces of at most WINDOW elements."""
+    for band in bands({WHOLE: box}, WINDOW):
+        yield band[WHOLE]
 
 
-def _samples(total: int, numel: int, starts: Iterable[int]) -> Iterator[Ranges]:
-    """In sets that fit a window."""
-    ranges: list[tuple[int, int]] = []
-    position = held = 0
-    for start in sorted({0, *starts, max(0, total - numel)}):
-        start, position = max(start, position), min(total, start + numel)
-        for first in range(start, position, WINDOW):
-            count = min(WINDOW, position - first)
-            if held + count > WINDOW:
-                yield ranges
-                ranges, held = [], 0
-            ranges.append((first, first + count))
-            held += count
-    if ranges:
-        yield ranges
+def window_values(tensor: Tensor, reader: Reader) -> Iterator[Array]:
+    """All of a tensor's values. Each array is valid until the next is asked for."""
+    for box in windows(Box.whole(tensor.shape)):
+        reader.recycle()
+        yield tensor.read(reader, box)
 
 
 @dataclass
@@ -46,57 +38,123 @@ class Gap:
     largest: float = 0.0
 
     def add(self, a: Array, b: Array) -> None:
-        differ = bits(a) != bits(b)
-        if not np.count_nonzero(differ):
+        """Takes in two more arrays, of one shape and dtype."""
+        differs = bits(a) != bits(b)
+        if not np.count_nonzero(differs):
             return
-        wide = np.complex128 if a.dtype.kind == "c" else np.float64
+        wide_dtype = np.complex128 if a.dtype.kind == "c" else np.float64
         with np.errstate(all="ignore"):
-            x, y = a[differ].astype(wide), b[differ].astype(wide)
-            real = ~(np.isnan(x) & np.isnan(y)) if is_float(a.dtype) else np.ones(x.shape, bool)
-            distance = np.nan_to_num(np.abs(x - y)[real], nan=np.inf, posinf=np.inf)
-        self.count += len(distance)
-        self.largest = max(self.largest, float(distance.max(initial=0)))
+            values_a = a[differs].astype(wide_dtype)
+            values_b = b[differs].astype(wide_dtype)
+            distances = np.abs(values_a - values_b)
+            if is_float(a.dtype):
+                both_nan = np.isnan(values_a) & np.isnan(values_b)
+                distances = distances[~both_nan]
+            distances = np.nan_to_num(distances, nan=np.inf, posinf=np.inf)
+        self.count += len(distances)
+        self.largest = max(self.largest, float(distances.max(initial=0)))
+
+    def include(self, other: Gap) -> None:
+        """Takes in the gap between two more tensors."""
+        self.count += other.count
+        self.largest = max(self.largest, other.largest)
 
 
 def gap(tensors: Sequence[Tensor], boxes: Iterable[Box], reader: Reader) -> Gap:
-    """Between the first tensor and the others, which have its dtype."""
-    found = Gap()
+    """The gap between the first tensor and the others, within the boxes. All must have one dtype."""
+    first, *others = tensors
+    total = Gap()
     for box in boxes:
         reader.recycle()
-        first, other = (reader.scratch(box.shape, tensors[0].dtype) for _ in range(2))
-        tensors[0].gather(box, first, reader)
-        for tensor in tensors[1:]:
-            found.add(first, tensor.read(reader, box, other))
-    return found
+        first_values = reader.scratch(box.shape, first.dtype)
+        other_values = reader.scratch(box.shape, first.dtype)
+        first.gather(box, first_values, reader)  # only queued: the next read brings both
+        for other in others:
+            other.read(reader, box, other_values)
+            total.add(first_values, other_values)
+    return total
+
+
+def whole_gap(tensors: Sequence[Tensor], reader: Reader) -> Gap:
+    """The gap between the first tensor and the others, in all of their values."""
+    return gap(tensors, windows(Box.whole(tensors[0].shape)), reader)
+
+
+def _sample_ranges(tensor_numel: int, sample_numel: int, starts: Iterable[int]) -> Iterator[Ranges]:
+    """The flat ranges of the samples, without overlap, in sets that fit a window."""
+    last_start = max(0, tensor_numel - sample_numel)
+    ranges: list[tuple[int, int]] = []
+    numel_in_ranges = 0
+    covered_until = 0
+    for start in sorted({0, *starts, last_start}):
+        stop = min(tensor_numel, start + sample_numel)
+        for first in range(max(start, covered_until), stop, WINDOW):
+            numel = min(WINDOW, stop - first)
+            if numel_in_ranges + numel > WINDOW:
+                yield ranges
+                ranges = []
+                numel_in_ranges = 0
+            ranges.append((first, first + numel))
+            numel_in_ranges += numel
+        covered_until = stop
+    if ranges:
+        yield ranges
 
 
 def sampled_gap(tensors: Sequence[Tensor], numel: int, reader: Reader, starts: Iterable[int] = ()) -> Gap:
-    """In the first and last `numel` elements, and in as many at each flat index in `starts`."""
-    found = Gap()
-    for ranges in _samples(tensors[0].numel, numel, starts):
+    """The gap between the first tensor and the others, in samples.
+
+    Those are the first and the last `numel` elements, and as many at each flat index in `starts`.
+    """
+    first, *others = tensors
+    total = Gap()
+    for ranges in _sample_ranges(first.numel, numel, starts):
         reader.recycle()
-        first = tensors[0].sample(reader, ranges)
-        for tensor in tensors[1:]:
-            found.add(first, tensor.sample(reader, ranges))
-    return found
+        first_values = first.sample(reader, ranges)
+        for other in others:
+            total.add(first_values, other.sample(reader, ranges))
+    return total
+
+
+def _are_equal(a: View, b: View, reader: Reader) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    return whole_gap([Stored(a), Stored(b)], reader).count == 0
 
 
 def same_views(a: View, b: View) -> bool:
-    if (a.shape, a.dtype) != (b.shape, b.dtype):
-        return False
+    """Whether two saved tensors are equal. Their CRCs are not checked."""
     with Reader() as reader:
-        return not gap([Stored(a), Stored(b)], windows(Box.whole(a.shape)), reader).count
+        return _are_equal(a, b, reader)
+
+
+def same_checked_views(a: View, b: View) -> bool:
+    """Whether two saved tensors are equal. Raises if either is damaged."""
+    with Reader() as reader:
+        are_equal = _are_equal(a, b, reader)
+        reader.check_touched()
+    return are_equal
+
+
+def _hold_same_bytes(a: View, b: View) -> bool:
+    """Whether their storages are known to be equal: they are one, or record one CRC."""
+    if a.storage is b.storage:
+        return True
+    if a.storage.crc is None:
+        return False
+    return a.storage.crc == b.storage.crc and a.storage.nbytes == b.storage.nbytes
 
 
 def same_saved(a: View, b: View) -> bool:
     """Whether two saved tensors are equal. Nothing is read if they lie alike in storages that record one CRC."""
     lie_alike = (a.dtype, a.offset, a.shape, a.strides) == (b.dtype, b.offset, b.shape, b.strides)
-    one_crc = a.storage.crc is not None and (a.storage.crc, a.storage.nbytes) == (b.storage.crc, b.storage.nbytes)
-    return (lie_alike and (one_crc or a.storage is b.storage)) or same_views(a, b)
+    if lie_alike and _hold_same_bytes(a, b):
+        return True
+    return same_views(a, b)
 
 
 def read_checked(view: View) -> Array:
-    """A small tensor of the run state, which no plan will stream, so its CRC is checked here."""
+    """Reads a small tensor of the run state. No plan will stream it, so its CRC is checked here."""
     with Reader() as reader:
         array = Stored(view).read(reader)
         reader.check_touched()

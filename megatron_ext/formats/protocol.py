@@ -10,7 +10,11 @@ from typing import Any, Generic, Protocol
 from typing_extensions import TypeVar
 
 from megatron_ext.core.checkpoint import Checkpoint, Location, Topology
+from megatron_ext.core.notes import Note
 from megatron_ext.core.plan import Plan
+from megatron_ext.core.problems import Fault
+from megatron_ext.formats.comparable import Comparable, RunState
+from megatron_ext.formats.description import Description
 from megatron_ext.models.custom import Custom
 
 
@@ -52,6 +56,7 @@ class LaunchAdvice:
     bytes_per_gpu: int | None = None
 
     def add_flags(self, *words: object) -> None:
+        """Appends flags and their values, each as one word of the command line."""
         self.flags.extend(map(str, words))
 
 
@@ -69,6 +74,8 @@ class Format(Protocol):
 
     name: str
 
+    # Reading
+
     def find(self, path: Path, tag: str | None) -> Location:
         """The checkpoint of this format that `path` leads to. Raises NotFoundError if there is none. It is cheap."""
 
@@ -78,8 +85,37 @@ class Format(Protocol):
     def by_role(self, checkpoint: Checkpoint) -> Checkpoint:
         """One of this format's checkpoints with its architecture, and its parameters named by their roles."""
 
+    # Writing
+
     def kept_ranks(self, checkpoint: Checkpoint, target: Target) -> KeptRanks:
         """Checks the degrees that the user asked for, before any tensor is read."""
 
     def lay_out(self, checkpoints: Sequence[Checkpoint], target: Target) -> LaidOut:
         """Plans the files for the models of one save, from any format. Their replicas are resolved."""
+
+    # For `verify`. The first two must work on a save that is too damaged to be read.
+
+    def tensor_files(self, location: Location) -> list[Path]:
+        """Every torch or safetensors file of the checkpoint, side files too."""
+
+    def other_engines(self, path: Path, tag: str | None, location: Location) -> list[Path]:
+        """The other models of the same save, unless the user's `path` or `tag` chose the one at `location`."""
+
+    def faults(self, checkpoint: Checkpoint) -> list[Fault]:
+        """What only this format can tell to be wrong. It is cheap, and `inspect` shows it too."""
+
+    def unchecked(self, checkpoint: Checkpoint) -> list[Note]:
+        """Damage that this format's files could not show."""
+
+    # For `inspect`
+
+    def describe(self, checkpoint: Checkpoint, gpus: int | None) -> Description:
+        """What the neutral fields do not tell. With `gpus`, also the topologies for that many."""
+
+    # For `diff`
+
+    def comparable(self, checkpoint: Checkpoint) -> Comparable:
+        """The checkpoint, ready for its tensors to be matched with another's."""
+
+    def run_state(self, checkpoint: Checkpoint) -> RunState:
+        """What must be equal, besides the tensors, for two saves to resume alike."""

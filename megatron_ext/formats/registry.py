@@ -9,7 +9,10 @@ from megatron_ext.core.checkpoint import Checkpoint, Location
 from megatron_ext.core.errors import NotFoundError, well_formed
 from megatron_ext.formats.protocol import Format, Hints
 
-NATIVE, UNIVERSAL, HUGGING_FACE, STATE_DICT = "native", "universal", "huggingface", "state_dict"
+NATIVE = "native"
+UNIVERSAL = "universal"
+HUGGING_FACE = "huggingface"
+STATE_DICT = "state_dict"
 
 # Each module has a FORMAT. A source is offered to them in this order.
 _MODULES = {
@@ -22,16 +25,23 @@ _MODULES = {
 
 def named(name: str) -> Format:
     """The format of this name."""
-    found: Format = import_module(f"megatron_ext.formats.{_MODULES[name]}").FORMAT
-    return found
+    module = import_module(f"megatron_ext.formats.{_MODULES[name]}")
+    its_format: Format = module.FORMAT
+    return its_format
+
+
+def format_of(checkpoint: Checkpoint) -> Format:
+    """The format that read this checkpoint."""
+    return named(checkpoint.format)
 
 
 def find(path: Path, tag: str | None) -> tuple[Format, Location]:
     """The format of what `path` leads to, and where it lies. If none knows it, the first one's complaint is raised."""
     complaints = []
     for name in _MODULES:
+        candidate = named(name)
         try:
-            return named(name), named(name).find(path, tag)
+            return candidate, candidate.find(path, tag)
         except NotFoundError as complaint:
             complaints.append(complaint)
     raise complaints[0]
@@ -42,4 +52,6 @@ def read(path: Path, hints: Hints) -> Checkpoint:
     source_format, location = find(path, hints.tag)
     with well_formed(location.folder):
         checkpoint = source_format.read(path, location, hints)
-    return checkpoint.noting(location.note) if location.note else checkpoint
+    if location.note:
+        return checkpoint.noting(location.note)
+    return checkpoint

@@ -7,46 +7,44 @@ from pathlib import Path
 
 from megatron_ext.core.checkpoint import Checkpoint, Location
 from megatron_ext.core.errors import NotFoundError
-from megatron_ext.formats.deepspeed import (
-    folder,
-    native_read,
-    neutral,
-    roles,
-    save_directory,
-)
+from megatron_ext.formats.deepspeed import folder, native_read, neutral, save_directory
+from megatron_ext.formats.deepspeed.common_format import DeepSpeedFormat
 from megatron_ext.formats.deepspeed.layout import NATIVE, DeepSpeedCheckpoint, SaveLayout
 from megatron_ext.formats.deepspeed.target import imported, retarget
-from megatron_ext.formats.protocol import Hints, KeptRanks, LaidOut, Target
+from megatron_ext.formats.protocol import Format, Hints, KeptRanks, LaidOut, Target
 from megatron_ext.options import ReshapeOptions
 
 
-class NativeFormat:
+class NativeFormat(DeepSpeedFormat):
+    """Files for each rank of one topology."""
+
     name = NATIVE
 
     def find(self, path: Path, tag: str | None) -> Location:
+        """Takes a tag folder, a save directory, or a folder with one save below it."""
         location = folder.locate(path, tag)
         if folder.is_universal(location.folder):
             raise NotFoundError(f"{location.folder} is a universal checkpoint.")
         return location
 
     def read(self, path: Path, location: Location, hints: Hints) -> DeepSpeedCheckpoint:
+        """Reads every rank's index, and checks that they make one save."""
         checkpoint = native_read.read(location, folder.list_files(location.folder), hints)
         return neutral.checked(checkpoint, path, hints.tag, location)
 
-    def by_role(self, checkpoint: DeepSpeedCheckpoint) -> Checkpoint:
-        return roles.by_role(checkpoint)
-
     def kept_ranks(self, checkpoint: DeepSpeedCheckpoint, target: Target[ReshapeOptions]) -> KeptRanks:
+        """TP ranks are kept at the same TP. DP ranks are kept at the same topology, and only at stage 3."""
         topology = retarget.topology_for(checkpoint, target.options)
         stays_at_stage_3 = target.options.get("zero_stage") in (None, 3)  # only there has each DP rank a model file
-        return KeptRanks(
-            tp=topology.tp == checkpoint.topology.tp, dp=topology == checkpoint.topology and stays_at_stage_3
-        )
+        keeps_tp = topology.tp == checkpoint.topology.tp
+        keeps_dp = topology == checkpoint.topology and stays_at_stage_3
+        return KeptRanks(tp=keeps_tp, dp=keeps_dp)
 
     def lay_out(self, checkpoints: Sequence[Checkpoint], target: Target) -> LaidOut:
+        """Plans a save directory. A model that DeepSpeed did not save becomes the first save of a new run."""
         if isinstance(checkpoints[0].native, SaveLayout):
             return save_directory.lay_out(checkpoints, target)
         return imported.lay_out(checkpoints[0], target)
 
 
-FORMAT = NativeFormat()
+FORMAT: Format = NativeFormat()

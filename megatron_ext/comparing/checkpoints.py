@@ -1,0 +1,83 @@
+"""Compares two checkpoints, A and B: first their names, then their tensors, then the state of their runs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from megatron_ext.comparing import alignment, names, run_state, side_files, tensors
+from megatron_ext.comparing.findings import Findings, Pair
+from megatron_ext.core.checkpoint import Checkpoint
+from megatron_ext.core.errors import CheckpointError, well_formed
+from megatron_ext.core.notes import Note
+from megatron_ext.engine.scan import ReportProgress
+from megatron_ext.formats import registry
+from megatron_ext.formats.comparable import Comparable
+from megatron_ext.wording import sentences
+
+
+def has_only_weights_in_common(a: Checkpoint, b: Checkpoint) -> bool:
+    """Whether one side is a model that no run saved."""
+    return not a.is_run or not b.is_run
+
+
+def _with_true_moments(side: Comparable) -> Comparable:
+    if side.unscale_moments is None:
+        return side
+    return replace(side, checkpoint=side.unscale_moments(side.checkpoint))
+
+
+def _at_one_scale(a: Comparable, b: Comparable) -> tuple[Comparable, Comparable]:
+    """Moments that are scaled on one side only are brought to their true size."""
+    if a.unscale_moments and b.unscale_moments:
+        return a, b
+    with well_formed(a.checkpoint.location.folder):
+        return _with_true_moments(a), _with_true_moments(b)
+
+
+def _compare_runs(a: Checkpoint, b: Checkpoint, pairs: list[Pair], check_crc: bool) -> Findings:
+    run_a = run_state.Run(a, registry.format_of(a).run_state(a))
+    run_b = run_state.Run(b, registry.format_of(b).run_state(b))
+    findings = Findings()
+    findings.differences += run_state.optimizer_differences(run_a, run_b, pairs)
+    findings.differences += run_state.rank_differences(run_a, run_b)
+    findings.differences += run_state.settings_differences(run_a, run_b)
+    findings.add(side_files.compare(run_a.state.side_files, run_b.state.side_files, check_crc))
+    return findings
+
+
+def _own_up_to_undecided(findings: Findings) -> None:
+    """Notes the tensors that could not be compared, or refuses if the verdict would hang on them."""
+    if not findings.undecided:
+        return
+    note = Note.of("diff-no-rule", names=findings.undecided)
+    if not findings.differences:
+        raise CheckpointError(f"{sentences.sentence(note)} Everything else is the same.")
+    findings.notes.append(note)
+
+
+def compare(
+    a: Checkpoint,
+    b: Checkpoint,
+    *,
+    weights_only: bool = False,
+    check_crc: bool = True,
+    progress: ReportProgress | None = None,
+) -> Findings:
+    """Finds every difference between two checkpoints. Refuses where it finds none and could not look at everything."""
+    weights_only = weights_only or has_only_weights_in_common(a, b)
+    as_read_a = registry.format_of(a).comparable(a)
+    as_read_b = registry.format_of(b).comparable(b)
+    side_a = alignment.aligned(as_read_a, as_read_b)
+    side_b = alignment.aligned(as_read_b, as_read_a)
+    pairs, findings = names.match(side_a, side_b)
+
+    if not weights_only:
+        side_a, side_b = _at_one_scale(side_a, side_b)
+    findings.add(tensors.compare(side_a, side_b, pairs, weights_only, progress))
+
+    with well_formed(a.location.folder):
+        findings.differences += run_state.module_object_differences(a, b)
+        if not weights_only:
+            findings.add(_compare_runs(side_a.checkpoint, side_b.checkpoint, pairs, check_crc))
+    _own_up_to_undecided(findings)
+    return findings

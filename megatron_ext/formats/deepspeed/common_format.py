@@ -1,0 +1,51 @@
+"""What the native and the universal format do alike. formats/protocol.py describes each method."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from megatron_ext.core.checkpoint import Checkpoint, Location
+from megatron_ext.core.notes import Note
+from megatron_ext.core.problems import Fault
+from megatron_ext.formats.comparable import Comparable, RunState
+from megatron_ext.formats.deepspeed import engines, roles
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.formats.deepspeed.read_only import checks, comparison, description
+from megatron_ext.formats.description import Description
+
+
+class DeepSpeedFormat:
+    """A tag folder whose checkpoint has a SaveLayout. A format adds `find`, `read`, `kept_ranks` and `lay_out`."""
+
+    def by_role(self, checkpoint: DeepSpeedCheckpoint) -> Checkpoint:
+        """Names the tensors of a Megatron or GPT-NeoX model by their roles. Any other stays as it is."""
+        return roles.by_role(checkpoint)
+
+    def tensor_files(self, location: Location) -> list[Path]:
+        """Those in the tag folder, and a wrapper's around it."""
+        return checks.tensor_files(location)
+
+    def other_engines(self, path: Path, tag: str | None, location: Location) -> list[Path]:
+        """Their tag folders."""
+        save_directory = location.folder.parent
+        return [save_directory / other_tag for other_tag in engines.unchosen(path, tag, location)]
+
+    def faults(self, checkpoint: DeepSpeedCheckpoint) -> list[Fault]:
+        """Files from two saves."""
+        return checks.faults(checkpoint)
+
+    def unchecked(self, checkpoint: DeepSpeedCheckpoint) -> list[Note]:
+        """Ranks' files that could have been swapped."""
+        return checks.unchecked(checkpoint)
+
+    def describe(self, checkpoint: DeepSpeedCheckpoint, gpus: int | None) -> Description:
+        """The release, the ZeRO stage, the model and its pipeline."""
+        return description.describe(checkpoint, gpus)
+
+    def comparable(self, checkpoint: DeepSpeedCheckpoint) -> Comparable:
+        """With the roles that let two trainers' tensors be matched."""
+        return comparison.comparable(checkpoint)
+
+    def run_state(self, checkpoint: DeepSpeedCheckpoint) -> RunState:
+        """The engine's progress, and all that the trainer saved."""
+        return comparison.run_state_of(checkpoint)

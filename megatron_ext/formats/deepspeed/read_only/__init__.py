@@ -1,0 +1,1 @@
+"""What `verify`, `inspect` and `diff` need to know about DeepSpeed's saves."""

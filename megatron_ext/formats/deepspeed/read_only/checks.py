@@ -1,0 +1,40 @@
+"""For `verify`: a save's files, what can be wrong between them, and what they cannot show."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from megatron_ext.containers import weight_files
+from megatron_ext.core.checkpoint import Location
+from megatron_ext.core.notes import Note
+from megatron_ext.core.problems import Fault, FaultKind
+from megatron_ext.formats.deepspeed import belonging, folder, side_files, steps
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.storage import folders
+
+
+def tensor_files(location: Location) -> list[Path]:
+    """The rank files, a universal checkpoint's tensors, and the side files that can hold tensors."""
+    files = [
+        *folder.list_files(location.folder).paths,
+        *folders.files_under(location.folder / "zero"),
+        *side_files.in_tag_folder(location),
+        *side_files.in_save_directory(location),
+    ]
+    return [path for path in files if path.suffix in weight_files.SUFFIXES]
+
+
+def faults(checkpoint: DeepSpeedCheckpoint) -> list[Fault]:
+    """What shows that the optimizer's files and the model files are from two saves."""
+    if disagreement := steps.disagreement(checkpoint):
+        return [Fault(FaultKind.STRUCTURE, str(checkpoint.location.folder), disagreement)]
+    return []
+
+
+def unchecked(checkpoint: DeepSpeedCheckpoint) -> list[Note]:
+    """At stage 3 all DP ranks' files have the same shapes, so only the name inside a file says whose it is."""
+    if checkpoint.native.zero_stage != 3 or checkpoint.topology.dp == 1:
+        return []
+    if all(belonging.saved_as(path) for path in checkpoint.files):
+        return [Note.of("unchecked-resaved-swaps")]
+    return [Note.of("unchecked-swaps")]
