@@ -45,7 +45,7 @@ def _compare_runs(a: Checkpoint, b: Checkpoint, pairs: list[Pair], check_crc: bo
     return findings
 
 
-def _own_up_to_undecided(findings: Findings) -> None:
+def _note_or_refuse_undecided(findings: Findings) -> None:
     """Notes the tensors that could not be compared, or refuses if the verdict would hang on them."""
     if not findings.undecided:
         return
@@ -79,5 +79,5 @@ def compare(
         findings.differences += run_state.module_object_differences(a, b)
         if not weights_only:
             findings.add(_compare_runs(side_a.checkpoint, side_b.checkpoint, pairs, check_crc))
-    _own_up_to_undecided(findings)
+    _note_or_refuse_undecided(findings)
     return findings

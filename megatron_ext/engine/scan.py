@@ -15,7 +15,7 @@ from megatron_ext.engine import measure
 from megatron_ext.engine.checksums import Span, Spans
 from megatron_ext.engine.reader import Reader, Stamp
 from megatron_ext.engine.resources import given_cpus
-from megatron_ext.engine.run import in_threads
+from megatron_ext.engine.threads import in_threads
 
 Item = TypeVar("Item")
 Finding = TypeVar("Finding")
