@@ -1,24 +1,186 @@
-"""Lays out a checkpoint as engine.save_checkpoint would have written it."""
+"""Lays out a tag folder as engine.save_checkpoint would have written it.
+
+The order of the keys in each file is DeepSpeed's own.
+"""
 
 from __future__ import annotations
 
 from collections import OrderedDict
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_ext.containers import torch_write
 from megatron_ext.containers.records import Size
 from megatron_ext.containers.state_dicts import StateDict
-from megatron_ext.core.parameter import WEIGHT, Kind
+from megatron_ext.core.dtypes import BFLOAT16
+from megatron_ext.core.parameter import WEIGHT, Kind, Parameter
 from megatron_ext.core.plan import Plan, blank
 from megatron_ext.core.tensors import Chain, Stripes
 from megatron_ext.core.views import View
 from megatron_ext.formats.deepspeed import folder, release, run_state
 from megatron_ext.formats.deepspeed.experts import is_expert
-from megatron_ext.formats.deepspeed.folder import ABSENT
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
-from megatron_ext.formats.deepspeed.zero import order, zenflow
-from megatron_ext.formats.deepspeed.zero.write import RankWriter, trained
+from megatron_ext.formats.deepspeed.zero import order, write_stage_0, write_stage_3, write_stages_1_and_2, zenflow
+from megatron_ext.formats.deepspeed.zero.write import PARTITIONED_FORMS, UNPARTITIONED_FORMS, RankWriter, trained_names
+
+
+class _FrozenWeights(NamedTuple):
+    """The frozen parameters, as stages 2 and 3 list them in the model files of one model-parallel rank."""
+
+    shapes: OrderedDict[str, Size] | None = None
+    fragments: dict[str, list[View]] | None = None  # by name, one for each model file
+
+    def fragments_of(self, dp_rank: int) -> OrderedDict[str, View] | None:
+        if self.fragments is None:
+            return None
+        return OrderedDict((name, by_rank[dp_rank]) for name, by_rank in self.fragments.items())
+
+
+def write(plan: Plan, checkpoint: DeepSpeedCheckpoint, tag: str) -> None:
+    """Plans the tag folder's rank and layer files. Replicas must have been resolved."""
+    checkpoint = zenflow.transposed(checkpoint)
+    for stage, tp_rank in checkpoint.native.ranks:
+        _write_rank(RankWriter(plan, checkpoint, stage, tp_rank), tag)
+    _write_layer_files(plan, checkpoint, tag)
+
+
+def _write_rank(writer: RankWriter, tag: str) -> None:
+    """The files of one model-parallel rank, and of all its DP ranks."""
+    checkpoint = writer.checkpoint
+    has_experts = bool(checkpoint.native.modules.experts)
+
+    embedded_optimizer = None
+    if writer.zero.form in PARTITIONED_FORMS:
+        _write_optimizer_files(writer, tag)
+    elif checkpoint.optimizer and not has_experts:
+        embedded_optimizer = write_stage_0.optimizer_state(writer)
+
+    if has_experts:
+        _write_expert_files(writer, tag)
+        _write_expert_optimizer_files(writer, tag)
+
+    is_stage_3 = checkpoint.native.zero_stage == 3
+    for dp_rank, state in enumerate(model_files(writer, embedded_optimizer)):
+        name = folder.model_file(writer.mp_rank, dp_rank if is_stage_3 else None)
+        torch_write.save(writer.plan, f"{tag}/{name}", state)
+
+
+def _write_optimizer_files(writer: RankWriter, tag: str) -> None:
+    if writer.zero.form == Form.ZERO3:
+        states = write_stage_3.optimizer_states(writer)
+    else:
+        states = write_stages_1_and_2.optimizer_states(writer)
+    knows_bf16_prefix = writer.zero.form == Form.BF16 or writer.release.since(release.BF16_OPTIMIZER)
+    has_bf16_prefix = knows_bf16_prefix and writer.checkpoint.dtype == BFLOAT16
+    for dp_rank, state in enumerate(states):
+        content = {
+            "optimizer_state_dict": state,
+            "ds_config": writer.checkpoint.native.run.get("ds_config"),
+            "ds_version": writer.release.text,
+        }
+        name = folder.optimizer_file(writer.mp_rank, dp_rank, has_bf16_prefix)
+        torch_write.save(writer.plan, f"{tag}/{name}", content)
+
+
+def _write_expert_files(writer: RankWriter, tag: str) -> None:
+    for (layer, expert), state_dict in writer.checkpoint.native.modules.experts.items():
+        weights = filled(writer.plan, writer.checkpoint, state_dict, writer.tp_rank, {})
+        name = folder.expert_file(layer, expert, writer.tp_rank)
+        torch_write.save(writer.plan, f"{tag}/{name}", weights)
+
+
+def _write_expert_optimizer_files(writer: RankWriter, tag: str) -> None:
+    """At stage 0 an MoE's optimizer lies in a file for each EP rank. Older releases write empty ones under ZeRO."""
+    holds_optimizer = writer.zero.form in UNPARTITIONED_FORMS
+    if not holds_optimizer and writer.release.since(release.NO_EMPTY_EXPERT_FILES):
+        return
+    for ep_rank in range(writer.topology.ep):
+        state = write_stage_0.optimizer_state(writer, ep_rank) if holds_optimizer else None
+        name = folder.expert_optimizer_file(ep_rank, writer.mp_rank)
+        torch_write.save(writer.plan, f"{tag}/{name}", {"optimizer": state})
+
+
+def _write_layer_files(plan: Plan, checkpoint: DeepSpeedCheckpoint, tag: str) -> None:
+    modules = checkpoint.native.modules
+    names_tell_tp_rank = modules.tp_in_names or checkpoint.topology.tp > 1
+    for index, layer in modules.layers.items():
+        for tp_rank in range(checkpoint.topology.tp):
+            weights = filled(plan, checkpoint, layer, tp_rank, {})
+            name = folder.layer_file(index, tp_rank if names_tell_tp_rank else folder.ABSENT)
+            torch_write.save(plan, f"{tag}/{name}", weights)
+
+
+def model_files(writer: RankWriter, embedded: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """The content of one model-parallel rank's model file, or in stage 3 that of each of its DP ranks.
+
+    `embedded` is the optimizer's state, if it lies in the model file.
+    """
+    checkpoint = writer.checkpoint
+    run_states = checkpoint.native.ranks[writer.stage, writer.tp_rank]
+    param_shapes = _param_shapes(writer) if "param_shapes" in run_states[0] else None
+    frozen = _frozen_weights(writer) if "frozen_param_shapes" in run_states[0] else _FrozenWeights()
+
+    file_count = writer.topology.dp if checkpoint.native.zero_stage == 3 else 1
+    files = []
+    for dp_rank in range(file_count):
+        layout = {
+            "module": _module(writer, dp_rank),
+            "optimizer": embedded,
+            "param_shapes": param_shapes,
+            "shared_params": _shared_params(writer, dp_rank),
+            "frozen_param_shapes": frozen.shapes,
+            "frozen_param_fragments": frozen.fragments_of(dp_rank),
+        }
+        # The run state decides which of these keys the file has, and in which order.
+        saved = run_states[dp_rank % len(run_states)]
+        state = {key: layout.get(key, value) for key, value in saved.items()}
+        if not _has_all_frozen_weights(checkpoint):
+            state[run_state.EXCLUDED_FROZEN] = checkpoint.missing
+        files.append(state)
+    return files
+
+
+def _is_unpartitioned(writer: RankWriter) -> bool:
+    """Whether each rank has the whole optimizer, so that the engine records nothing about ZeRO's buffers."""
+    return writer.checkpoint.optimizer is not None and writer.zero.form in UNPARTITIONED_FORMS
+
+
+def _param_shapes(writer: RankWriter) -> list[OrderedDict[str, Size]] | None:
+    """The parameters of each flat buffer, in their order there."""
+    if _is_unpartitioned(writer) or not writer.groups:
+        return None
+    if writer.checkpoint.native.zero_stage == 3:
+        buffers = write_stage_3.names_by_buffer(writer)
+    else:
+        buffers = write_stages_1_and_2.names_by_buffer(writer)
+    param_shapes = []
+    for names in buffers:
+        param_shapes.append(OrderedDict((name, Size(writer.shapes[name])) for name in names))
+    return param_shapes
+
+
+def _shared_params(writer: RankWriter, dp_rank: int) -> dict[str, str] | None:
+    """The tied names. DeepSpeed lists them in the first rank's file only."""
+    if _is_unpartitioned(writer):
+        return None
+    if dp_rank == 0 and writer.tp_rank == 0:
+        return dict(writer.checkpoint.aliases)
+    return {}
+
+
+def _module(writer: RankWriter, dp_rank: int) -> Any:
+    """The state_dict inside the model file. A pipeline has none: its weights lie in the layer files."""
+    checkpoint = writer.checkpoint
+    modules = checkpoint.native.modules
+    if modules.module is None:
+        return None
+    if checkpoint.native.zero_stage == 3:
+        given = placeholders(checkpoint)
+    elif checkpoint.optimizer and writer.zero.form == Form.FLAT and not modules.experts:
+        given = _flat_weights(writer)
+    else:
+        given = {}
+    return filled(writer.plan, checkpoint, modules.module, writer.tp_rank, given, dp_rank)
 
 
 def filled(
@@ -29,142 +191,85 @@ def filled(
     given: dict[str, View],
     dp_rank: int = 0,
 ) -> Any:
-    """With this rank's weights, but for those already `given`. Tied names share a storage."""
+    """The state_dict with this rank's weights, but for those already `given`. Tied names share a storage."""
     views = dict(given)
 
-    def view(name: str) -> View | None:
-        name = checkpoint.aliases.get(name, name)
-        if name not in views and (parameter := checkpoint.parameters.get(name)):
-            views[name] = plan.shard(parameter.weight_on(dp_rank), parameter.placement, tp_rank, checkpoint.topology.tp)
-        return views.get(name)
+    def view_of(name: str) -> View | None:
+        owner = checkpoint.aliases.get(name, name)
+        if owner not in views and owner in checkpoint.parameters:
+            parameter = checkpoint.parameters[owner]
+            weight = parameter.weight_on(dp_rank)
+            views[owner] = plan.shard(weight, parameter.placement, tp_rank, checkpoint.topology.tp)
+        return views.get(owner)
 
-    return state_dict.filled(view)
+    return state_dict.filled(view_of)
 
 
 def placeholders(checkpoint: DeepSpeedCheckpoint) -> dict[str, View]:
-    """What stage 3 has in `module` for a parameter."""
-    hollow = (Kind.TRAINABLE, Kind.FROZEN)
-    dtypes = {name: p.dtype() for name, p in checkpoint.parameters.items() if p.kind in hollow}
-    return {name: blank((0,), dtype) for name, dtype in (dtypes | checkpoint.placeholders).items()}
+    """The empty tensors that stage 3 has in `module` in place of the parameters."""
+    dtypes = {}
+    for name, parameter in checkpoint.parameters.items():
+        if parameter.kind in (Kind.TRAINABLE, Kind.FROZEN):
+            dtypes[name] = parameter.dtype()
+    dtypes.update(checkpoint.placeholders)
+    return {name: blank((0,), dtype) for name, dtype in dtypes.items()}
 
 
 def _flat_weights(writer: RankWriter) -> dict[str, View]:
     """Weights as views into one buffer per group. In stage 0 nothing else records the groups."""
-    checkpoint, views = writer.checkpoint, {}
+    parameters = writer.checkpoint.parameters
+    views = {}
     for group in writer.groups:
-        names = trained(checkpoint, group)
-        if len({checkpoint.parameters[name].dtype() for name in names}) == 1:
-            starts = order.offsets(names, writer.shapes)
-            buffer = blank((starts[-1],), checkpoint.parameters[names[0]].dtype())
-            for name, start in zip(names, starts):
-                parameter, shape = checkpoint.parameters[name], writer.shapes[name]
-                blocks = parameter.placement.blocks(writer.tp_rank, checkpoint.topology.tp)
-                writer.plan.place(parameter.value(WEIGHT), blocks, shape, Chain([buffer]), start)
-                views[name] = View.of(buffer.storage, shape, start)
+        names = trained_names(writer.checkpoint, group)
+        dtypes = {parameters[name].dtype() for name in names}
+        if len(dtypes) != 1:
+            continue
+        starts = order.offsets(names, writer.shapes)
+        buffer = blank((starts[-1],), dtypes.pop())
+        for name, start in zip(names, starts):
+            parameter = parameters[name]
+            shape = writer.shapes[name]
+            writer.plan.place(parameter.value(WEIGHT), writer.blocks_of(parameter), shape, Chain([buffer]), start)
+            views[name] = View.of(buffer.storage, shape, start)
     return views
 
 
-def _frozen_shapes(checkpoint: DeepSpeedCheckpoint, tp_rank: int) -> OrderedDict[str, Size]:
-    kinds = (Kind.FROZEN,) if checkpoint.native.zero_stage == 3 else (Kind.FROZEN, Kind.UNTRAINED)
+def _has_all_frozen_weights(checkpoint: DeepSpeedCheckpoint) -> bool:
+    return not checkpoint.missing and checkpoint.excluded is None
+
+
+def _frozen_weights(writer: RankWriter) -> _FrozenWeights:
+    checkpoint = writer.checkpoint
+    zero_stage = checkpoint.native.zero_stage or 0
+    if zero_stage < 2:
+        return _FrozenWeights()
+    kinds = (Kind.FROZEN,) if zero_stage == 3 else (Kind.FROZEN, Kind.UNTRAINED)
     frozen = {name: parameter for name, parameter in checkpoint.parameters.items() if parameter.kind in kinds}
-    tp = checkpoint.topology.tp
-    return OrderedDict((name, Size(p.placement.shard_shape(tp_rank, tp))) for name, p in frozen.items())
 
-
-def _fragments(plan: Plan, checkpoint: DeepSpeedCheckpoint, name: str, tp_rank: int) -> list[View]:
-    """A frozen parameter's fragments: one per DP rank in stage 3, else the whole."""
-    parameter, topology = checkpoint.parameters[name], checkpoint.topology
-    if checkpoint.native.zero_stage != 3:
-        return [plan.shard(parameter.value(WEIGHT), parameter.placement, tp_rank, topology.tp)]
-    shape, dtype = parameter.placement.shard_shape(tp_rank, topology.tp), parameter.dtype()
-    width = -(-prod(shape) // topology.dp)
-    fragments = [blank((width,), dtype) for _ in range(topology.dp)]
-    line = Stripes(fragments, 0, width)
-    plan.place(parameter.value(WEIGHT), parameter.placement.blocks(tp_rank, topology.tp), shape, line)
-    plan.pad(dtype, line, prod(shape), width * topology.dp)
-    return fragments
-
-
-def model_files(writer: RankWriter, embedded: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """One model-parallel rank's model file, or in stage 3 that of each of its DP ranks."""
-    plan, checkpoint, tp_rank = writer.plan, writer.checkpoint, writer.tp_rank
-    states, module = checkpoint.native.ranks[writer.stage, tp_rank], checkpoint.native.modules.module
-    form = checkpoint.native.zero.form if checkpoint.optimizer else None
-    stage3, partitioned = checkpoint.native.zero_stage == 3, form in (Form.ZERO, Form.BF16, Form.ZERO3, None)
-    shapes = writer.param_shapes(stage3) if partitioned and writer.groups and "param_shapes" in states[0] else None
     # The loader wants a fragment for every frozen parameter, or None; and None says that some were left out.
-    complete = not checkpoint.missing and checkpoint.excluded is None
-    needed = stage3 and any(parameter.kind == Kind.FROZEN for parameter in checkpoint.parameters.values())
-    frozen = fragments = None
-    if (checkpoint.native.zero_stage or 0) >= 2 and "frozen_param_shapes" in states[0] and (complete or needed):
-        frozen = _frozen_shapes(checkpoint, tp_rank)
-        # It finds fragments by local names, so every EP rank would get the first one's experts.
-        if checkpoint.topology.ep == 1 or not any(map(is_expert, frozen)):
-            fragments = {name: _fragments(plan, checkpoint, name, tp_rank) for name in frozen}
-    given = _flat_weights(writer) if module and form == Form.FLAT and not checkpoint.native.modules.experts else {}
-    files = []
-    for dp_rank in range(checkpoint.topology.dp if stage3 else 1):
-        layout = {
-            "module": module
-            and filled(plan, checkpoint, module, tp_rank, placeholders(checkpoint) if stage3 else given, dp_rank),
-            "optimizer": embedded,
-            "param_shapes": shapes,
-            "shared_params": dict(checkpoint.aliases if dp_rank == tp_rank == 0 else {}) if partitioned else None,
-            "frozen_param_shapes": frozen,
-            "frozen_param_fragments": None,
-        }
-        if fragments is not None:
-            layout["frozen_param_fragments"] = OrderedDict((name, own[dp_rank]) for name, own in fragments.items())
-        files.append({key: layout.get(key, value) for key, value in states[dp_rank % len(states)].items()})
-        if not complete:
-            files[-1][run_state.EXCLUDED_FROZEN] = checkpoint.missing
-    return files
+    have_no_other_place = zero_stage == 3 and bool(frozen)
+    if not _has_all_frozen_weights(checkpoint) and not have_no_other_place:
+        return _FrozenWeights()
+    shapes = OrderedDict((name, Size(writer.shape_of(parameter))) for name, parameter in frozen.items())
+
+    # It finds fragments by local names, so every EP rank would get the first one's experts.
+    if writer.topology.ep > 1 and any(is_expert(name) for name in frozen):
+        return _FrozenWeights(shapes)
+    fragments = {name: _fragments(writer, parameter) for name, parameter in frozen.items()}
+    return _FrozenWeights(shapes, fragments)
 
 
-def _write_rank(plan: Plan, checkpoint: DeepSpeedCheckpoint, stage: int, tp_rank: int, prefix: str) -> None:
-    writer, optimizer, topology = (
-        RankWriter(plan, checkpoint, stage, tp_rank),
-        checkpoint.optimizer,
-        checkpoint.topology,
-    )
-    mp_rank, embedded = stage * topology.tp + tp_rank, None
-    if checkpoint.native.zero.form in (Form.ZERO, Form.BF16, Form.ZERO3):
-        bf16 = checkpoint.dtype.name == "bfloat16" and (
-            checkpoint.native.zero.form == Form.BF16 or checkpoint.native.release.since(release.BF16_OPTIMIZER)
-        )
-        about = {"ds_config": checkpoint.native.run.get("ds_config"), "ds_version": checkpoint.native.release.text}
-        for dp_rank, state in enumerate(
-            writer.stage_3() if checkpoint.native.zero.form == Form.ZERO3 else writer.stages_1_and_2()
-        ):
-            torch_write.save(
-                plan, prefix + folder.optimizer_file(mp_rank, dp_rank, bf16), {"optimizer_state_dict": state, **about}
-            )
-    elif optimizer and not checkpoint.native.modules.experts:
-        embedded = writer.stage_0()
-    if checkpoint.native.modules.experts:
-        for key, expert in checkpoint.native.modules.experts.items():
-            torch_write.save(
-                plan, prefix + folder.expert_file(*key, tp_rank), filled(plan, checkpoint, expert, tp_rank, {})
-            )
-        inside = checkpoint.native.zero.form in (Form.FLAT, Form.SHAPED, Form.PLAIN)
-        for ep_rank in range(
-            topology.ep if inside or not checkpoint.native.release.since(release.NO_EMPTY_EXPERT_FILES) else 0
-        ):
-            state = {"optimizer": writer.stage_0(ep_rank) if inside else None}
-            torch_write.save(plan, prefix + folder.expert_optimizer_file(ep_rank, mp_rank), state)
-    for dp_rank, state in enumerate(model_files(writer, embedded)):
-        torch_write.save(
-            plan, prefix + folder.model_file(mp_rank, dp_rank if checkpoint.native.zero_stage == 3 else None), state
-        )
-
-
-def write(plan: Plan, checkpoint: DeepSpeedCheckpoint, tag: str) -> None:
-    """The tag folder's rank and layer files. Replicas must have been resolved."""
-    checkpoint = zenflow.transposed(checkpoint)
-    for stage, tp_rank in checkpoint.native.ranks:
-        _write_rank(plan, checkpoint, stage, tp_rank, f"{tag}/")
-    named = checkpoint.native.modules.tp_in_names or checkpoint.topology.tp > 1
-    for index, layer in checkpoint.native.modules.layers.items():
-        for tp_rank in range(checkpoint.topology.tp):
-            name = folder.layer_file(index, tp_rank if named else ABSENT)
-            torch_write.save(plan, f"{tag}/{name}", filled(plan, checkpoint, layer, tp_rank, {}))
+def _fragments(writer: RankWriter, parameter: Parameter) -> list[View]:
+    """A frozen parameter's fragments: one per DP rank in stage 3, else the whole."""
+    weight = parameter.value(WEIGHT)
+    if writer.checkpoint.native.zero_stage != 3:
+        return [writer.plan.shard(weight, parameter.placement, writer.tp_rank, writer.topology.tp)]
+    dp = writer.topology.dp
+    shape = writer.shape_of(parameter)
+    dtype = parameter.dtype()
+    piece_numel = write_stage_3.piece_numel(shape, dp)
+    fragments = [blank((piece_numel,), dtype) for _ in range(dp)]
+    line = Stripes(fragments, 0, piece_numel)
+    writer.plan.place(weight, writer.blocks_of(parameter), shape, line)
+    writer.plan.pad(dtype, line, prod(shape), piece_numel * dp)
+    return fragments

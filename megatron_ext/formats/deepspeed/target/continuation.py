@@ -6,19 +6,66 @@ rank's share of it, and work out from their step count where they were: under an
 
 from __future__ import annotations
 
-from typing import Any
-
 from megatron_ext.core.checkpoint import Wrapper
-from megatron_ext.core.errors import choices
 from megatron_ext.core.losses import Loss, LossName
+from megatron_ext.core.notes import Note
 from megatron_ext.formats.deepspeed import batch as batches
 from megatron_ext.formats.deepspeed import run_state
 from megatron_ext.formats.deepspeed.batch import Batch
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.formats.deepspeed.target import rank_state
+from megatron_ext.formats.deepspeed.target.rank_state import ModelFile
+from megatron_ext.formats.deepspeed.zero.write import divide_rounding_up
 from megatron_ext.trainers.wrappers import trainer_folder
 
 _COUNTS_ITS_OWN_STEPS = (Wrapper.TRAINER, Wrapper.LIGHTNING)
 _BATCH_PROGRESS = "epoch_loop.batch_progress"
+_SUGGESTED_DEGREES = 6  # how many
+
+
+def changed_batch(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> Batch | None:
+    """The batch settings that keep the global batch, if DP has changed and any do."""
+    replicas = batches.replicas_of(target)
+    if replicas == batches.replicas_of(source):
+        return None
+    return _batch_on(source, replicas)
+
+
+def continued(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
+    """Lets the target resume where the source was, or records the loss if no launch can.
+
+    `target` has its run state already.
+    """
+    replicas = batches.replicas_of(target)
+    samples = batches.global_size(source)
+    if samples is None:
+        return _with_unknown_batch(source, target)
+    if samples % replicas:
+        return _with_indivisible_batch(source, target, samples)
+
+    old = batches.of(source)
+    new = _batch_on(source, replicas)
+    if old is None or new is None:
+        return target
+    if new.accumulation != old.accumulation:
+        if _drops_last_batch(source):
+            why = Note.of("epoch-length-may-change", dp=replicas, samples_per_pass=old.micro * old.replicas)
+            return target.losing(Loss(LossName.GLOBAL_BATCH, why))
+        if source.wrapper == Wrapper.LIGHTNING:
+            return rank_state.changed_alike(target, lambda state: _with_passes_recounted(state, old, new))
+    if new.micro < old.micro and source.wrapper not in _COUNTS_ITS_OWN_STEPS:
+        note = Note.of("micro-batch-shrinks", samples=samples, dp=replicas, old_micro=old.micro, new_micro=new.micro)
+        return target.noting(note)
+    return target
+
+
+def _batch_on(source: DeepSpeedCheckpoint, replicas: int) -> Batch | None:
+    """The source's global batch on this many replicas. Lightning counts forward passes, so it keeps their number."""
+    batch = batches.of(source)
+    if batch is None:
+        return None
+    keep_accumulation = source.wrapper == Wrapper.LIGHTNING or _drops_last_batch(source)
+    return batch.on(replicas, keep_accumulation=keep_accumulation)
 
 
 def _drops_last_batch(source: DeepSpeedCheckpoint) -> bool:
@@ -29,14 +76,28 @@ def _drops_last_batch(source: DeepSpeedCheckpoint) -> bool:
     return trainer_folder.argument(save, "dataloader_drop_last") is True
 
 
-def target_batch(source: DeepSpeedCheckpoint, replicas: int) -> Batch | None:
-    """The source's global batch on this many replicas. Lightning counts forward passes, so it keeps their number."""
-    old = batches.of(source)
-    is_lightning = source.wrapper == Wrapper.LIGHTNING
-    return old.on(replicas, keep_accumulation=is_lightning or _drops_last_batch(source)) if old else None
+def _with_unknown_batch(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
+    source_dp = batches.replicas_of(source)
+    target_dp = batches.replicas_of(target)
+    if source_dp == target_dp or not target.optimizer or not source.is_run:
+        return target
+    return target.noting(Note.of("batch-not-recorded", source_dp=source_dp, target_dp=target_dp))
 
 
-def _with_passes_recounted(state: dict[str, Any], old: Batch, new: Batch) -> dict[str, Any]:
+def _with_indivisible_batch(
+    source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, samples: int
+) -> DeepSpeedCheckpoint:
+    replicas = batches.replicas_of(target)
+    wrapper = source.wrapper
+    if wrapper is None or wrapper not in _COUNTS_ITS_OWN_STEPS:
+        return target.noting(Note.of("batch-does-not-divide", samples=samples, dp=replicas))
+    by_distance = sorted(batches.divisors(samples), key=lambda dp: abs(dp - replicas))
+    nearest = sorted(by_distance[:_SUGGESTED_DEGREES])
+    why = Note.of("place-in-data-lost", samples=samples, dp=replicas, wrapper=wrapper.value, valid_degrees=nearest)
+    return target.losing(Loss(LossName.GLOBAL_BATCH, why))
+
+
+def _with_passes_recounted(state: ModelFile, old: Batch, new: Batch) -> ModelFile:
     """Lightning's position is a count of forward passes, in the epoch and in all."""
     loops = run_state.section(state, "loops")
     fit_loop = run_state.section(loops, "fit_loop")
@@ -46,56 +107,9 @@ def _with_passes_recounted(state: dict[str, Any], old: Batch, new: Batch) -> dic
     for span in ("total", "current"):
         counts = run_state.section(progress, span)
         # A save in the middle of a pass has counted it as begun, and not yet as completed.
-        begun = max(counts.values(), default=0)
-        recounted = -(-begun * new.accumulation // old.accumulation)
-        progress[span] = {key: recounted - (begun - count) for key, count in counts.items()}
-    return {**state, "loops": {**loops, "fit_loop": {**fit_loop, _BATCH_PROGRESS: progress}}}
-
-
-def _undividable(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, samples: int) -> DeepSpeedCheckpoint:
-    replicas = batches.replicas_of(target)
-    what = f"The global batch of {samples} no longer divides by DP {replicas}."
-    wrapper = source.wrapper
-    if wrapper is None or wrapper not in _COUNTS_ITS_OWN_STEPS:
-        return target.noting(f"{what} Change the global batch, or DP.")
-    nearest = sorted(sorted(batches.divisors(samples), key=lambda dp: abs(dp - replicas))[:6])
-    return target.losing(
-        Loss(
-            LossName.GLOBAL_BATCH,
-            f"{what} With another batch, {wrapper.value} resumes at another place in its data and its schedule.",
-            f"DP {choices(nearest)} keeps it.",
-        )
-    )
-
-
-def continued(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
-    """`target` has its run state already. Records the loss if no launch can continue the run where it was."""
-    old_replicas, replicas = batches.replicas_of(source), batches.replicas_of(target)
-    samples = batches.global_size(source)
-    if samples is None:
-        if replicas == old_replicas or not target.optimizer or not source.is_run:
-            return target
-        return target.noting(
-            f"DP goes from {old_replicas} to {replicas}, and the save does not record its batch. To keep the global "
-            f"batch, multiply the samples that each rank takes in a step by {old_replicas}/{replicas}."
-        )
-    if samples % replicas:
-        return _undividable(source, target, samples)
-    old, new = batches.of(source), target_batch(source, replicas)
-    is_lightning = source.wrapper == Wrapper.LIGHTNING
-    if old and new and new.accumulation != old.accumulation and _drops_last_batch(source):
-        what = f"Under dataloader_drop_last, an epoch at DP {replicas} may have another number of steps."
-        remedy = f"A DP that divides {old.micro * old.replicas} keeps it."
-        return target.losing(Loss(LossName.GLOBAL_BATCH, what, remedy))
-    if is_lightning and old and new and new.accumulation != old.accumulation:
-        ranks = {
-            rank: [_with_passes_recounted(state, old, new) for state in states]
-            for rank, states in target.native.ranks.items()
-        }
-        return target.with_native(ranks=ranks)
-    if old and new and new.micro < old.micro and source.wrapper not in _COUNTS_ITS_OWN_STEPS:
-        return target.noting(
-            f"The global batch of {samples} no longer divides by micro batch {old.micro} x DP {replicas}. "
-            f"Use a micro batch of {new.micro}."
-        )
-    return target
+        old_begun = max(counts.values(), default=0)
+        new_begun = divide_rounding_up(old_begun * new.accumulation, old.accumulation)
+        progress[span] = {key: new_begun - (old_begun - count) for key, count in counts.items()}
+    fit_loop = {**fit_loop, _BATCH_PROGRESS: progress}
+    loops = {**loops, "fit_loop": fit_loop}
+    return {**state, "loops": loops}

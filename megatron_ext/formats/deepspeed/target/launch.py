@@ -11,84 +11,47 @@ from megatron_ext.core import quoting
 from megatron_ext.core.checkpoint import Wrapper
 from megatron_ext.core.dtypes import BFLOAT16
 from megatron_ext.core.losses import LossName
-from megatron_ext.core.parameter import MASTER, WEIGHT, Kind
+from megatron_ext.core.parameter import MASTER, Kind
 from megatron_ext.formats.deepspeed import batch as batches
 from megatron_ext.formats.deepspeed import release
 from megatron_ext.formats.deepspeed.batch import Batch
 from megatron_ext.formats.deepspeed.experts import is_expert
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
-from megatron_ext.formats.deepspeed.target import continuation, loadable, local_positions, padding
+from megatron_ext.formats.deepspeed.target import continuation, local_positions, padding
+from megatron_ext.formats.deepspeed.zero.write import PARTITIONED_FORMS
 from megatron_ext.formats.protocol import LaunchAdvice
-from megatron_ext.trainers.megatron.model import DEEPSPEEDAI, NEOX
+from megatron_ext.trainers.megatron.model import DEEPSPEEDAI, NEOX, Model
+
+_RESUME_CALLS: dict[Wrapper | None, str] = {
+    None: "engine.load_checkpoint({path})",
+    Wrapper.TRAINER: "trainer.train(resume_from_checkpoint={path})",
+    Wrapper.LIGHTNING: "trainer.fit(..., ckpt_path={path})",
+    Wrapper.ACCELERATE: "accelerator.load_state({path})",
+}
 
 
-def _is_megatron(checkpoint: DeepSpeedCheckpoint) -> bool:
-    model = checkpoint.native.model
-    return model.trainer != NEOX if model else "tensor_model_parallel_size" in checkpoint.native.args
+def advice_for(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, path: Path) -> LaunchAdvice:
+    """All that a job needs to load `target` from the save directory `path`."""
+    batch = continuation.changed_batch(source, target)
+    advice = LaunchAdvice(topology=target.topology, bytes_per_gpu=bytes_per_gpu(target))
 
+    if target.native.ranks:
+        advice.lines.append(_release_advice(source, target))
+    if batch:
+        advice.lines.append(_batch_advice(batch, target.wrapper))
+    if target.optimizer:
+        advice.lines.append(f"DeepSpeed config: {json.dumps(_deepspeed_config(target))}")
+    if trainer_advice := _trainer_advice(target, path):
+        advice.lines.append(trainer_advice)
 
-def changed_batch(source: DeepSpeedCheckpoint, checkpoint: DeepSpeedCheckpoint) -> Batch | None:
-    """The batch settings that keep the global batch, if DP has changed and any do."""
-    replicas = batches.replicas_of(checkpoint)
-    return continuation.target_batch(source, replicas) if replicas != batches.replicas_of(source) else None
-
-
-def flags(source: DeepSpeedCheckpoint, checkpoint: DeepSpeedCheckpoint, target: Path) -> list[str]:
-    """The trainer's command-line arguments."""
-    batch = changed_batch(source, checkpoint)
-    if batch and checkpoint.wrapper == Wrapper.TRAINER:
-        sizes = {"--per_device_train_batch_size": batch.micro, "--gradient_accumulation_steps": batch.accumulation}
-        return [str(word) for pair in sizes.items() for word in pair]
-    if not _is_megatron(checkpoint):
-        return []
-    args, topology = checkpoint.native.args, checkpoint.topology
-    found: list[Any] = [
-        "--tensor-model-parallel-size",
-        topology.tp,
-        "--pipeline-model-parallel-size",
-        topology.pp,
-    ]
-    if checkpoint.native.modules.module:
-        found.append("--no-pipeline-parallel")
-    if local_positions.name_in(checkpoint):
-        found.append("--sequence-parallel")
-    if checkpoint.native.modules.experts:
-        found += [
-            "--moe-expert-parallel-size",
-            topology.ep,
-            *["--enable-expert-tensor-parallelism"] * (topology.tp > 1),
-        ]
-    for key in ("pp_partition_method", padding.DIVISOR, padding.PAD_TO):
-        found += [f"--{key.replace('_', '-')}", args[key]] if args.get(key) else []
-    if checkpoint.native.zero_stage is not None:
-        found += ["--zero-stage", checkpoint.native.zero_stage]
-    if checkpoint.optimizer is None:
-        found.append(
-            "--finetune"
-            if checkpoint.native.model and checkpoint.native.model.trainer == DEEPSPEEDAI
-            else "--no-load-optim"
-        )
-    if batch and batch.micro != batches.micro_size(source):
-        found += ["--micro-batch-size", batch.micro]
-    if any(loss.name == LossName.RANDOM_STREAMS for loss in checkpoint.losses):
-        found.append("--no-load-rng")
-    return [*map(str, found), "--load", str(target)]
-
-
-def deepspeed_config(checkpoint: DeepSpeedCheckpoint) -> dict[str, Any]:
-    """The settings on which the layout depends."""
-    optimizer, stage = checkpoint.optimizer, checkpoint.native.zero_stage
-    if optimizer is None:
-        return {}
-    zero: dict[str, Any] = {"stage": stage}
-    if checkpoint.native.zero.form == Form.ZERO:
-        zero |= {"round_robin_gradients": checkpoint.native.zero.round_robin} | (
-            {"parameter_alignment": True} if checkpoint.native.zero.aligned else {}
-        )
-    if checkpoint.native.zero.form == Form.ZERO3:
-        zero["sub_group_size"] = checkpoint.native.zero.sub_group_size
-    accumulates = checkpoint.native.zero.form == Form.BF16 and stage == 1
-    return {"zero_optimization": zero} | ({"data_types": {"grad_accum_dtype": "fp32"}} if accumulates else {})
+    if batch and target.wrapper == Wrapper.TRAINER:
+        advice.add_flags("--per_device_train_batch_size", batch.micro)
+        advice.add_flags("--gradient_accumulation_steps", batch.accumulation)
+    elif _is_megatron(target):
+        _add_layout_flags(advice, target)
+        _add_resuming_flags(advice, source, target, batch)
+        advice.add_flags("--load", path)
+    return advice
 
 
 def fork_advice(checkpoint: DeepSpeedCheckpoint) -> str | None:
@@ -98,6 +61,102 @@ def fork_advice(checkpoint: DeepSpeedCheckpoint) -> str | None:
         return None
     when = "from" if model.qkv_layout == "blocked" else "before"
     return f"The QKV layout is {model.qkv_layout}: use the fork as it is {when} commit 676a482c (December 2024)."
+
+
+def bytes_per_gpu(checkpoint: DeepSpeedCheckpoint) -> int:
+    """Weights and optimizer state on the fullest GPU. Gradients and activations come on top."""
+    if checkpoint.topology.pp > 1 and checkpoint.native.stages:
+        stages = checkpoint.native.stages
+    else:
+        stages = [list(checkpoint.parameters)]
+    bytes_by_stage = []
+    for names in stages:
+        bytes_by_stage.append(sum(_bytes_on_one_gpu(checkpoint, name) for name in names))
+    return round(max(bytes_by_stage))
+
+
+def _bytes_on_one_gpu(checkpoint: DeepSpeedCheckpoint, name: str) -> float:
+    """One parameter's share of a GPU on its stage. An expert's is spread evenly over the EP ranks."""
+    topology = checkpoint.topology
+    form = checkpoint.native.zero.form
+    parameter = checkpoint.parameters[name]
+    ep = topology.ep if is_expert(name) else 1
+    numel = prod(parameter.placement.shard_shape(0, topology.tp)) / ep
+
+    weight_bytes: float = parameter.dtype().itemsize
+    if checkpoint.native.zero_stage == 3 and parameter.kind != Kind.BUFFER:
+        weight_bytes /= topology.dp
+    optimizer_bytes: float = sum(parameter.dtype(state).itemsize for state in parameter.moments)
+    if MASTER in parameter.states and form != Form.PLAIN:
+        optimizer_bytes += parameter.dtype(MASTER).itemsize
+    if form in PARTITIONED_FORMS:
+        optimizer_bytes /= topology.dp / ep
+    return numel * (weight_bytes + optimizer_bytes)
+
+
+def _is_megatron(checkpoint: DeepSpeedCheckpoint) -> bool:
+    if model := checkpoint.native.model:
+        return model.trainer != NEOX
+    return "tensor_model_parallel_size" in checkpoint.native.args
+
+
+def _is_deepspeedai_fork(checkpoint: DeepSpeedCheckpoint) -> bool:
+    model = checkpoint.native.model
+    return model is not None and model.trainer == DEEPSPEEDAI
+
+
+def _add_layout_flags(advice: LaunchAdvice, target: DeepSpeedCheckpoint) -> None:
+    """Megatron's flags on which the layout of the files depends."""
+    topology = target.topology
+    advice.add_flags("--tensor-model-parallel-size", topology.tp)
+    advice.add_flags("--pipeline-model-parallel-size", topology.pp)
+    if target.native.modules.module:
+        advice.add_flags("--no-pipeline-parallel")
+    if local_positions.name_in(target):
+        advice.add_flags("--sequence-parallel")
+    if target.native.modules.experts:
+        advice.add_flags("--moe-expert-parallel-size", topology.ep)
+        if topology.tp > 1:
+            advice.add_flags("--enable-expert-tensor-parallelism")
+    for key in ("pp_partition_method", padding.DIVISOR, padding.PAD_TO):
+        if value := target.native.args.get(key):
+            advice.add_flags("--" + key.replace("_", "-"), value)
+    if target.native.zero_stage is not None:
+        advice.add_flags("--zero-stage", target.native.zero_stage)
+
+
+def _add_resuming_flags(
+    advice: LaunchAdvice, source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, batch: Batch | None
+) -> None:
+    """Megatron's flags for what the job cannot take over as it was."""
+    if target.optimizer is None:
+        advice.add_flags("--finetune" if _is_deepspeedai_fork(target) else "--no-load-optim")
+    if batch and batch.micro != batches.micro_size(source):
+        advice.add_flags("--micro-batch-size", batch.micro)
+    if any(loss.name == LossName.RANDOM_STREAMS for loss in target.losses):
+        advice.add_flags("--no-load-rng")
+
+
+def _release_advice(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> str:
+    gpus = target.topology.gpus
+    start = "Run on 1 GPU" if gpus == 1 else f"Run on {gpus} GPUs"
+    source_ran_so = source.is_run and _rounds_rotary_angles(source)
+    if _rounds_rotary_angles(target) and not source_ran_so:
+        return (
+            f"{start} with DeepSpeed 0.19.2 or later, which loads this too. Without a pipeline, "
+            f"{target.native.release} casts the fork's rotary frequencies (inv_freq) to bf16, which changes the "
+            "loss. With that release, write a pipeline instead: --zero-stage 1."
+        )
+    return f"{start} with DeepSpeed {target.native.release}."
+
+
+def _rounds_rotary_angles(checkpoint: DeepSpeedCheckpoint) -> bool:
+    """Without a pipeline, the fork's rotary frequencies are a buffer, and older engines cast it to bf16."""
+    if not _is_deepspeedai_fork(checkpoint) or not checkpoint.native.modules.module:
+        return False
+    if not checkpoint.native.args.get("use_rotary_position_embeddings"):
+        return False
+    return checkpoint.dtype == BFLOAT16 and not checkpoint.native.release.since(release.KEEPS_FP32_BUFFERS)
 
 
 def _batch_advice(batch: Batch, wrapper: Wrapper | None) -> str:
@@ -112,103 +171,45 @@ def _batch_advice(batch: Batch, wrapper: Wrapper | None) -> str:
     return f"{start}, use a micro batch of {batch.micro} and {batch.accumulation} as gradient_accumulation_steps."
 
 
-def _rounds_rotary_angles(checkpoint: DeepSpeedCheckpoint) -> bool:
-    """Without a pipeline, the fork's rotary frequencies are a buffer, and older engines cast it to bf16."""
-    model = checkpoint.native.model
-    if (
-        not model
-        or model.trainer != DEEPSPEEDAI
-        or not checkpoint.native.modules.module
-        or checkpoint.dtype != BFLOAT16
-    ):
-        return False
-    rotary = bool(checkpoint.native.args.get("use_rotary_position_embeddings"))
-    return rotary and not checkpoint.native.release.since(release.KEEPS_FP32_BUFFERS)
+def _deepspeed_config(target: DeepSpeedCheckpoint) -> dict[str, Any]:
+    """The settings on which the layout of the optimizer depends."""
+    layout = target.native.zero
+    zero: dict[str, Any] = {"stage": target.native.zero_stage}
+    if layout.form == Form.ZERO:
+        zero["round_robin_gradients"] = layout.round_robin
+        if layout.aligned:
+            zero["parameter_alignment"] = True
+    if layout.form == Form.ZERO3:
+        zero["sub_group_size"] = layout.sub_group_size
+    config = {"zero_optimization": zero}
+    if layout.form == Form.BF16 and target.native.zero_stage == 1:
+        config["data_types"] = {"grad_accum_dtype": "fp32"}
+    return config
 
 
-def _release_advice(source: DeepSpeedCheckpoint, checkpoint: DeepSpeedCheckpoint) -> str:
-    gpus = checkpoint.topology.gpus
-    start = f"Run on {gpus} GPU{'s' * (gpus > 1)}"
-    ran_so = source.is_run and _rounds_rotary_angles(source)
-    if _rounds_rotary_angles(checkpoint) and not ran_so:
-        return (
-            f"{start} with DeepSpeed 0.19.2 or later, which loads this too. Without a pipeline, "
-            f"{checkpoint.native.release} casts the fork's rotary frequencies (inv_freq) to bf16, which changes the "
-            "loss. With that release, write a pipeline instead: --zero-stage 1."
-        )
-    return f"{start} with DeepSpeed {checkpoint.native.release}."
-
-
-def advice(source: DeepSpeedCheckpoint, checkpoint: DeepSpeedCheckpoint, target: Path) -> list[str]:
-    """What the job needs besides the flags, in words."""
-    topology, model, lines = checkpoint.topology, checkpoint.native.model, []
-    if checkpoint.native.ranks:
-        lines.append(_release_advice(source, checkpoint))
-    if batch := changed_batch(source, checkpoint):
-        lines.append(_batch_advice(batch, checkpoint.wrapper))
-    if config := deepspeed_config(checkpoint):
-        lines.append(f"DeepSpeed config: {json.dumps(config)}")
+def _trainer_advice(target: DeepSpeedCheckpoint, path: Path) -> str | None:
+    """What the user's own trainer needs besides flags."""
+    model = target.native.model
     if model and model.trainer == NEOX:
-        settings: dict[str, Any] = {
-            "model_parallel_size": topology.tp,
-            "pipe_parallel_size": topology.pp if checkpoint.native.modules.layers else 0,
-        }
-        settings |= {key: checkpoint.native.args[key] for key in (padding.DIVISOR,) if key in checkpoint.native.args}
-        if method := checkpoint.native.args.get("pp_partition_method"):
-            settings["pipe_partition_method"] = method
-        if head := checkpoint.parameters.get(model.naming.spell("head.weight")):
-            settings["output_layer_parallelism"] = "row" if getattr(head.placement, "dim", 0) else "column"
-        lines.append(f"GPT-NeoX config: {quoting.json_line({**settings, 'load': str(target)})}")
-    elif fork := fork_advice(checkpoint):
-        lines.append(fork)
-    elif not _is_megatron(checkpoint):
-        calls: dict[Wrapper | None, str] = {
-            Wrapper.TRAINER: "trainer.train(resume_from_checkpoint=",
-            Wrapper.LIGHTNING: "trainer.fit(..., ckpt_path=",
-            Wrapper.ACCELERATE: "accelerator.load_state(",
-        }
-        call = calls.get(checkpoint.wrapper, "engine.load_checkpoint(")
-        lines.append(f"Resume with {call}{quoting.python_string(target)}).")
-    return lines
+        return f"GPT-NeoX config: {quoting.json_line(_neox_config(target, model, path))}"
+    if _is_megatron(target):
+        return fork_advice(target)
+    call = _RESUME_CALLS[target.wrapper].format(path=quoting.python_string(path))
+    return f"Resume with {call}."
 
 
-def notes(target: DeepSpeedCheckpoint) -> list[str]:
-    if target.topology.tp * target.topology.pp <= loadable.SORTED_RANKS:
-        return []
-    return [
-        f"With over {loadable.SORTED_RANKS} model-parallel ranks, DeepSpeed sorts mp_rank_100 before mp_rank_11 and "
-        "gives ranks each other's generator states, as it does with its own saves."
-    ]
-
-
-def bytes_per_gpu(checkpoint: DeepSpeedCheckpoint) -> int:
-    """Weights and optimizer state on the fullest GPU. Gradients and activations come on top."""
-    topology, _optimizer = checkpoint.topology, checkpoint.optimizer
-    shared = checkpoint.native.zero.form in (Form.ZERO, Form.BF16, Form.ZERO3)
-
-    def held(name: str) -> float:
-        parameter = checkpoint.parameters[name]
-        ep = topology.ep if is_expert(name) else 1
-        numel = prod(parameter.placement.shard_shape(0, topology.tp)) / ep
-        states = [
-            s
-            for s in parameter.states
-            if s != WEIGHT and not (s == MASTER and checkpoint.native.zero.form == Form.PLAIN)
-        ]
-        weight = parameter.dtype().itemsize / (
-            topology.dp if checkpoint.native.zero_stage == 3 and parameter.kind != Kind.BUFFER else 1
-        )
-        return numel * (weight + sum(parameter.dtype(s).itemsize for s in states) / (topology.dp / ep if shared else 1))
-
-    stages = checkpoint.native.stages if topology.pp > 1 and checkpoint.native.stages else [list(checkpoint.parameters)]
-    return round(max(sum(map(held, names)) for names in stages))
-
-
-def advice_for(source: DeepSpeedCheckpoint, checkpoint: DeepSpeedCheckpoint, target: Path) -> LaunchAdvice:
-    """All that a job needs to load `checkpoint` from the save directory `target`."""
-    return LaunchAdvice(
-        lines=advice(source, checkpoint, target),
-        flags=flags(source, checkpoint, target),
-        topology=checkpoint.topology,
-        bytes_per_gpu=bytes_per_gpu(checkpoint),
-    )
+def _neox_config(target: DeepSpeedCheckpoint, model: Model, path: Path) -> dict[str, Any]:
+    args = target.native.args
+    config: dict[str, Any] = {
+        "model_parallel_size": target.topology.tp,
+        "pipe_parallel_size": target.topology.pp if target.native.modules.layers else 0,
+    }
+    if padding.DIVISOR in args:
+        config[padding.DIVISOR] = args[padding.DIVISOR]
+    if method := args.get("pp_partition_method"):
+        config["pipe_partition_method"] = method
+    if head := target.parameters.get(model.naming.spell("head.weight")):
+        is_cut_by_inputs = getattr(head.placement, "dim", 0) != 0
+        config["output_layer_parallelism"] = "row" if is_cut_by_inputs else "column"
+    config["load"] = str(path)
+    return config

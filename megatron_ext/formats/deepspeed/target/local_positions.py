@@ -11,18 +11,21 @@ from megatron_ext.transforms import rename
 
 
 def name_in(checkpoint: DeepSpeedCheckpoint) -> str | None:
-    """Their name, if the model has them. Its job then needs --sequence-parallel."""
-    name = checkpoint.native.model.naming.spell(LOCAL_POSITIONS) if checkpoint.native.model else None
+    """The name of these embeddings, if the model has them. Its job then needs --sequence-parallel."""
+    model = checkpoint.native.model
+    if model is None:
+        return None
+    name = model.naming.spell(LOCAL_POSITIONS)
     return name if name in checkpoint.parameters else None
 
 
 def for_degree(checkpoint: DeepSpeedCheckpoint, tp: int) -> DeepSpeedCheckpoint:
-    """At TP=1 the fork turns sequence parallelism off, and looks for ordinary position embeddings."""
-    name = name_in(checkpoint)
-    if name is None or tp > 1:
+    """Makes ordinary position embeddings of them at TP=1, where the fork turns sequence parallelism off."""
+    local_name = name_in(checkpoint)
+    if local_name is None or tp > 1:
         return checkpoint
-    parameter = checkpoint.parameters[name]
-    whole = replace(parameter, placement=Replicated(parameter.placement.parts[WHOLE]))
-    checkpoint = replace(checkpoint, parameters={**checkpoint.parameters, name: whole})
-    new_names = {name: name.replace(".local_embeddings.", ".")}
-    return rename.renamed(checkpoint, lambda old: new_names.get(old, old))
+    parameter = checkpoint.parameters[local_name]
+    replicated = replace(parameter, placement=Replicated(parameter.placement.parts[WHOLE]))
+    checkpoint = replace(checkpoint, parameters={**checkpoint.parameters, local_name: replicated})
+    new_names = {local_name: local_name.replace(".local_embeddings.", ".")}
+    return rename.renamed(checkpoint, lambda name: new_names.get(name, name))

@@ -4,96 +4,145 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from math import lcm
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_ext.core.checkpoint import Vocabulary
 from megatron_ext.core.errors import CheckpointError
+from megatron_ext.core.notes import Note
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.run_state import UNIVERSAL_INFO, section
+from megatron_ext.formats.deepspeed.target import trainer_args
 from megatron_ext.formats.deepspeed.universal.universal_info import TRUE_SIZE_UNKNOWN
 from megatron_ext.transforms.vocabulary import can_pad, padded_size, with_size
 
-DIVISOR, PAD_TO, PADDED = "make_vocab_size_divisible_by", "pad_vocab_size_to", "padded_vocab_size"
+DIVISOR = "make_vocab_size_divisible_by"  # the trainer pads to a multiple of this times TP
+PAD_TO = "pad_vocab_size_to"  # BigScience's fork takes the padded size outright
+PADDED = "padded_vocab_size"
+_USUAL_DIVISOR = 128
+_MOST_ROWS = (1 << 31) - 1
+
+
+class _UsualSize(NamedTuple):
+    """What the trainer pads to with its settings unchanged."""
+
+    rows: int
+    is_certain: bool
 
 
 def recorded_vocabulary(args: Mapping[str, Any], run: dict[str, Any]) -> Vocabulary:
-    """From the trainer's arguments and the first model file. BLOOM-era files do not record the true size."""
+    """What the trainer's arguments and the first model file say of it. BLOOM-era files do not record the true size."""
+    sizes = [args.get("original_vocab_size")]
     info = section(run, UNIVERSAL_INFO)
-    null = args.get("tokenizer_type") == "NullTokenizer" and type(args.get("vocab_size")) is int
-    sources = (
-        args.get("original_vocab_size"),
-        None if info.get(TRUE_SIZE_UNKNOWN) else info.get("original_vocab_size"),
-        section(run, "checkpoint_info").get("original_vocab_size"),
-        args["vocab_size"] + 1 if null else None,  # it adds an end-of-document token
-    )
-    tokens = next((size for size in sources if type(size) is int and size > 0), None)
-    divisor = args.get(DIVISOR)
-    return Vocabulary(tokens, is_padded=type(divisor) is int and divisor > 0)
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-def _default_size(checkpoint: DeepSpeedCheckpoint, old: int, tp: int) -> tuple[int, bool]:
-    """What the trainer pads to with its settings unchanged, and whether that is certain."""
-    args, true = checkpoint.native.args, checkpoint.vocabulary.tokens
-    if args.get(PAD_TO):
-        return _round_up(old, lcm(args[DIVISOR], tp)), old % tp == 0
-    if args[DIVISOR] != 128 and args[DIVISOR] * checkpoint.topology.tp == old:  # set to pin the size, by pinning
-        return _round_up(old, tp), False
-    if true:
-        return _round_up(true, args[DIVISOR] * tp), True
-    smallest = max(1, old - args[DIVISOR] * checkpoint.topology.tp + 1)
-    size = _round_up(old, args[DIVISOR] * tp)
-    return size, size == _round_up(smallest, args[DIVISOR] * tp)
-
-
-def pinning(checkpoint: DeepSpeedCheckpoint, size: int, tp: int) -> dict[str, int]:
-    """Arguments with which the trainer pads to exactly `size`."""
-    args = checkpoint.native.args
-    if PAD_TO not in args:
-        return {DIVISOR: size // tp}
-    return {PAD_TO: size, DIVISOR: args[DIVISOR] if size % args[DIVISOR] == 0 else 1}
+    if not info.get(TRUE_SIZE_UNKNOWN):
+        sizes.append(info.get("original_vocab_size"))
+    sizes.append(section(run, "checkpoint_info").get("original_vocab_size"))
+    if args.get("tokenizer_type") == "NullTokenizer" and type(args.get("vocab_size")) is int:
+        sizes.append(args["vocab_size"] + 1)  # it adds an end-of-document token
+    tokens = next((size for size in sizes if _is_count(size)), None)
+    return Vocabulary(tokens, is_padded=_is_count(args.get(DIVISOR)))
 
 
 def repad(
     checkpoint: DeepSpeedCheckpoint, tp: int, wanted: int | str | None, new_rows: str | None
 ) -> DeepSpeedCheckpoint:
-    """Pads for `tp`: as the trainer would, or to `wanted` rows, which may be 'keep'."""
+    """Pads the vocabulary for `tp`: as the trainer would, or to `wanted` rows, which may be 'keep'."""
     if new_rows not in (None, "zero", "mean"):
         raise CheckpointError(f"--new-rows takes zero or mean, not {new_rows}.")
-    old, true = padded_size(checkpoint), checkpoint.vocabulary.tokens
-    if old is None or (wanted is None and (tp == checkpoint.topology.tp or not can_pad(checkpoint))):
+    old_rows = padded_size(checkpoint)
+    if old_rows is None:
         if wanted not in (None, "keep"):
             raise CheckpointError("--padded-vocab-size needs a model with one known vocabulary size. Leave it out.")
         return checkpoint
-    default, certain = _default_size(checkpoint, old, tp) if can_pad(checkpoint) else (old, True)
-    size = default if wanted is None else old if wanted == "keep" else wanted
-    if not isinstance(size, int) or not 0 < size < 1 << 31:
-        raise CheckpointError(f"--padded-vocab-size takes a number of rows or 'keep', not {size}.")
-    if size % tp:
-        raise CheckpointError(f"A vocabulary of {size} rows does not divide by TP={tp}. Use {_round_up(size, tp)}.")
-    if size < (true or old):
-        known = f"the vocabulary has {true} tokens" if true else "the true size is not recorded: give --vocab-size"
-        raise CheckpointError(f"Cannot cut the vocabulary from {old} to {size} rows: {known}.")
-    args = {**checkpoint.native.args, PADDED: size}
-    if can_pad(checkpoint) and (size != default or not certain):
-        args |= pinning(checkpoint, size, tp)
-    notes = []
-    if wanted is None and not certain and not true and not args.get(PAD_TO):
-        notes.append(
-            f"The true vocabulary size is not recorded, so all {old} rows are kept and the trainer needs the "
-            "vocabulary flag below. With --vocab-size N you get its usual padding."
-        )
-    keep = " --padded-vocab-size keep avoids that." if old % tp == 0 and wanted is None else ""
-    if size < old:
-        notes.append(f"The padded vocabulary shrinks from {old} to {size} rows, which moves the loss a little.{keep}")
-    elif size > old and new_rows == "zero":
-        notes.append(
-            f"The padded vocabulary grows from {old} to {size} rows. The new ones are zero, as asked, which moves the "
-            f"loss: a lot if logits lie far below zero, as GPT-2's do.{keep}"
-        )
-    elif size > old:
-        notes.append(f"The padded vocabulary grows from {old} to {size} rows. The new ones are the mean row.{keep}")
-    return with_size(checkpoint, size, mean=new_rows != "zero").with_native(args=args).noting(*notes)
+    if wanted is None and (tp == checkpoint.topology.tp or not can_pad(checkpoint)):
+        return checkpoint
+
+    usual = _usual_size(checkpoint, old_rows, tp)
+    rows = _chosen_rows(wanted, old_rows, usual)
+    _check_rows(rows, old_rows, checkpoint.vocabulary.tokens, tp)
+    changes = {PADDED: rows}
+    if can_pad(checkpoint) and (rows != usual.rows or not usual.is_certain):
+        changes.update(_pinning_arguments(checkpoint, rows, tp))
+
+    is_guessing = not usual.is_certain and not checkpoint.vocabulary.tokens
+    checkpoint = with_size(checkpoint, rows, mean=new_rows != "zero")
+    checkpoint = trainer_args.changed(checkpoint, changes)
+    if wanted is None and is_guessing and not checkpoint.native.args.get(PAD_TO):
+        checkpoint = checkpoint.noting(Note.of("vocabulary-size-not-recorded", rows=old_rows))
+    if rows != old_rows:
+        could_keep = wanted is None and old_rows % tp == 0
+        checkpoint = checkpoint.noting(_resize_note(old_rows, rows, new_rows, could_keep))
+    return checkpoint
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and value > 0
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def _usual_size(checkpoint: DeepSpeedCheckpoint, old_rows: int, tp: int) -> _UsualSize:
+    if not can_pad(checkpoint):
+        return _UsualSize(old_rows, is_certain=True)
+    divisor = checkpoint.native.args[DIVISOR]
+    if checkpoint.native.args.get(PAD_TO):
+        return _UsualSize(_round_up(old_rows, lcm(divisor, tp)), is_certain=old_rows % tp == 0)
+
+    old_multiple = divisor * checkpoint.topology.tp
+    if divisor != _USUAL_DIVISOR and old_multiple == old_rows:  # set to pin the size, by _pinning_arguments
+        return _UsualSize(_round_up(old_rows, tp), is_certain=False)
+    if tokens := checkpoint.vocabulary.tokens:
+        return _UsualSize(_round_up(tokens, divisor * tp), is_certain=True)
+
+    # The true size is unknown. It does not matter if the smallest and the largest possible one are padded alike.
+    fewest_tokens = max(1, old_rows - old_multiple + 1)
+    rows = _round_up(old_rows, divisor * tp)
+    return _UsualSize(rows, is_certain=rows == _round_up(fewest_tokens, divisor * tp))
+
+
+def _chosen_rows(wanted: int | str | None, old_rows: int, usual: _UsualSize) -> int:
+    rows: int | str
+    if wanted is None:
+        rows = usual.rows
+    elif wanted == "keep":
+        rows = old_rows
+    else:
+        rows = wanted
+    if not isinstance(rows, int) or not 0 < rows <= _MOST_ROWS:
+        raise CheckpointError(f"--padded-vocab-size takes a number of rows or 'keep', not {rows}.")
+    return rows
+
+
+def _check_rows(rows: int, old_rows: int, tokens: int | None, tp: int) -> None:
+    if rows % tp:
+        raise CheckpointError(f"A vocabulary of {rows} rows does not divide by TP={tp}. Use {_round_up(rows, tp)}.")
+    refusal = f"Cannot cut the vocabulary from {old_rows} to {rows} rows"
+    if tokens and rows < tokens:
+        raise CheckpointError(f"{refusal}: the vocabulary has {tokens} tokens.")
+    if not tokens and rows < old_rows:
+        raise CheckpointError(f"{refusal}: the true size is not recorded: give --vocab-size.")
+
+
+def _pinning_arguments(checkpoint: DeepSpeedCheckpoint, rows: int, tp: int) -> dict[str, int]:
+    """Arguments with which the trainer pads to exactly `rows`."""
+    args = checkpoint.native.args
+    if PAD_TO not in args:
+        return {DIVISOR: rows // tp}
+    divisor = args[DIVISOR] if rows % args[DIVISOR] == 0 else 1
+    return {PAD_TO: rows, DIVISOR: divisor}
+
+
+def _resize_note(old_rows: int, rows: int, new_rows: str | None, could_keep: bool) -> Note:
+    """With `could_keep`, the note also says how to avoid the change."""
+    if rows < old_rows:
+        if could_keep:
+            return Note.of("vocabulary-shrinks-avoidably", old_rows=old_rows, rows=rows)
+        return Note.of("vocabulary-shrinks", old_rows=old_rows, rows=rows)
+    if new_rows == "zero":
+        if could_keep:
+            return Note.of("vocabulary-grows-by-zeros-avoidably", old_rows=old_rows, rows=rows)
+        return Note.of("vocabulary-grows-by-zeros", old_rows=old_rows, rows=rows)
+    if could_keep:
+        return Note.of("vocabulary-grows-by-means-avoidably", old_rows=old_rows, rows=rows)
+    return Note.of("vocabulary-grows-by-means", old_rows=old_rows, rows=rows)

@@ -1,4 +1,7 @@
-"""Shares the layers out over another number of pipeline stages."""
+"""Shares the layers out over another number of pipeline stages.
+
+Stage s runs the layers from `boundaries[s]` up to `boundaries[s + 1]`, those without parameters included.
+"""
 
 from __future__ import annotations
 
@@ -8,177 +11,211 @@ from dataclasses import replace
 
 from megatron_ext.core.errors import CheckpointError, choices, some
 from megatron_ext.core.losses import Loss, LossName
+from megatron_ext.core.notes import Note
 from megatron_ext.formats.deepspeed import partition, release, stages
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
-from megatron_ext.formats.deepspeed.modules import Modules, modules_for
 from megatron_ext.formats.deepspeed.release import Release
-from megatron_ext.formats.deepspeed.target import loadable, regroup
-from megatron_ext.trainers.megatron import naming
+from megatron_ext.formats.deepspeed.target import fork_forms, loadable, regroup, trainer_args
 from megatron_ext.trainers.megatron.model import DEEPSPEEDAI, Model
-from megatron_ext.transforms.rename import renamed
 
 _FORK_METHOD = "type:transformer"
 _GIVE_PARTS = "Give the boundaries that the trainer prints for the new degree with --pipeline-parts."
-
-
-def can_switch(checkpoint: DeepSpeedCheckpoint) -> bool:
-    """The deepspeedai fork has the same model as a pipeline and, with --no-pipeline-parallel, as one module."""
-    model = checkpoint.native.model
-    if (
-        model is None
-        or model.trainer != DEEPSPEEDAI
-        or checkpoint.native.modules.experts
-        or checkpoint.native.modules.objects
-    ):
-        return False
-    return bool(checkpoint.native.ranks) and all(
-        model.naming.canonical(name) for name in (*checkpoint.parameters, *checkpoint.aliases)
-    )
-
-
-def switched(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
-    """A single-stage model in the fork's other form."""
-    model = checkpoint.native.model
-    assert model
-    old, to_pipeline = model.naming, model.naming.skeleton is None
-    rebased = "untie_embeddings_and_output_weights" in model.args or "ds_pipeline_enabled" not in model.args
-    skeleton = naming.DEEPSPEEDAI if rebased else naming.TRANSPOSING
-    new = naming.pipeline(skeleton, old.layers, model.tied) if to_pipeline else naming.language_model(old.layers)
-
-    def rename(name: str) -> str:
-        return new.spell(old.canonical(name) or "")
-
-    args = {**checkpoint.native.args, "no_pipeline_parallel": not to_pipeline, "ds_pipeline_enabled": to_pipeline}
-    modules = modules_for(list(map(rename, checkpoint.parameters)), new)
-    result = renamed(checkpoint.with_native(modules=Modules()), rename).with_native(modules=modules)
-    return result.with_native(model=replace(model, naming=new), args=args)
-
-
-def _members(checkpoint: DeepSpeedCheckpoint, parts: Sequence[int]) -> list[list[str]]:
-    model, modules, tied = (
-        checkpoint.native.model,
-        checkpoint.native.modules,
-        stages.tied_names(checkpoint.native.modules),
-    )
-    several = len(checkpoint.native.stages) > 1
-    again = [name for name in checkpoint.native.stages[-1] if name in tied] if several else stages.tied_again(modules)
-    if model:
-        return stages.members(modules, parts, stages.head_index(model), again)
-    middle = any(name in tied for names in checkpoint.native.stages[1:-1] for name in names)
-    if tied and len(parts) > 2 and (middle or not several):
-        raise CheckpointError(f"The files do not tell which stages use {some(tied)}. Keep the PP, or use to-universal.")
-    return stages.members(modules, parts, parts[-1] - 1, again)
-
-
-def _is_usable(checkpoint: DeepSpeedCheckpoint, model: Model, parts: list[int]) -> bool:
-    """Every stage has a layer that the method counts, and parameters; the first has the embedding."""
-    counted = partition.counted(stages.layer_types(model, checkpoint.dtype), model.partition_method)
-    held = _members(checkpoint, parts)
-    busy = all(any(counted[start:stop]) for start, stop in itertools.pairwise(parts))
-    return busy and all(held) and held[0][0] == next(iter(checkpoint.parameters))
-
-
-def _computed(checkpoint: DeepSpeedCheckpoint, pp: int, writer: Release) -> list[int] | None:
-    model = checkpoint.native.model
-    assert model
-    if pp > model.naming.layers + 8:
-        return None
-    parts = stages.boundaries(model, checkpoint.dtype, pp, writer)
-    return parts if pp == 1 or _is_usable(checkpoint, model, parts) else None
-
-
-def _hangs(checkpoint: DeepSpeedCheckpoint, parts: list[int]) -> bool:
-    """Whether these stages would hang at the ZeRO stage that they get by default."""
-    scheme = regroup.scheme(checkpoint) if checkpoint.optimizer and checkpoint.groups else None
-    if scheme is None or checkpoint.optimizer is None or checkpoint.native.zero.form not in (Form.ZERO, Form.ZERO3):
-        return False
-    return loadable.are_uneven([scheme(names) for names in _members(checkpoint, parts)])
-
-
-def valid_degrees(checkpoint: DeepSpeedCheckpoint, writer: Release) -> list[int]:
-    """The PP degrees at which the model runs."""
-    now = checkpoint.topology.pp
-    if not checkpoint.native.modules.layers:
-        return valid_degrees(switched(checkpoint), writer) if can_switch(checkpoint) else [1]
-    if checkpoint.native.model is None:
-        return sorted({1, now})
-    degrees = [1]
-    try:
-        for pp in range(2, min(checkpoint.native.model.naming.layers + 8, 256) + 1):
-            parts = _computed(checkpoint, pp, writer)
-            if parts and not _hangs(checkpoint, parts):
-                degrees.append(pp)
-    except CheckpointError:
-        return sorted({1, now})
-    return degrees
-
-
-def _same_partitioning(a: Release, b: Release) -> bool:
-    return all(a.since(v) == b.since(v) for v in (release.EVEN_UNIFORM_PARTITION, release.EXACT_BALANCED_PARTITION))
-
-
-def _parts(
-    checkpoint: DeepSpeedCheckpoint, pp: int, writer: Release, method: str | None
-) -> tuple[list[int], DeepSpeedCheckpoint]:
-    model, old = checkpoint.native.model, checkpoint.topology.pp
-    if pp == 1:
-        return [0, max(checkpoint.native.modules.layers) + 16], checkpoint
-    if model is None:
-        raise CheckpointError(f"This is no model that we know the layers of. {_GIVE_PARTS}")
-    if method and model.trainer == DEEPSPEEDAI:
-        if method != _FORK_METHOD:
-            raise CheckpointError(
-                f"The deepspeedai fork has no --pp-partition-method: it always uses '{_FORK_METHOD}'. "
-                f"If you changed that in its code: {_GIVE_PARTS}"
-            )
-    elif method:
-        checkpoint = checkpoint.with_native(model=replace(model, args={**model.args, "pp_partition_method": method}))
-        checkpoint = checkpoint.with_native(args={**checkpoint.native.args, "pp_partition_method": method})
-    elif old > 1 and checkpoint.native.stages:
-        releases = (checkpoint.native.release, Release.recorded("0.6.0"), Release.recorded(release.CURRENT))
-        if all(
-            _members(checkpoint, stages.boundaries(model, checkpoint.dtype, old, r)) != checkpoint.native.stages
-            for r in releases
-        ):
-            raise CheckpointError(f"The source's stages are not those of '{model.partition_method}'. {_GIVE_PARTS}")
-    parts = _computed(checkpoint, pp, writer)
-    if parts is None:
-        assert checkpoint.native.model
-        raise CheckpointError(
-            f"Cannot use PP={pp}: DeepSpeed {writer} would leave a stage without a layer when it shares out "
-            f"{model.naming.layers} blocks by '{checkpoint.native.model.partition_method}'. "
-            f"Choose {choices(valid_degrees(checkpoint, writer))}."
-        )
-    return parts, checkpoint
+_LAYERS_BESIDES_BLOCKS = 8  # a bound on the embedding, norm, head and casts around the blocks
+_LAYERS_PAST_LAST_FILE = 16  # room for the layers that have no file, such as a tied head
+_HIGHEST_LISTED_DEGREE = 256
 
 
 def restage(
     checkpoint: DeepSpeedCheckpoint, pp: int, writer: Release, method: str | None, given: Sequence[int] | None
 ) -> DeepSpeedCheckpoint:
+    """The checkpoint with its tensors and groups on `pp` stages, as the release `writer` shares them out.
+
+    The user may have named the trainer's partition `method`, or `given` the boundaries themselves.
+    """
+    is_default = not given and not method
     if not checkpoint.native.modules.layers:
-        if pp == 1 and not given and not method:
+        if pp == 1 and is_default:
             return checkpoint
-        if not can_switch(checkpoint):
+        if not fork_forms.can_switch(checkpoint):
             raise CheckpointError(f"Cannot use PP={pp}: this model is not saved as a pipeline's layers. Choose 1.")
-        checkpoint = switched(checkpoint)
+        checkpoint = fork_forms.switched(checkpoint)
     if min(checkpoint.native.modules.layers) < 0:
         raise CheckpointError(
             "This universal checkpoint does not say which layer its tied module is. Use the original."
         )
-    if pp == checkpoint.topology.pp and not given and not method:
-        if pp == 1 or _same_partitioning(writer, checkpoint.native.release):
+
+    if pp == checkpoint.topology.pp and is_default:
+        source_release = checkpoint.native.release
+        if pp == 1 or _partition_alike(writer, source_release):
             return checkpoint
         if checkpoint.native.model is None:
-            what = f"DeepSpeed {writer} may share out the layers over the stages otherwise than {checkpoint.native.release} did."
-            return checkpoint.losing(Loss(LossName.UNKNOWN_LAYOUT, what, _GIVE_PARTS))
+            why = Note.of("partition-may-differ", source_release=str(source_release), target_release=str(writer))
+            return checkpoint.losing(Loss(LossName.UNKNOWN_LAYOUT, why))
+
     if given:
-        parts, model = list(given), checkpoint.native.model
-        count = len(stages.layer_types(model, checkpoint.dtype)) if model else max(checkpoint.native.modules.layers) + 1
-        if len(parts) != pp + 1 or parts[0] != 0 or parts != sorted(set(parts)) or parts[-1] < count:
-            raise CheckpointError(f"--pipeline-parts needs {pp + 1} rising numbers, from 0 to at least {count}.")
+        boundaries = list(given)
+        _check_given_boundaries(checkpoint, pp, boundaries)
+    elif pp == 1:
+        boundaries = [0, max(checkpoint.native.modules.layers) + _LAYERS_PAST_LAST_FILE]
     else:
-        parts, checkpoint = _parts(checkpoint, pp, writer, method)
-    held = _members(checkpoint, parts)
-    if not all(held) or {name for names in held for name in names} != set(checkpoint.parameters):
-        raise CheckpointError(f"The boundaries {parts} leave a stage with no parameters. Give others.")
-    return replace(checkpoint, groups=regroup.for_stages(checkpoint, held)).with_native(stages=held)
+        checkpoint = _with_method(checkpoint, method)
+        boundaries = _trainers_boundaries(checkpoint, pp, writer)
+    return _on_stages(checkpoint, boundaries)
+
+
+def for_zero_stage(checkpoint: DeepSpeedCheckpoint, pp: int, zero_stage: int | None) -> DeepSpeedCheckpoint:
+    """Makes one module of a pipeline for ZeRO stages 2 and 3, where the pipeline engine does not run, or refuses."""
+    if (zero_stage or 0) < 2 or not checkpoint.native.modules.layers:
+        return checkpoint
+    refusal = f"DeepSpeed's pipeline engine does not run under ZeRO stage {zero_stage}."
+    if not fork_forms.can_switch(checkpoint):
+        raise CheckpointError(f"{refusal} Choose 0 or 1.")
+    if pp > 1:
+        raise CheckpointError(f"{refusal} Choose --pp 1 too, or stage 0 or 1.")
+    return fork_forms.switched(checkpoint)
+
+
+def valid_degrees(checkpoint: DeepSpeedCheckpoint, writer: Release) -> list[int]:
+    """The PP degrees at which the model runs under the release `writer`."""
+    if not checkpoint.native.modules.layers:
+        if not fork_forms.can_switch(checkpoint):
+            return [1]
+        return valid_degrees(fork_forms.switched(checkpoint), writer)
+
+    known_to_run = sorted({1, checkpoint.topology.pp})
+    model = checkpoint.native.model
+    if model is None:
+        return known_to_run
+    highest = min(model.naming.layers + _LAYERS_BESIDES_BLOCKS, _HIGHEST_LISTED_DEGREE)
+    degrees = [1]
+    try:
+        for pp in range(2, highest + 1):
+            boundaries = _usable_boundaries(checkpoint, model, pp, writer)
+            if boundaries and not _hangs(checkpoint, boundaries):
+                degrees.append(pp)
+    except CheckpointError:  # a partition method that we cannot work out
+        return known_to_run
+    return degrees
+
+
+def _partition_alike(first: Release, second: Release) -> bool:
+    """Whether two releases put the boundaries in the same places."""
+    changes = (release.EVEN_UNIFORM_PARTITION, release.EXACT_BALANCED_PARTITION)
+    return all(first.since(change) == second.since(change) for change in changes)
+
+
+def _check_given_boundaries(checkpoint: DeepSpeedCheckpoint, pp: int, boundaries: list[int]) -> None:
+    if model := checkpoint.native.model:
+        layer_count = len(stages.layer_types(model, checkpoint.dtype))
+    else:
+        layer_count = max(checkpoint.native.modules.layers) + 1
+    are_rising = boundaries == sorted(set(boundaries))
+    if len(boundaries) != pp + 1 or not are_rising or boundaries[0] != 0 or boundaries[-1] < layer_count:
+        raise CheckpointError(f"--pipeline-parts needs {pp + 1} rising numbers, from 0 to at least {layer_count}.")
+
+
+def _known_model(checkpoint: DeepSpeedCheckpoint) -> Model:
+    if checkpoint.native.model is None:
+        raise CheckpointError(f"This is no model that we know the layers of. {_GIVE_PARTS}")
+    return checkpoint.native.model
+
+
+def _with_method(checkpoint: DeepSpeedCheckpoint, method: str | None) -> DeepSpeedCheckpoint:
+    """With the partition method that the user named. Without one, the recorded method must fit the source."""
+    model = _known_model(checkpoint)
+    if not method:
+        _check_method_fits_source(checkpoint, model)
+        return checkpoint
+    if model.trainer != DEEPSPEEDAI:
+        return trainer_args.changed(checkpoint, {"pp_partition_method": method})
+    if method != _FORK_METHOD:
+        raise CheckpointError(
+            f"The deepspeedai fork has no --pp-partition-method: it always uses '{_FORK_METHOD}'. "
+            f"If you changed that in its code: {_GIVE_PARTS}"
+        )
+    return checkpoint
+
+
+def _check_method_fits_source(checkpoint: DeepSpeedCheckpoint, model: Model) -> None:
+    """The method must give the source's stages, under its own release or the oldest or the newest."""
+    if checkpoint.topology.pp == 1 or not checkpoint.native.stages:
+        return
+    for deepspeed in (checkpoint.native.release, Release.recorded("0.6.0"), Release.recorded(release.CURRENT)):
+        boundaries = stages.boundaries(model, checkpoint.dtype, checkpoint.topology.pp, deepspeed)
+        if _names_by_stage(checkpoint, boundaries) == checkpoint.native.stages:
+            return
+    raise CheckpointError(f"The source's stages are not those of '{model.partition_method}'. {_GIVE_PARTS}")
+
+
+def _trainers_boundaries(checkpoint: DeepSpeedCheckpoint, pp: int, target_release: Release) -> list[int]:
+    """Those that the target's job will work out."""
+    model = _known_model(checkpoint)
+    boundaries = _usable_boundaries(checkpoint, model, pp, target_release)
+    if boundaries is None:
+        raise CheckpointError(
+            f"Cannot use PP={pp}: DeepSpeed {target_release} would leave a stage without a layer when it shares out "
+            f"{model.naming.layers} blocks by '{model.partition_method}'. "
+            f"Choose {choices(valid_degrees(checkpoint, target_release))}."
+        )
+    return boundaries
+
+
+def _usable_boundaries(
+    checkpoint: DeepSpeedCheckpoint, model: Model, pp: int, target_release: Release
+) -> list[int] | None:
+    """The boundaries of two or more stages, or None if the job could not run with them.
+
+    Every stage needs a layer that the method counts, and parameters. The first needs the embedding.
+    """
+    if pp > model.naming.layers + _LAYERS_BESIDES_BLOCKS:
+        return None
+    boundaries = stages.boundaries(model, checkpoint.dtype, pp, target_release)
+    is_counted = partition.counted(stages.layer_types(model, checkpoint.dtype), model.partition_method)
+    for start, stop in itertools.pairwise(boundaries):
+        if not any(is_counted[start:stop]):
+            return None
+    names_by_stage = _names_by_stage(checkpoint, boundaries)
+    embedding = next(iter(checkpoint.parameters))
+    if not all(names_by_stage) or names_by_stage[0][0] != embedding:
+        return None
+    return boundaries
+
+
+def _hangs(checkpoint: DeepSpeedCheckpoint, boundaries: list[int]) -> bool:
+    """Whether these stages would hang at the ZeRO stage that they get by default."""
+    if not checkpoint.optimizer or not checkpoint.groups or checkpoint.native.zero.form not in (Form.ZERO, Form.ZERO3):
+        return False
+    make_groups = regroup.scheme(checkpoint)
+    if make_groups is None:
+        return False
+    return loadable.are_uneven([make_groups(names) for names in _names_by_stage(checkpoint, boundaries)])
+
+
+def _on_stages(checkpoint: DeepSpeedCheckpoint, boundaries: list[int]) -> DeepSpeedCheckpoint:
+    names_by_stage = _names_by_stage(checkpoint, boundaries)
+    placed = set(itertools.chain.from_iterable(names_by_stage))
+    if not all(names_by_stage) or placed != set(checkpoint.parameters):
+        raise CheckpointError(f"The boundaries {boundaries} leave a stage with no parameters. Give others.")
+    groups = regroup.for_stages(checkpoint, names_by_stage)
+    return replace(checkpoint, groups=groups).with_native(stages=names_by_stage)
+
+
+def _names_by_stage(checkpoint: DeepSpeedCheckpoint, boundaries: Sequence[int]) -> list[list[str]]:
+    """The tensors that each stage holds. The head's stage holds the tied ones a second time."""
+    modules = checkpoint.native.modules
+    source_stages = checkpoint.native.stages
+    tied = stages.tied_names(modules)
+    source_has_several = len(source_stages) > 1
+    if source_has_several:
+        used_by_head = [name for name in source_stages[-1] if name in tied]
+    else:
+        used_by_head = stages.tied_again(modules)
+    if model := checkpoint.native.model:
+        return stages.members(modules, boundaries, stages.head_index(model), used_by_head)
+
+    # In a model that we do not know, the last layer is taken for the head if the source's stages bear that out.
+    on_middle_stages = set(itertools.chain.from_iterable(source_stages[1:-1]))
+    only_the_ends_use_them = source_has_several and on_middle_stages.isdisjoint(tied)
+    if tied and len(boundaries) > 2 and not only_the_ends_use_them:
+        raise CheckpointError(f"The files do not tell which stages use {some(tied)}. Keep the PP, or use to-universal.")
+    return stages.members(modules, boundaries, boundaries[-1] - 1, used_by_head)

@@ -3,72 +3,110 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from megatron_ext.containers.compare import differences
 from megatron_ext.core.checkpoint import Topology
-from megatron_ext.core.errors import some
 from megatron_ext.core.losses import Loss, LossName
+from megatron_ext.core.notes import Note
 from megatron_ext.engine.measure import same_saved
 from megatron_ext.formats.deepspeed import run_state, side_files
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 
-# They differ between ranks, and we know what each new rank needs. Lightning's callbacks act on rank 0's alone.
-_UNDERSTOOD = {
+ModelFile = dict[str, Any]  # what one rank saved, less its weights
+
+# These keys differ between ranks, and we know what each new rank needs.
+_UNDERSTOOD_KEYS = {
     *run_state.ENGINE_KEYS,
-    *(run_state.UNIVERSAL_INFO, run_state.VALIDATION_LOGITS, "checkpoint_info", "args", "num_experts", "callbacks"),
-    *("rng_state", "random_rng_state", "np_rng_state", "torch_rng_state", "cuda_rng_state", "rng_tracker_states"),
+    run_state.UNIVERSAL_INFO,
+    run_state.VALIDATION_LOGITS,
+    "checkpoint_info",
+    "args",
+    "num_experts",
+    "callbacks",  # Lightning's act on rank 0's alone
+    "rng_state",
+    "random_rng_state",
+    "np_rng_state",
+    "torch_rng_state",
+    "cuda_rng_state",
+    "rng_tracker_states",
 }
 _RANK_NUMBER = r"(\S*\.)?((local|global|node)_)?(rank|process_index):"  # each job sets its own
-_RANK_IN_NAME = r"(?i)rank[-_]?0+(?!\d)"  # files that go by rank include the first's
+_FIRST_RANK_IN_NAME = r"(?i)rank[-_]?0+(?!\d)"  # files that go by rank include the first's
 
 
-def _differing_keys(states: Sequence[dict[str, Any]]) -> Iterator[str]:
-    for key in dict.fromkeys(key for state in states for key in state if key not in _UNDERSTOOD):
-        lines = (
-            line
-            for state in states[1:]
-            for line in differences(states[0].get(key), state.get(key), same_saved, str(key))
-        )
-        if any(not re.match(_RANK_NUMBER, line) for line in lines):
-            yield str(key)
-
-
-def _regrouped_states(
-    source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint | None
-) -> Iterator[list[dict[str, Any]]]:
-    """Each set of model files whose ranks the target does not keep."""
-    old, new = source.topology, target.topology if target else Topology()
-    if target is None or new.dp != old.dp or target.native.zero_stage != 3:
-        yield from source.native.ranks.values()
-    if new.tp != old.tp:
-        for stage in range(old.pp):
-            yield [source.native.ranks[stage, tp_rank][0] for tp_rank in range(old.tp)]
-    if new.pp != old.pp:
-        yield [source.native.ranks[stage, 0][0] for stage in range(old.pp)]
-
-
-def client_state_losses(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint | None) -> list[Loss]:
-    """Without a `target`, the result is to be loaded at any topology."""
-    if not source.native.ranks:
-        return []
-    keys = dict.fromkeys(key for states in _regrouped_states(source, target) for key in _differing_keys(states))
-    if not keys:
-        return []
-    what = (
-        f"The client state {some(map(repr, keys))} differs between ranks, and cannot be cut anew: ranks that go "
-        "lose theirs, and new ranks get a copy of another's."
-    )
-    return [Loss(LossName.RANK_STATE, what, "Keep the degrees and the ZeRO stage.")]
+def changed_alike(checkpoint: DeepSpeedCheckpoint, change: Callable[[ModelFile], ModelFile]) -> DeepSpeedCheckpoint:
+    """The checkpoint with the same change made to every rank's model file."""
+    ranks = {}
+    for rank, states in checkpoint.native.ranks.items():
+        ranks[rank] = [change(state) for state in states]
+    return checkpoint.with_native(ranks=ranks)
 
 
 def losses(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint | None) -> list[Loss]:
-    """What differs between ranks that the target does not keep: client state, and files named after a rank."""
-    found = client_state_losses(source, target)
-    if (target is None or source.topology != target.topology) and source.is_run:
-        paths = [*side_files.in_tag_folder(source.location), *side_files.in_save_directory(source.location)]
-        if per_rank := [path.name for path in paths if re.search(_RANK_IN_NAME, path.name)]:
-            what = f"Files such as {some(per_rank)} belong to the source's ranks, and are copied as they are."
-            found.append(Loss(LossName.RANK_STATE, what, "Keep the degrees."))
-    return found
+    """What differs between ranks that the target does not keep: client state, and files named after a rank.
+
+    Without a `target`, the result is to be loaded at any topology.
+    """
+    return [*client_state_losses(source, target), *_rank_file_losses(source, target)]
+
+
+def client_state_losses(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint | None) -> list[Loss]:
+    """The loss of client state that differs between ranks which the target does not keep.
+
+    Without a `target`, the result is to be loaded at any topology.
+    """
+    if not source.native.ranks:
+        return []
+    keys = []
+    for states in _sets_not_kept(source, target):
+        keys.extend(_differing_keys(states))
+    if not keys:
+        return []
+    quoted_keys = [repr(key) for key in dict.fromkeys(keys)]
+    return [Loss(LossName.RANK_STATE, Note.of("client-state-differs", quoted_keys=quoted_keys))]
+
+
+def _rank_file_losses(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint | None) -> list[Loss]:
+    keeps_ranks = target is not None and target.topology == source.topology
+    if keeps_ranks or not source.is_run:
+        return []
+    paths = [*side_files.in_tag_folder(source.location), *side_files.in_save_directory(source.location)]
+    names = [path.name for path in paths if re.search(_FIRST_RANK_IN_NAME, path.name)]
+    if not names:
+        return []
+    return [Loss(LossName.RANK_STATE, Note.of("rank-files-copied", names=names))]
+
+
+def _sets_not_kept(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint | None) -> Iterator[list[ModelFile]]:
+    """The model files along each axis of the source's ranks that the target does not keep."""
+    ranks = source.native.ranks
+    old = source.topology
+    new = target.topology if target else Topology()
+    # Only at stage 3 has each DP rank a model file.
+    keeps_dp_ranks = target is not None and target.native.zero_stage == 3 and new.dp == old.dp
+    if not keeps_dp_ranks:
+        yield from ranks.values()
+    if new.tp != old.tp:
+        for stage in range(old.pp):
+            yield [ranks[stage, tp_rank][0] for tp_rank in range(old.tp)]
+    if new.pp != old.pp:
+        yield [ranks[stage, 0][0] for stage in range(old.pp)]
+
+
+def _differing_keys(states: Sequence[ModelFile]) -> list[str]:
+    all_keys: ModelFile = {}
+    for state in states:
+        all_keys.update(state)
+    return [str(key) for key in all_keys if key not in _UNDERSTOOD_KEYS and _differs(states, key)]
+
+
+def _differs(states: Sequence[ModelFile], key: str) -> bool:
+    """Whether the ranks saved different values under a key, apart from their own numbers."""
+    first, *others = states
+    for state in others:
+        for line in differences(first.get(key), state.get(key), same_saved, str(key)):
+            if not re.match(_RANK_NUMBER, line):
+                return True
+    return False

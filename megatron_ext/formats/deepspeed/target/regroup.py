@@ -1,110 +1,193 @@
-"""The optimizer's groups after parameters have moved between stages or EP ranks."""
+"""The optimizer's groups after parameters have moved between stages or EP ranks.
+
+The files do not say how the trainer makes its groups. So each known way is tried on the source, and the one that gives
+exactly the source's groups makes the target's.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from math import prod
+from functools import partial
+from math import inf, prod
 
 from megatron_ext.core.errors import CheckpointError
-from megatron_ext.core.optimizer import Group
+from megatron_ext.core.optimizer import Group, Settings
 from megatron_ext.core.parameter import Kind
 from megatron_ext.formats.deepspeed.experts import Experts, is_expert
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 
-Scheme = Callable[[Sequence[str]], list[Group]]
+Scheme = Callable[[Sequence[str]], list[Group]]  # makes a pipeline stage's groups of the names of its tensors
 _EXPERT_GROUP_NUMEL = 178_956_971  # DeepSpeed starts another group of experts past this size
 
 
-def _schemes(checkpoint: DeepSpeedCheckpoint) -> list[Scheme]:
-    """Groups by their settings; matrices and vectors; and BLOOM's, which cuts the matrices in two by count.
+class _Schemes:
+    """The ways in which trainers are known to group a stage's parameters."""
 
-    `halve` holds the kinds that are counted. BLOOM's own trainer counts frozen matrices too, and DeepSpeed takes
-    them out of the groups afterwards; a changed one may leave them out first.
-    """
-    group_of = {name: group for stage in reversed(checkpoint.groups) for group in stage for name in group.names}
-    distinct: list[object] = []
-    for stage in sorted(checkpoint.groups, key=len, reverse=True):
-        distinct += [group.settings for group in stage if group.settings not in distinct]
+    def __init__(self, checkpoint: DeepSpeedCheckpoint) -> None:
+        self._parameters = checkpoint.parameters
+        self._settings_by_name = checkpoint.settings_by_name()
+        # In the order of the stage that has the most groups.
+        self._distinct_settings: list[Settings | None] = []
+        for groups in sorted(checkpoint.groups, key=len, reverse=True):
+            for group in groups:
+                if group.settings not in self._distinct_settings:
+                    self._distinct_settings.append(group.settings)
 
-    def grouped(names: Sequence[str], key: Callable[[str], int], halve: tuple[Kind, ...] = ()) -> list[Group]:
-        names = [name for name in names if name in group_of or checkpoint.parameters[name].kind in halve]
-        lists = [[name for name in names if key(name) == k] for k in sorted(set(map(key, names)))]
-        if halve and lists and key(lists[0][0]) == 0:
-            lists[:1] = lists[0][: len(lists[0]) // 2], lists[0][len(lists[0]) // 2 :]
-        trained = (tuple(name for name in held if name in group_of) for held in lists)
-        return [Group(group_of[held[0]].settings, held) for held in trained if held]
+    def all(self) -> list[Scheme]:
+        # BLOOM's own trainer counts frozen matrices too, and DeepSpeed takes them out of the groups afterwards.
+        # A changed one may leave them out first.
+        return [
+            self._by_settings,
+            self._matrices_and_vectors,
+            partial(self._halved_matrices, counted_kinds=(Kind.TRAINABLE, Kind.FROZEN, Kind.UNTRAINED)),
+            partial(self._halved_matrices, counted_kinds=(Kind.TRAINABLE,)),
+        ]
 
-    def is_vector(name: str) -> int:
-        return checkpoint.parameters[name].ndim < 2
+    def _by_settings(self, names: Sequence[str]) -> list[Group]:
+        members: list[list[str]] = [[] for _ in self._distinct_settings]
+        for name in self._in_optimizer(names):
+            members[self._distinct_settings.index(self._settings_by_name[name])].append(name)
+        return self._as_groups(members)
 
-    return [
-        lambda names: grouped(names, lambda name: distinct.index(group_of[name].settings)),
-        lambda names: grouped(names, is_vector),
-        lambda names: grouped(names, is_vector, halve=(Kind.TRAINABLE, Kind.FROZEN, Kind.UNTRAINED)),
-        lambda names: grouped(names, is_vector, halve=(Kind.TRAINABLE,)),
-    ]
+    def _matrices_and_vectors(self, names: Sequence[str]) -> list[Group]:
+        names = self._in_optimizer(names)
+        return self._as_groups([self._matrices(names), self._vectors(names)])
+
+    def _halved_matrices(self, names: Sequence[str], counted_kinds: tuple[Kind, ...]) -> list[Group]:
+        """BLOOM's, which cuts the matrices in two by count."""
+        names = [
+            name for name in names if name in self._settings_by_name or self._parameters[name].kind in counted_kinds
+        ]
+        matrices = self._matrices(names)
+        half = len(matrices) // 2
+        return self._as_groups([matrices[:half], matrices[half:], self._vectors(names)])
+
+    def _in_optimizer(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if name in self._settings_by_name]
+
+    def _matrices(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if self._parameters[name].ndim >= 2]
+
+    def _vectors(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if self._parameters[name].ndim < 2]
+
+    def _as_groups(self, members: list[list[str]]) -> list[Group]:
+        """Each has the settings of its first parameter. Empty ones are left out."""
+        groups = []
+        for names in members:
+            if trained := self._in_optimizer(names):
+                groups.append(Group(self._settings_by_name[trained[0]], tuple(trained)))
+        return groups
 
 
 def scheme(checkpoint: DeepSpeedCheckpoint) -> Scheme | None:
     """The way of grouping that gives exactly the source's groups on each of its stages."""
-    if len(checkpoint.native.stages) != len(checkpoint.groups):
+    stages = checkpoint.native.stages
+    if len(stages) != len(checkpoint.groups):
         return None
-    wanted = [[group for group in stage if group.names] for stage in checkpoint.groups]
-    return next((s for s in _schemes(checkpoint) if list(map(s, checkpoint.native.stages)) == wanted), None)
+    saved = []
+    for groups in checkpoint.groups:
+        saved.append([group for group in groups if group.names])
+    for candidate in _Schemes(checkpoint).all():
+        if [candidate(names) for names in stages] == saved:
+            return candidate
+    return None
 
 
 def for_stages(checkpoint: DeepSpeedCheckpoint, stages: list[list[str]]) -> list[list[Group]]:
+    """The groups of pipeline stages that hold these tensors."""
     if not checkpoint.groups or stages == checkpoint.native.stages:
         return checkpoint.groups
-    found = scheme(checkpoint)
-    if found is None:
+    make_groups = scheme(checkpoint)
+    if make_groups is None:
         raise CheckpointError(
             "Cannot change the pipeline: the optimizer's groups follow no known scheme, so those of the new stages "
             f"cannot be told. Keep PP={checkpoint.topology.pp}, or use to-universal."
         )
-    return list(map(found, stages))
-
-
-def _expert_groups(checkpoint: DeepSpeedCheckpoint, groups: list[Group], tp: int, ep: int, limit: float) -> list[Group]:
-    experts, result = Experts(checkpoint.parameters), []
-    merged: list[Group] = []
-    for group in groups:
-        kinds = {checkpoint.parameters[name].ndim > 1 for g in (*merged[-1:], group) for name in g.names}
-        if (group.settings or {}).get("moe") and merged and merged[-1].settings == group.settings and len(kinds) == 1:
-            merged[-1] = replace(group, names=merged[-1].names + group.names)
-        else:
-            merged.append(group)
-    for group in merged:
-        if not (group.settings or {}).get("moe") or not all(map(is_expert, group.names)):
-            result.append(group)
-            continue
-        own = set(group.names)
-        names = [name for name in checkpoint.parameters if name in own]
-        chunk_of: dict[str, int] = {}
-        chunk = size = 0
-        for name in experts.held(names, ep, 0):
-            numel = prod(checkpoint.parameters[name].placement.shard_shape(0, tp))
-            chunk, size = (chunk + 1, numel) if size and size + numel > limit else (chunk, size + numel)
-            chunk_of |= {experts.overall(name, ep, rank): chunk for rank in range(ep)}
-        result += [replace(group, names=tuple(n for n in names if chunk_of[n] == c)) for c in range(chunk + 1)]
-    return result
+    return [make_groups(names) for names in stages]
 
 
 def for_experts(checkpoint: DeepSpeedCheckpoint, tp: int, ep: int) -> DeepSpeedCheckpoint:
+    """The checkpoint with its experts in the groups that DeepSpeed-MoE makes at these degrees."""
     old = checkpoint.topology
     if not checkpoint.native.modules.experts or not checkpoint.groups or (tp, ep) == (old.tp, old.ep):
         return checkpoint
-    groups = checkpoint.groups[0]
-    limits = (_EXPERT_GROUP_NUMEL, float("inf"))
-    limit = next((n for n in limits if _expert_groups(checkpoint, groups, old.tp, old.ep, n) == groups), None)
-    if limit is None or min(Experts(checkpoint.parameters).counts.values()) < max(ep, old.ep):
+    limit_numel = _expert_group_limit(checkpoint)
+    fewest_experts = min(Experts(checkpoint.parameters).counts.values(), default=0)
+    if limit_numel is None or fewest_experts < max(ep, old.ep):
         raise CheckpointError(
             f"Cannot tell how the trainer groups these experts at another degree. Keep TP={old.tp} and EP={old.ep}."
         )
-    result = []
-    for group in _expert_groups(checkpoint, groups, tp, ep, limit):
+    groups = []
+    for group in _groups_at(checkpoint, tp, ep, limit_numel):
         if group.settings and group.settings.get("name") == f"ep_size_{old.ep}":
             group = replace(group, settings={**group.settings, "name": f"ep_size_{ep}"})
-        result.append(group)
-    return replace(checkpoint, groups=[result])
+        groups.append(group)
+    return replace(checkpoint, groups=[groups])
+
+
+def _expert_group_limit(checkpoint: DeepSpeedCheckpoint) -> float | None:
+    """The size limit that gives the source's groups: DeepSpeed's own, or infinity. None if neither does."""
+    topology = checkpoint.topology
+    for limit_numel in (_EXPERT_GROUP_NUMEL, inf):
+        if _groups_at(checkpoint, topology.tp, topology.ep, limit_numel) == checkpoint.groups[0]:
+            return limit_numel
+    return None
+
+
+def _groups_at(checkpoint: DeepSpeedCheckpoint, tp: int, ep: int, limit_numel: float) -> list[Group]:
+    """The source's groups, with those of experts joined and then cut anew. An MoE has only one pipeline stage."""
+    groups = []
+    for group in _with_expert_groups_joined(checkpoint):
+        if _is_moe(group) and all(is_expert(name) for name in group.names):
+            groups.extend(_cut_by_size(checkpoint, group, tp, ep, limit_numel))
+        else:
+            groups.append(group)
+    return groups
+
+
+def _is_moe(group: Group) -> bool:
+    return bool(group.settings and group.settings.get("moe"))
+
+
+def _with_expert_groups_joined(checkpoint: DeepSpeedCheckpoint) -> list[Group]:
+    joined: list[Group] = []
+    for group in checkpoint.groups[0]:
+        if joined and _were_one_group(checkpoint, joined[-1], group):
+            joined[-1] = replace(group, names=joined[-1].names + group.names)
+        else:
+            joined.append(group)
+    return joined
+
+
+def _were_one_group(checkpoint: DeepSpeedCheckpoint, first: Group, second: Group) -> bool:
+    """Whether only the size limit parted two neighbours. Matrices and vectors stay apart under equal settings."""
+    if not _is_moe(second) or first.settings != second.settings:
+        return False
+    are_matrices = {checkpoint.parameters[name].ndim > 1 for name in first.names + second.names}
+    return len(are_matrices) == 1
+
+
+def _cut_by_size(checkpoint: DeepSpeedCheckpoint, group: Group, tp: int, ep: int, limit_numel: float) -> list[Group]:
+    """Cuts by what the first EP rank holds. Every other rank's experts go where their counterparts there do."""
+    experts = Experts(checkpoint.parameters)
+    members = set(group.names)
+    names = [name for name in checkpoint.parameters if name in members]
+
+    index_by_name = {}
+    index = 0
+    group_numel = 0
+    for name in experts.held(names, ep, 0):
+        numel = prod(checkpoint.parameters[name].placement.shard_shape(0, tp))
+        if group_numel and group_numel + numel > limit_numel:
+            index += 1
+            group_numel = 0
+        group_numel += numel
+        for ep_rank in range(ep):
+            index_by_name[experts.overall(name, ep, ep_rank)] = index
+
+    names_by_index: list[list[str]] = [[] for _ in range(index + 1)]
+    for name in names:
+        names_by_index[index_by_name[name]].append(name)
+    return [replace(group, names=tuple(cut_names)) for cut_names in names_by_index]

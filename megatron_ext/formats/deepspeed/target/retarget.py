@@ -8,141 +8,209 @@ from megatron_ext.core import limits
 from megatron_ext.core.checkpoint import Topology
 from megatron_ext.core.errors import CheckpointError, choices, some
 from megatron_ext.core.losses import Loss, LossName
+from megatron_ext.core.notes import Note
 from megatron_ext.formats.deepspeed import release
 from megatron_ext.formats.deepspeed.experts import Experts
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.release import Release
 from megatron_ext.formats.deepspeed.target import (
     continuation,
+    fp32_weights,
     loadable,
     local_positions,
     moment_scale,
-    optimizer,
     padding,
     pipeline,
     qkv,
     rank_state,
     regroup,
+    validation_logits,
+    zero_stages,
 )
-from megatron_ext.formats.deepspeed.target.run_state_writer import restate, without_validation_logits
+from megatron_ext.formats.deepspeed.target.optimizer import with_settings
+from megatron_ext.formats.deepspeed.target.run_state_writer import restate
 from megatron_ext.formats.deepspeed.zero import zenflow
-from megatron_ext.formats.deepspeed.zero.write import trained
+from megatron_ext.formats.deepspeed.zero.write import trained_names
 from megatron_ext.options import ReshapeOptions
 from megatron_ext.transforms import optimizer_state, tensor_parallel, vocabulary
 
 
+def retarget(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> DeepSpeedCheckpoint:
+    """The checkpoint that the job which `options` describe would have saved. Replicas must have been resolved."""
+    topology = topology_for(source, options)
+    target_release = writer_for(source, options.get("for_deepspeed"))
+    zero_stage = options.get("zero_stage")
+    if zero_stage is None:
+        zero_stage = zero_stages.default_stage(source, topology.pp, target_release)
+
+    # Until the end of this block, `target` still has the source's topology and release. The steps rely on that.
+    target = optimizer_state.carried_over(source, keeps_entries=_keeps_entries(source, topology, zero_stage))
+    target = _noting_defaults(target, options, zero_stage, target_release)
+    target = local_positions.for_degree(target, topology.tp)
+    target = qkv.with_qkv_layout(target, options.get("qkv_layout"))
+    target = padding.repad(target, topology.tp, options.get("padded_vocab_size"), options.get("new_rows"))
+    target = with_settings(target, options.get("group_settings"))
+    target = pipeline.restage(
+        target, topology.pp, target_release, options.get("pp_partition_method"), options.get("pipeline_parts")
+    )
+    target = pipeline.for_zero_stage(target, topology.pp, zero_stage)
+    _check_experts_train_alike(target, topology.ep)
+    target = regroup.for_experts(target, topology.tp, topology.ep)
+    target = fp32_weights.kept(target, options.get("keep_fp32"), zero_stage, target_release)
+    target = zero_stages.for_stage(target, zero_stage, target_release, options.get("sub_group_size"))
+    target = replace(target, topology=topology).with_native(release=target_release)
+    loadable.check(source, target)
+
+    # The tensors are in place. What is left is the run state of each rank.
+    if not _has_same_logits(source, target):
+        target = validation_logits.left_out(target)
+    target = restate(source, target)
+    target = continuation.continued(source, target)
+    return target.losing(*rank_state.losses(source, target))
+
+
+def for_universal(checkpoint: DeepSpeedCheckpoint, qkv_layout: str | None) -> DeepSpeedCheckpoint:
+    """The checkpoint as a universal folder holds it.
+
+    The model files keep the source's topology, as DeepSpeed's converter has them. Experts are all listed.
+    """
+    source = optimizer_state.carried_over(checkpoint)
+    source = moment_scale.rescaled(source, unscaled_target=False)
+    if zenflow.is_configured(source):
+        source = source.losing(Loss(LossName.UNKNOWN_LAYOUT, Note.of("zenflow-loaded-untransposed")))
+
+    topology = replace(source.topology, ep=1)
+    target = qkv.with_qkv_layout(source, qkv_layout)
+    target = with_settings(target, None)
+    target = regroup.for_experts(target, topology.tp, topology.ep)
+    target = _without_untrained_groups(target)
+    target = replace(target, topology=topology).with_native(release=writer_for(source, None))
+    target = restate(source, target)
+    target = validation_logits.left_out(target)
+    return target.losing(*rank_state.losses(source, None))
+
+
 def writer_for(checkpoint: DeepSpeedCheckpoint, requested: str | None) -> Release:
+    """The release to write for: the one that the user named, else the source's or the oldest that we write."""
     if requested is not None:
         return Release.requested(requested)
-    return (
-        checkpoint.native.release
-        if checkpoint.native.release.since(release.OLDEST_WRITTEN)
-        else Release.recorded("0.6.0")
-    )
-
-
-def valid_expert_degrees(checkpoint: DeepSpeedCheckpoint, dp: int) -> list[int]:
-    counts = Experts(checkpoint.parameters).counts.values() if checkpoint.native.modules.experts else [1]
-    return [ep for ep in range(1, max(counts) + 1) if dp % ep == 0 and all(n % min(ep, n) == 0 for n in counts)]
+    if checkpoint.native.release.since(release.OLDEST_WRITTEN):
+        return checkpoint.native.release
+    return Release.recorded("0.6.0")
 
 
 def topology_for(checkpoint: DeepSpeedCheckpoint, options: ReshapeOptions) -> Topology:
-    """Checks all that can be checked without reading a tensor."""
-    degrees = {"tp": options.get("tp"), "pp": options.get("pp"), "dp": options.get("dp"), "ep": options.get("ep")}
-    if degrees["pp"] is None and (parts := options.get("pipeline_parts")):
-        degrees["pp"] = len(parts) - 1
-    for key, degree in {**degrees, "sub-group-size": options.get("sub_group_size")}.items():
-        if degree is not None and (type(degree) is not int or degree < 1):
-            raise CheckpointError(f"--{key} must be a whole number of 1 or more, not {degree}.")
-    topology = replace(checkpoint.topology, **{key: degree for key, degree in degrees.items() if degree is not None})
+    """The source's degrees with the user's on top. Checks all that can be checked without reading a tensor."""
+    degrees = _requested_degrees(options)
+    for name, degree in degrees.items():
+        _check_count(f"--{name}", degree)
+    if options.get("sub_group_size") is not None:
+        _check_count("--sub-group-size", options.get("sub_group_size"))
+
+    topology = replace(checkpoint.topology, **degrees)
     if topology.gpus > limits.RANKS:
         raise CheckpointError(f"{topology} is {topology.gpus} GPUs, over the limit of {limits.RANKS}.")
     if options.get("zero_stage") not in (None, 0, 1, 2, 3):
         raise CheckpointError(f"There is no ZeRO stage {options.get('zero_stage')}. Choose 0, 1, 2 or 3.")
     tensor_parallel.check(checkpoint, topology.tp)
-    if topology.ep not in (valid := valid_expert_degrees(checkpoint, topology.dp)):
-        why = (
-            f"it must divide DP={topology.dp} and the experts"
-            if checkpoint.native.modules.experts
-            else "there are no experts"
-        )
-        raise CheckpointError(f"Cannot use EP={topology.ep}: {why}. Choose --ep {choices(valid)}.")
+    _check_expert_degree(checkpoint, topology)
     return topology
 
 
-def _check_experts(checkpoint: DeepSpeedCheckpoint, ep: int) -> None:
-    experts, trainable = Experts(checkpoint.parameters), [n for n, p in checkpoint.parameters.items() if p.moments]
-    local = [{experts.local(name, ep, rank) for name in experts.held(trainable, ep, rank)} for rank in range(ep)]
-    if odd := sorted(name for own in local for name in own ^ local[0]):
+def valid_expert_degrees(checkpoint: DeepSpeedCheckpoint, dp: int) -> list[int]:
+    """The EP degrees at which the model runs with this DP."""
+    if not checkpoint.native.modules.experts:
+        return [1]
+    expert_counts = Experts(checkpoint.parameters).counts.values()
+    degrees = []
+    for ep in range(1, max(expert_counts) + 1):
+        # A layer with fewer experts than EP ranks spreads them over only that many.
+        divides_experts = all(count % min(ep, count) == 0 for count in expert_counts)
+        if dp % ep == 0 and divides_experts:
+            degrees.append(ep)
+    return degrees
+
+
+def _requested_degrees(options: ReshapeOptions) -> dict[str, int]:
+    """By the fields of Topology. Boundaries of stages imply their number."""
+    pp = options.get("pp")
+    boundaries = options.get("pipeline_parts")
+    if pp is None and boundaries:
+        pp = len(boundaries) - 1
+    degrees = {"tp": options.get("tp"), "pp": pp, "dp": options.get("dp"), "ep": options.get("ep")}
+    return {name: degree for name, degree in degrees.items() if degree is not None}
+
+
+def _check_count(flag: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise CheckpointError(f"{flag} must be a whole number of 1 or more, not {value}.")
+
+
+def _check_expert_degree(checkpoint: DeepSpeedCheckpoint, topology: Topology) -> None:
+    valid = valid_expert_degrees(checkpoint, topology.dp)
+    if topology.ep in valid:
+        return
+    if checkpoint.native.modules.experts:
+        reason = f"it must divide DP={topology.dp} and the experts"
+    else:
+        reason = "there are no experts"
+    raise CheckpointError(f"Cannot use EP={topology.ep}: {reason}. Choose --ep {choices(valid)}.")
+
+
+def _check_experts_train_alike(checkpoint: DeepSpeedCheckpoint, ep: int) -> None:
+    """Every EP rank must train the same parameters, by the names that they have on their own rank."""
+    experts = Experts(checkpoint.parameters)
+    trained = [name for name, parameter in checkpoint.parameters.items() if parameter.moments]
+    local_names_by_rank = []
+    for ep_rank in range(ep):
+        names = experts.held(trained, ep, ep_rank)
+        local_names_by_rank.append({experts.local(name, ep, ep_rank) for name in names})
+
+    differing: list[str] = []
+    for local_names in local_names_by_rank:
+        differing.extend(local_names ^ local_names_by_rank[0])
+    if differing:
         raise CheckpointError(
-            f"Only some EP ranks would train their {some(odd, 2)}, and DeepSpeed saves one layout for all. "
-            "Freeze the same experts on every rank, or choose --ep 1."
+            f"Only some EP ranks would train their {some(sorted(differing), 2)}, and DeepSpeed saves one layout for "
+            "all. Freeze the same experts on every rank, or choose --ep 1."
         )
 
 
-def _keeps_entries(source: DeepSpeedCheckpoint, topology: Topology, stage: int | None) -> bool:
+def _keeps_entries(source: DeepSpeedCheckpoint, topology: Topology, zero_stage: int | None) -> bool:
     """Whether the target's optimizer lists the parameters as the source's does, whatever that order is."""
-    same_shards = replace(topology, dp=source.topology.dp) == source.topology
-    return same_shards and stage == source.native.zero_stage
+    only_dp_changes = replace(topology, dp=source.topology.dp) == source.topology
+    return only_dp_changes and zero_stage == source.native.zero_stage
 
 
-def for_universal(checkpoint: DeepSpeedCheckpoint, qkv_layout: str | None) -> DeepSpeedCheckpoint:
-    """The model files keep the source's topology, as DeepSpeed's converter has them. Experts are all listed."""
-    checkpoint = moment_scale.rescaled(optimizer_state.carried_over(checkpoint), unscaled_target=False)
-    if zenflow.is_configured(checkpoint):
-        what = "DeepSpeed's universal loader would give a job with ZenFlow at stage 3 its matrices untransposed."
-        checkpoint = checkpoint.losing(Loss(LossName.UNKNOWN_LAYOUT, what, "Use reshape, or load without ZenFlow."))
-    source, topology = checkpoint, replace(checkpoint.topology, ep=1)
-    checkpoint = qkv.with_qkv_layout(checkpoint, qkv_layout)
-    checkpoint = regroup.for_experts(optimizer.with_settings(checkpoint, None), topology.tp, 1)
-    groups = [[group for group in stage if trained(checkpoint, group)] for stage in checkpoint.groups]
-    checkpoint = restate(
-        source, replace(checkpoint, topology=topology, groups=groups).with_native(release=writer_for(source, None))
-    )
-    return without_validation_logits(checkpoint).losing(*rank_state.losses(source, None))
-
-
-def retarget(checkpoint: DeepSpeedCheckpoint, options: ReshapeOptions) -> DeepSpeedCheckpoint:
-    """Replicas must have been resolved."""
-    source = checkpoint
-    topology = topology_for(source, options)
-    writer = writer_for(source, options.get("for_deepspeed"))
-    stage = options.get("zero_stage")
-    if stage is None:
-        stage = optimizer.default_stage(checkpoint, topology.pp, writer)
-    checkpoint = optimizer_state.carried_over(checkpoint, keeps_entries=_keeps_entries(source, topology, stage))
-    if options.get("zero_stage") is None and stage != checkpoint.native.zero_stage:
-        checkpoint = checkpoint.noting(
-            f"The target cannot resume at stage {checkpoint.native.zero_stage}: writing stage {stage}."
-        )
-    if checkpoint.native.ranks and writer != checkpoint.native.release and options.get("for_deepspeed") is None:
-        checkpoint = checkpoint.noting(
-            f"DeepSpeed {checkpoint.native.release} is older than we write: writing for {writer}."
-        )
-    if writer.version > Release.recorded(release.CURRENT).version:
-        checkpoint = checkpoint.noting(f"DeepSpeed {writer} is newer than we know: writing as for {release.CURRENT}.")
+def _noting_defaults(
+    checkpoint: DeepSpeedCheckpoint, options: ReshapeOptions, zero_stage: int | None, target_release: Release
+) -> DeepSpeedCheckpoint:
+    """Tells of each way in which the target is not what the user may expect."""
+    source_stage = checkpoint.native.zero_stage
+    source_release = checkpoint.native.release
+    notes = []
+    if options.get("zero_stage") is None and zero_stage != source_stage:
+        notes.append(Note.of("zero-stage-changed", source_stage=source_stage, target_stage=zero_stage))
+    if options.get("for_deepspeed") is None and target_release != source_release and checkpoint.native.ranks:
+        notes.append(Note.of("release-too-old", source_release=str(source_release), target_release=str(target_release)))
+    if target_release.version > Release.recorded(release.CURRENT).version:
+        notes.append(Note.of("release-too-new", target_release=str(target_release), newest_known=release.CURRENT))
     if checkpoint.optimizer is None:
-        checkpoint = checkpoint.noting("The source has no optimizer state, so only the weights are written.")
-    checkpoint = local_positions.for_degree(checkpoint, topology.tp)
-    checkpoint = qkv.with_qkv_layout(checkpoint, options.get("qkv_layout"))
-    checkpoint = padding.repad(checkpoint, topology.tp, options.get("padded_vocab_size"), options.get("new_rows"))
-    checkpoint = optimizer.with_settings(checkpoint, options.get("group_settings"))
-    checkpoint = pipeline.restage(
-        checkpoint, topology.pp, writer, options.get("pp_partition_method"), options.get("pipeline_parts")
+        notes.append(Note.of("only-weights-written"))
+    return checkpoint.noting(*notes)
+
+
+def _has_same_logits(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> bool:
+    """Whether each rank of the target computes the logits that the source's rank of that number did."""
+    return (
+        source.topology.tp == target.topology.tp
+        and source.topology.pp == target.topology.pp
+        and vocabulary.padded_size(source) == vocabulary.padded_size(target)
     )
-    if (stage or 0) > 1 and checkpoint.native.modules.layers:
-        if topology.pp > 1 or not pipeline.can_switch(checkpoint):
-            way = "Choose --pp 1 too, or stage 0 or 1." if pipeline.can_switch(checkpoint) else "Choose 0 or 1."
-            raise CheckpointError(f"DeepSpeed's pipeline engine does not run under ZeRO stage {stage}. {way}")
-        checkpoint = pipeline.switched(checkpoint)
-    _check_experts(checkpoint, topology.ep)
-    checkpoint = regroup.for_experts(checkpoint, topology.tp, topology.ep)
-    checkpoint = optimizer.with_fp32_weights(checkpoint, options.get("keep_fp32"), stage, writer)
-    checkpoint = optimizer.for_stage(checkpoint, stage, writer, options.get("sub_group_size"))
-    checkpoint = replace(checkpoint, topology=topology).with_native(release=writer)
-    loadable.check(source, checkpoint)
-    layouts = [(c.topology.tp, c.topology.pp, vocabulary.padded_size(c)) for c in (source, checkpoint)]
-    if layouts[0] != layouts[1]:
-        checkpoint = without_validation_logits(checkpoint)
-    checkpoint = continuation.continued(source, restate(source, checkpoint))
-    return checkpoint.losing(*rank_state.losses(source, checkpoint))
+
+
+def _without_untrained_groups(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
+    groups_by_stage = []
+    for groups in checkpoint.groups:
+        groups_by_stage.append([group for group in groups if trained_names(checkpoint, group)])
+    return replace(checkpoint, groups=groups_by_stage)

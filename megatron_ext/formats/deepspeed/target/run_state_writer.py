@@ -1,256 +1,183 @@
-"""The run state of each rank of the target: arguments, sizes, generators and metadata."""
+"""The run state of each rank of the target: sizes, arguments, metadata and generators."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from megatron_ext.containers.records import Record
 from megatron_ext.core.errors import CheckpointError
-from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.parameter import Kind
 from megatron_ext.formats.deepspeed import release, run_state
-from megatron_ext.formats.deepspeed.batch import replicas_of, sequence_parallel
-from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form, RankStates
+from megatron_ext.formats.deepspeed.batch import sequence_parallel
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, RankStates
 from megatron_ext.formats.deepspeed.run_state import DIMENSIONS, UNIVERSAL_INFO, section
-from megatron_ext.formats.deepspeed.target import continuation, padding
+from megatron_ext.formats.deepspeed.target import deepspeed_config, padding, trainer_args
+from megatron_ext.formats.deepspeed.target.generators import Generators
 from megatron_ext.formats.deepspeed.universal import universal_info
 from megatron_ext.models.module_state import is_module_state
-from megatron_ext.trainers.megatron.model import FPDT
-from megatron_ext.trainers.wrappers import rng
 from megatron_ext.transforms import vocabulary
 
+# What may differ between two layouts of one run: a key of the model file, and the trainer's arguments.
 TRACKER = "rng_tracker_states"
-_PER_STAGE = ("torch_rng_state", "cuda_rng_state")
-_FOLLOWING = (
-    padding.PADDED,
-    padding.PAD_TO,
-    padding.DIVISOR,
-    "pp_partition_method",
-    "no_pipeline_parallel",
-    "ds_pipeline_enabled",
-)
 LAYOUT_ARGS = (
-    *_FOLLOWING,
-    *(
-        "tensor_model_parallel_size",
-        "model_parallel_size",
-        "pipeline_model_parallel_size",
-        "data_parallel_size",
-    ),
-    *("transformer_pipeline_model_parallel_size", "world_size", "rank", "local_rank", "zero_stage", "qkv_layout"),
-    *(
-        "moe_expert_parallel_size",
-        "enable_expert_tensor_parallelism",
-        "deepspeed_configuration",
-        "deepspeed_config_dict",
-    ),
+    *trainer_args.VOCABULARY_AND_PIPELINE,
+    "tensor_model_parallel_size",
+    "model_parallel_size",
+    "pipeline_model_parallel_size",
+    "data_parallel_size",
+    "transformer_pipeline_model_parallel_size",
+    "world_size",
+    "rank",
+    "local_rank",
+    "zero_stage",
+    "qkv_layout",
+    "moe_expert_parallel_size",
+    "enable_expert_tensor_parallelism",
+    *trainer_args.CONFIG_COPIES,
 )
-
-
-def _batch_settings(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> dict[str, int]:
-    """What keeps the global batch, by DeepSpeed's names. Nothing, if nothing does."""
-    batch = continuation.target_batch(source, replicas_of(target))
-    if batch is None:
-        return {}
-    return {"train_micro_batch_size_per_gpu": batch.micro, "gradient_accumulation_steps": batch.accumulation}
-
-
-def _config(config: Any, source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> Any:
-    if not isinstance(config, dict):
-        return config
-    config, zero = dict(config), dict(section(config, "zero_optimization"))
-    if target.native.zero_stage is not None and target.native.zero_stage != source.native.zero_stage:
-        zero["stage"] = target.native.zero_stage
-        if target.native.zero.form == Form.BF16:
-            config["data_types"] = {**section(config, "data_types"), "grad_accum_dtype": "fp32"}
-    if target.optimizer and source.optimizer and target.native.zero.sub_group_size != source.native.zero.sub_group_size:
-        zero["sub_group_size"] = target.native.zero.sub_group_size
-    if target.optimizer and not target.native.zero.aligned:
-        zero.pop("parameter_alignment", None)
-    zero.pop("mics_shard_size", None)
-    if target.topology.tp == 1 < source.topology.tp:
-        config.pop("tensor_parallel", None)
-    if replicas_of(target) != replicas_of(source):
-        config |= {key: value for key, value in _batch_settings(source, target).items() if type(config.get(key)) is int}
-    return config | ({"zero_optimization": zero} if zero else {})
-
-
-def _args(
-    state: dict[str, Any], source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, stage: int, tp_rank: int
-) -> dict[str, Any]:
-    """GPT-NeoX's dict gets no new keys, since it compares every one on loading."""
-    args, topology = run_state.args_of(state), target.topology
-    rank = stage * topology.dp * topology.tp + tp_rank
-    changes = {
-        "tensor_model_parallel_size": topology.tp,
-        "model_parallel_size": topology.tp,
-        "pipeline_model_parallel_size": topology.pp,
-        "transformer_pipeline_model_parallel_size": topology.pp,
-        "data_parallel_size": topology.dp // sequence_parallel(target),
-        "world_size": topology.gpus,
-        "rank": rank,
-        **{
-            key: target.native.args[key]
-            for key in _FOLLOWING
-            if target.native.args.get(key) != source.native.args.get(key)
-        },
-    }
-    if args.get("local_rank") is not None:
-        seen = [run_state.args_of(files[0]) for files in source.native.ranks.values()]
-        one_node = all(own.get("rank") == own.get("local_rank") for own in seen)
-        changes["local_rank"] = rank if one_node else rank % (1 + max(own["local_rank"] for own in seen))
-    if target.native.zero_stage != source.native.zero_stage:
-        changes["zero_stage"] = target.native.zero_stage
-    if target.native.modules.experts:
-        changes["moe_expert_parallel_size"] = topology.ep
-        changes |= {"enable_expert_tensor_parallelism": True} if topology.tp > 1 else {}
-    for key in ("deepspeed_configuration", "deepspeed_config_dict"):
-        changes[key] = _config(args.get(key), source, target)
-    qkv = (FPDT, "qkv_layout") if isinstance(state.get("args"), Record) else FPDT  # also as the user gave it
-    args = {key: changes.get(key, value) for key, value in args.items() if not key.startswith(qkv)}
-    return args | {key: value for key, value in target.native.args.items() if key.startswith(qkv)}
-
-
-def described(checkpoint: DeepSpeedCheckpoint) -> dict[str, Any]:
-    """Its universal_checkpoint_info. A true vocabulary size that is unknown is given as the padded one."""
-    padded, true = vocabulary.padded_size(checkpoint), checkpoint.vocabulary.tokens
-    info = universal_info.describe(checkpoint, (true or padded, padded) if padded else None)
-    return info if true or not padded else {**info, universal_info.TRUE_SIZE_UNKNOWN: True}
-
-
-def _universal_info(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> dict[str, Any] | None:
-    old = section(source.native.run, UNIVERSAL_INFO)
-    padded = vocabulary.padded_size(target)
-    if universal_info.is_autotp(old, run_state.config_of(source.native.run)):
-        return old if target.topology.tp > 1 else {universal_info.VERSION_KEY: old.get(universal_info.VERSION_KEY, 0.4)}
-    if (
-        target.vocabulary.tokens
-        != padding.recorded_vocabulary(run_state.args_of(source.native.run), source.native.run).tokens
-    ):
-        return described(target)  # so that --vocab-size need not be given again
-    layouts = [
-        (c.topology.tp, c.native.model and c.native.model.qkv_layout, list(c.parameters)) for c in (source, target)
-    ]
-    unsharded = target.native.model is None and target.topology.tp == 1
-    if old and ((layouts[0] == layouts[1] and source.is_run) or (unsharded and len(old) == 1)):
-        return old | ({padding.PADDED: padded} if padding.PADDED in old and padded else {})
-    if old or (
-        target.native.model
-        and target.native.release != source.native.release
-        and target.native.release.since(release.SLICE_MAPPINGS)
-    ):
-        return described(target)
-    if (
-        unsharded
-        and target.topology.pp == 1
-        and target.native.zero_stage
-        and target.native.release.since(release.ALIGNMENT_PADDINGS)
-    ):
-        return {universal_info.VERSION_KEY: 0.4}
-    return None
-
-
-def _drops_out(checkpoint: DeepSpeedCheckpoint) -> bool:
-    """False only if the trainer's arguments show that no dropout draws from the generators."""
-    return any(checkpoint.native.args.get(key) != 0 for key in ("attention_dropout", "hidden_dropout"))
-
-
-class _Generators:
-    """Ranks that existed keep their streams. A stage's ranks share the default ones, and never the tracker's."""
-
-    def __init__(self, source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> None:
-        self.source, self.target = source, target
-        self.seen: set[tuple[int, bytes]] = set()
-        self.unknown = False
-
-    def _one(
-        self,
-        state: dict[str, Any],
-        default: dict[str, Any],
-        stage: int,
-        tp_rank: int,
-        dp_rank: int,
-        new_dp: bool,
-    ) -> dict[str, Any]:
-        old = self.source.topology
-        if stage >= old.pp or new_dp:
-            state = state | {key: rng.reseeded(default[key], (stage, dp_rank)) for key in _PER_STAGE if key in default}
-        tracker = section(state, TRACKER)
-        streams = {(dp_rank, rng.content(value) or b"") for value in tracker.values()}
-        shared = self.target.topology.tp != old.tp and not self.seen.isdisjoint(streams)
-        self.seen |= streams
-        if tracker and (stage >= old.pp or tp_rank >= old.tp or new_dp or shared):
-            self.unknown |= tp_rank >= old.tp and (dp_rank, b"") in streams
-            state = {**state, TRACKER: rng.reseeded(tracker, (stage, tp_rank, dp_rank))}
-        return state
-
-    def apply(self, state: dict[str, Any], stage: int, tp_rank: int) -> dict[str, Any]:
-        first = self.source.native.ranks[min(stage, self.source.topology.pp - 1), 0][0]
-        states = state.get("rng_state")
-        if not (isinstance(states, list) and states and all(isinstance(own, dict) for own in states)):
-            return self._one(state, first, stage, tp_rank, 0, False)
-        per_rank = self.target.native.args.get("data_parallel_random_init")
-        count = self.target.topology.dp // sequence_parallel(self.target) if per_rank else len(states)
-        pairs = [(states[d % len(states)], first["rng_state"][d % len(states)]) for d in range(count)]
-        return {
-            **state,
-            "rng_state": [self._one(*pair, stage, tp_rank, d, d >= len(states)) for d, pair in enumerate(pairs)],
-        }
-
-
-def without_validation_logits(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
-    """GPT-NeoX stops unless a rank's first logits equal the saved ones. Without them it only warns."""
-    if not any(state.get(run_state.VALIDATION_LOGITS) is not None for state, *_ in checkpoint.native.ranks.values()):
-        return checkpoint
-    ranks = {
-        rank: [{key: value for key, value in state.items() if key != run_state.VALIDATION_LOGITS} for state in states]
-        for rank, states in checkpoint.native.ranks.items()
-    }
-    note = f"{run_state.VALIDATION_LOGITS} are left out: they were the source's, so GPT-NeoX will skip that check."
-    return checkpoint.with_native(ranks=ranks).noting(note)
+_UNIVERSAL_VERSION = 0.4  # what DeepSpeed 0.20 records
 
 
 def restate(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
-    """`target` has its topology, release and tensors already, and still the source's run state."""
+    """Gives each rank of the target the run state for its model files.
+
+    `target` has its topology, release and tensors already, and still the run state of the source's ranks.
+    """
     if not source.native.ranks:
         return target
-    old, new = source.topology, target.topology
-    if new.dp % sequence_parallel(target):
+    if target.topology.dp % sequence_parallel(target):
         raise CheckpointError(f"DP counts the {sequence_parallel(target)} sequence-parallel ranks. Give a multiple.")
-    generators, info = _Generators(source, target), _universal_info(source, target)
-    buffers = {name for name, p in target.parameters.items() if p.kind in (Kind.BUFFER, Kind.UNTRAINED)}
-    buffers |= {alias for alias, name in target.aliases.items() if name in buffers}
+    target = trainer_args.for_job(source, target)
+    arguments = trainer_args.RankCopies(source, target)
+    generators = Generators(source, target)
+    info = _universal_info(source, target)
+
     ranks: RankStates = {}
-    for stage in range(new.pp):
-        held = (
-            target.native.stages[stage]
-            if new.pp > 1 and target.native.stages
-            else [*target.parameters, *target.aliases]
-        )
-        for tp_rank in range(new.tp):
+    for stage, buffer_names in enumerate(_buffer_names_by_stage(target)):
+        for tp_rank in range(target.topology.tp):
             ranks[stage, tp_rank] = []
-            files = target.native.ranks[min(stage, old.pp - 1), min(tp_rank, old.tp - 1)]
-            for state in files[: new.dp if target.native.zero_stage == 3 else 1]:
-                if target.native.release != source.native.release or (
-                    target.native.zero_stage == 3 and "param_shapes" not in state
-                ):
-                    state = run_state.for_release(state, target.native.release)
-                changes = {
-                    "dp_world_size": new.dp,
-                    "mp_world_size": new.tp * new.pp,
-                    DIMENSIONS: {"pp_degree": new.pp, "tp_degree": new.tp},
-                    "buffer_names": [name for name in held if name in buffers and not is_module_state(name)],
-                    "ds_config": _config(state.get("ds_config"), source, target),
-                }
-                if (padded := vocabulary.padded_size(target)) and padding.PADDED in section(state, "checkpoint_info"):
-                    changes["checkpoint_info"] = {**state["checkpoint_info"], padding.PADDED: padded}
-                state = {key: changes.get(key, value) for key, value in state.items()}
-                state = run_state.with_args(state, _args(state, source, target, stage, tp_rank))
-                state |= {UNIVERSAL_INFO: info} if info else {}
-                ranks[stage, tp_rank].append(generators.apply(state, stage, tp_rank))
-    target = target.with_native(ranks=ranks)
-    if generators.unknown and _drops_out(target):
-        what = "The saved generator state is of an unknown kind, so new TP ranks would share one dropout stream."
-        remedy = "Keep the TP degree. If you go on, launch with --no-load-rng, which gives each rank a new stream."
-        target = target.losing(Loss(LossName.RANDOM_STREAMS, what, remedy))
-    return target
+            for state in _inherited_states(source, target, stage, tp_rank):
+                state = _with_engine_keys(state, source, target, buffer_names)
+                state = arguments.for_rank(state, stage, tp_rank)
+                if info:
+                    state = {**state, UNIVERSAL_INFO: info}
+                state = generators.for_rank(state, stage, tp_rank)
+                ranks[stage, tp_rank].append(state)
+    return target.with_native(ranks=ranks).losing(*generators.losses())
+
+
+def _inherited_states(
+    source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, stage: int, tp_rank: int
+) -> list[dict[str, Any]]:
+    """The model files that a rank starts from. A new rank takes those of the source's last."""
+    source_stage = min(stage, source.topology.pp - 1)
+    source_tp_rank = min(tp_rank, source.topology.tp - 1)
+    file_count = target.topology.dp if target.native.zero_stage == 3 else 1
+    return target.native.ranks[source_stage, source_tp_rank][:file_count]
+
+
+def _buffer_names_by_stage(target: DeepSpeedCheckpoint) -> list[list[str]]:
+    buffers = set()
+    for name, parameter in target.parameters.items():
+        if parameter.kind in (Kind.BUFFER, Kind.UNTRAINED):
+            buffers.add(name)
+    buffers |= {alias for alias, owner in target.aliases.items() if owner in buffers}
+
+    names_by_stage = []
+    for stage in range(target.topology.pp):
+        if target.topology.pp > 1 and target.native.stages:
+            names = target.native.stages[stage]
+        else:
+            names = [*target.parameters, *target.aliases]
+        names_by_stage.append([name for name in names if name in buffers and not is_module_state(name)])
+    return names_by_stage
+
+
+def _with_engine_keys(
+    state: dict[str, Any], source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, buffer_names: list[str]
+) -> dict[str, Any]:
+    """With the keys that the target's release writes, and with the target's sizes under them."""
+    lacks_shapes = target.native.zero_stage == 3 and "param_shapes" not in state
+    if target.native.release != source.native.release or lacks_shapes:
+        state = run_state.for_release(state, target.native.release)
+
+    topology = target.topology
+    changes = {
+        "dp_world_size": topology.dp,
+        "mp_world_size": topology.tp * topology.pp,
+        DIMENSIONS: {"pp_degree": topology.pp, "tp_degree": topology.tp},
+        "buffer_names": buffer_names,
+        "ds_config": deepspeed_config.for_target(state.get("ds_config"), source, target),
+    }
+    checkpoint_info = section(state, "checkpoint_info")
+    if padding.PADDED in checkpoint_info and (padded_size := vocabulary.padded_size(target)):
+        changes["checkpoint_info"] = {**checkpoint_info, padding.PADDED: padded_size}
+    return {key: changes.get(key, value) for key, value in state.items()}
+
+
+def described(checkpoint: DeepSpeedCheckpoint) -> dict[str, Any]:
+    """A checkpoint's universal_checkpoint_info. A true vocabulary size that is unknown is given as the padded one."""
+    padded_size = vocabulary.padded_size(checkpoint)
+    if not padded_size:
+        return universal_info.describe(checkpoint, None)
+    if true_size := checkpoint.vocabulary.tokens:
+        return universal_info.describe(checkpoint, (true_size, padded_size))
+    info = universal_info.describe(checkpoint, (padded_size, padded_size))
+    return {**info, universal_info.TRUE_SIZE_UNKNOWN: True}
+
+
+def _universal_info(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> dict[str, Any] | None:
+    """The target's universal_checkpoint_info, if its job would save one."""
+    saved = section(source.native.run, UNIVERSAL_INFO)
+    if universal_info.is_autotp(saved, run_state.config_of(source.native.run)):
+        if target.topology.tp > 1:
+            return saved
+        return {universal_info.VERSION_KEY: saved.get(universal_info.VERSION_KEY, _UNIVERSAL_VERSION)}
+
+    saved_vocabulary = padding.recorded_vocabulary(run_state.args_of(source.native.run), source.native.run)
+    if target.vocabulary.tokens != saved_vocabulary.tokens:
+        return described(target)  # so that --vocab-size need not be given again
+    if saved:
+        return _updated_info(saved, source, target)
+    return _first_info(source, target)
+
+
+def _updated_info(saved: dict[str, Any], source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> dict[str, Any]:
+    """The source's own, as long as it still describes the target."""
+    has_same_shards = source.is_run and _shards_alike(source, target)
+    is_only_a_version = len(saved) == 1 and _is_unsharded(target)
+    if not has_same_shards and not is_only_a_version:
+        return described(target)
+    info = dict(saved)
+    padded_size = vocabulary.padded_size(target)
+    if padded_size and padding.PADDED in info:
+        info[padding.PADDED] = padded_size
+    return info
+
+
+def _first_info(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> dict[str, Any] | None:
+    """For a source that has none. A Megatron trainer saves one under later releases, and from 0.20 ZeRO itself."""
+    target_release = target.native.release
+    changes_release = target_release != source.native.release
+    if target.native.model and changes_release and target_release.since(release.SLICE_MAPPINGS):
+        return described(target)
+    is_plain_zero = _is_unsharded(target) and target.topology.pp == 1 and bool(target.native.zero_stage)
+    if is_plain_zero and target_release.since(release.ALIGNMENT_PADDINGS):
+        return {universal_info.VERSION_KEY: _UNIVERSAL_VERSION}
+    return None
+
+
+def _is_unsharded(checkpoint: DeepSpeedCheckpoint) -> bool:
+    return checkpoint.native.model is None and checkpoint.topology.tp == 1
+
+
+def _shards_alike(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> bool:
+    return (
+        source.topology.tp == target.topology.tp
+        and _qkv_layout(source) == _qkv_layout(target)
+        and list(source.parameters) == list(target.parameters)
+    )
+
+
+def _qkv_layout(checkpoint: DeepSpeedCheckpoint) -> str | None:
+    model = checkpoint.native.model
+    return model.qkv_layout if model else None
