@@ -23,9 +23,9 @@ _POWERS = {"exp_avg": 1, "exp_avg_sq": 2, "max_exp_avg_sq": 2, "exp_inf": 1, "su
 _NEGLIGIBLE_SHARE = 0.01  # of a moment, from gradients under another scale
 
 
-def is_unscaled(checkpoint: DeepSpeedCheckpoint, zero_stage: int | None, writer: Release) -> bool:
+def is_unscaled(checkpoint: DeepSpeedCheckpoint, zero_stage: int | None, target_release: Release) -> bool:
     """Whether a job with this model, at this stage of this release, sees gradients divided by the loss scale."""
-    return checkpoint.dtype == FLOAT16 and zero_stage == 0 and writer.since(release.UNSCALED_STAGE_0)
+    return checkpoint.dtype == FLOAT16 and zero_stage == 0 and target_release.since(release.UNSCALED_STAGE_0)
 
 
 def rescaled(checkpoint: DeepSpeedCheckpoint, unscaled_target: bool) -> DeepSpeedCheckpoint:

@@ -26,9 +26,9 @@ _HIGHEST_LISTED_DEGREE = 256
 
 
 def restage(
-    checkpoint: DeepSpeedCheckpoint, pp: int, writer: Release, method: str | None, given: Sequence[int] | None
+    checkpoint: DeepSpeedCheckpoint, pp: int, target_release: Release, method: str | None, given: Sequence[int] | None
 ) -> DeepSpeedCheckpoint:
-    """The checkpoint with its tensors and groups on `pp` stages, as the release `writer` shares them out.
+    """The checkpoint with its tensors and groups on `pp` stages, as `target_release` shares them out.
 
     The user may have named the trainer's partition `method`, or `given` the boundaries themselves.
     """
@@ -46,10 +46,12 @@ def restage(
 
     if pp == checkpoint.topology.pp and is_default:
         source_release = checkpoint.native.release
-        if pp == 1 or _partition_alike(writer, source_release):
+        if pp == 1 or _partition_alike(target_release, source_release):
             return checkpoint
         if checkpoint.native.model is None:
-            why = Note.of("partition-may-differ", source_release=str(source_release), target_release=str(writer))
+            why = Note.of(
+                "partition-may-differ", source_release=str(source_release), target_release=str(target_release)
+            )
             return checkpoint.losing(Loss(LossName.UNKNOWN_LAYOUT, why))
 
     if given:
@@ -59,7 +61,7 @@ def restage(
         boundaries = [0, max(checkpoint.native.modules.layers) + _LAYERS_PAST_LAST_FILE]
     else:
         checkpoint = _with_method(checkpoint, method)
-        boundaries = _trainers_boundaries(checkpoint, pp, writer)
+        boundaries = _trainers_boundaries(checkpoint, pp, target_release)
     return _on_stages(checkpoint, boundaries)
 
 
@@ -75,12 +77,12 @@ def for_zero_stage(checkpoint: DeepSpeedCheckpoint, pp: int, zero_stage: int | N
     return fork_forms.switched(checkpoint)
 
 
-def valid_degrees(checkpoint: DeepSpeedCheckpoint, writer: Release) -> list[int]:
-    """The PP degrees at which the model runs under the release `writer`."""
+def valid_degrees(checkpoint: DeepSpeedCheckpoint, target_release: Release) -> list[int]:
+    """The PP degrees at which the model runs under `target_release`."""
     if not checkpoint.native.modules.layers:
         if not fork_forms.can_switch(checkpoint):
             return [1]
-        return valid_degrees(fork_forms.switched(checkpoint), writer)
+        return valid_degrees(fork_forms.switched(checkpoint), target_release)
 
     known_to_run = sorted({1, checkpoint.topology.pp})
     model = checkpoint.native.model
@@ -90,7 +92,7 @@ def valid_degrees(checkpoint: DeepSpeedCheckpoint, writer: Release) -> list[int]
     degrees = [1]
     try:
         for pp in range(2, highest + 1):
-            boundaries = _usable_boundaries(checkpoint, model, pp, writer)
+            boundaries = _usable_boundaries(checkpoint, model, pp, target_release)
             if boundaries and not _hangs(checkpoint, boundaries):
                 degrees.append(pp)
     except CheckpointError:  # a partition method that we cannot work out
