@@ -8,10 +8,11 @@ from typing import Generic, NamedTuple, TypeVar
 from isal.isal_zlib import crc32_combine
 
 Key = TypeVar("Key")
+_FEWEST_TO_JOIN = 64
 
 
 class Span(NamedTuple):
-    """Bytes of one storage, counted from its start."""
+    """Bytes of one storage, counted from its start, and their CRC."""
 
     start: int
     stop: int
@@ -19,18 +20,20 @@ class Span(NamedTuple):
 
 
 def joined(spans: Iterable[Span]) -> list[Span]:
-    """Sorted, with neighbours merged. Spans that overlap stay apart."""
+    """The spans in order, with neighbours merged. Spans that overlap stay apart."""
     result: list[Span] = []
     for span in sorted(spans):
         if result and result[-1].stop == span.start:
-            last = result.pop()
-            span = Span(last.start, span.stop, crc32_combine(last.crc, span.crc, span.stop - span.start))
-        result.append(span)
+            last = result[-1]
+            crc = crc32_combine(last.crc, span.crc, span.stop - span.start)
+            result[-1] = Span(last.start, span.stop, crc)
+        else:
+            result.append(span)
     return result
 
 
 def disjoint(spans: Iterable[Span]) -> list[Span]:
-    """Without the spans that overlap an earlier one."""
+    """The spans joined, without those that overlap an earlier one. Of two that start together, the longer stays."""
     kept: list[Span] = []
     for span in sorted(spans, key=lambda span: (span.start, -span.stop)):
         if not kept or span.start >= kept[-1].stop:
@@ -39,30 +42,38 @@ def disjoint(spans: Iterable[Span]) -> list[Span]:
 
 
 def gaps(spans: list[Span], nbytes: int) -> Iterator[tuple[int, int]]:
-    """What sorted, disjoint spans leave out."""
-    for start, stop in zip([0, *(span.stop for span in spans)], [*(span.start for span in spans), nbytes]):
-        if start < stop:
-            yield start, stop
+    """The start and stop of each part of a storage that sorted, disjoint spans leave out."""
+    position = 0
+    for span in spans:
+        if position < span.start:
+            yield position, span.start
+        position = span.stop
+    if position < nbytes:
+        yield position, nbytes
 
 
 class Spans(Generic[Key]):
-    """Spans by storage. Merging as they come keeps memory flat however much is streamed."""
+    """Spans by storage. Merging them as they come keeps memory flat however much is streamed."""
 
     def __init__(self) -> None:
         self.by_key: dict[Key, list[Span]] = {}
 
     def add(self, key: Key, span: Span) -> None:
+        """Records one span of a storage."""
         spans = self.by_key.setdefault(key, [])
         spans.append(span)
-        if len(spans) >= 64 and len(spans).bit_count() == 1:
+        # Only at powers of two, so that spans which cannot be merged are not sorted again and again.
+        if len(spans) >= _FEWEST_TO_JOIN and len(spans).bit_count() == 1:
             spans[:] = joined(spans)
 
     def extend(self, key: Key, spans: Iterable[Span]) -> None:
+        """Records a storage, even if no span of it is given."""
         self.by_key.setdefault(key, [])
         for span in spans:
             self.add(key, span)
 
     def drain(self) -> list[tuple[Key, list[Span]]]:
+        """Gives each storage with its joined spans, and forgets them."""
         drained = [(key, joined(spans)) for key, spans in self.by_key.items()]
         self.by_key = {}
         return drained

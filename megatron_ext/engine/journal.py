@@ -8,75 +8,121 @@ have been read back, and so are those for a file that changed after the journal'
 from __future__ import annotations
 
 import json
-import os
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from megatron_ext.engine.checksums import Span
 from megatron_ext.engine.reader import Stamp
-from megatron_ext.engine.stream import Receipt
-from megatron_ext.storage.access import open_private
-from megatron_ext.storage.files import sync
+from megatron_ext.storage import first_reads, folders
+from megatron_ext.storage.descriptors import sync
+from megatron_ext.storage.line_log import LineLog, read_lines
 
-_MARK = b'"synced"\n'
-_SYNC_SECONDS = 30
+_SYNC_MARK = b'"synced"\n'
+_SECONDS_BETWEEN_SYNCS = 30
+
+
+class Extent(NamedTuple):
+    """Where a storage of the target lies."""
+
+    file_name: str  # its path inside the target folder
+    byte_offset: int
+
+
+class Receipt(NamedTuple):
+    """What one batch wrote and read. As JSON, it is a line of the journal."""
+
+    batch_index: int
+    written: list[tuple[Extent, list[Span]]]
+    read: list[tuple[Stamp, list[Span]]]
+
+    def file_names(self) -> set[str]:
+        """The target files that the batch wrote to."""
+        return {extent.file_name for extent, _ in self.written}
+
+
+class Entry(NamedTuple):
+    """A receipt as it is found in a journal."""
+
+    receipt: Receipt
+    is_synced: bool  # whether its bytes were known to be on disk
 
 
 class Journal:
-    def __init__(self, path: Path, data: Path, fsync: bool) -> None:
-        self.file = open(path, "xb", opener=open_private)  # noqa: SIM115 (closed by close)
-        self.data, self.fsync = data, fsync
-        self.unsynced: set[str] = set()
-        self.synced_at = time.monotonic()
-        self.lock = threading.Lock()
+    """This process's file in `folder`, for batches that are written under `data`. Any thread may use it."""
+
+    def __init__(self, folder: Path, data: Path, fsync: bool) -> None:
+        self._log = LineLog(folder / uuid.uuid4().hex)
+        self._data = data
+        self._fsync = fsync
+        self._unsynced_files: set[str] = set()
+        self._synced_at = time.monotonic()
+        self._lock = threading.Lock()
 
     def record(self, receipt: Receipt) -> None:
-        line = json.dumps([receipt.batch, receipt.written, receipt.read], separators=(",", ":"))
-        paths = {path for (path, _), _ in receipt.written}
-        with self.lock:
-            self.file.write(line.encode() + b"\n")
-            self.file.flush()
-            self.unsynced |= paths
-            if time.monotonic() - self.synced_at > _SYNC_SECONDS:
+        """Records that all bytes of a batch have been written."""
+        line = json.dumps(receipt, separators=(",", ":")).encode() + b"\n"
+        file_names = receipt.file_names()
+        with self._lock:
+            self._log.append(line)
+            self._unsynced_files |= file_names
+            if time.monotonic() - self._synced_at > _SECONDS_BETWEEN_SYNCS:
                 self._sync()
 
-    def _sync(self) -> None:
-        if self.fsync:
-            while self.unsynced:
-                sync(self.data / self.unsynced.pop())
-            self.file.write(_MARK)
-            self.file.flush()
-            os.fsync(self.file.fileno())
-        self.synced_at = time.monotonic()
-
     def close(self) -> None:
-        with self.file:
+        """Syncs what was recorded, and closes the file."""
+        try:
             self._sync()
+        finally:
+            self._log.close()
+
+    def _sync(self) -> None:
+        if self._fsync:
+            while self._unsynced_files:
+                sync(self._data / self._unsynced_files.pop())
+            self._log.append(_SYNC_MARK)
+            self._log.sync()
+        self._synced_at = time.monotonic()
 
 
 def last_entry_ns(folder: Path) -> int:
     """When any process last wrote to its journal, by the file system's clock."""
-    return max((path.stat().st_mtime_ns for path in folder.iterdir()), default=0)
+    times_ns = [first_reads.version_of(folder / name).modified_ns for name in folders.names_in(folder)]
+    return max(times_ns, default=0)
 
 
-def receipts(folder: Path) -> Iterator[tuple[Receipt, bool]]:
-    """Every receipt, and whether its bytes were synced. A torn line ends a file."""
-    for path in sorted(folder.iterdir()):
-        with open(path, "rb") as file:
-            last_mark = max((number for number, line in enumerate(file) if line == _MARK), default=-1)
-            file.seek(0)
-            for number, line in enumerate(file):
-                if line == _MARK:
-                    continue
-                try:
-                    batch, written, read = json.loads(line)
-                    receipt = Receipt(
-                        batch,
-                        [((sink[0], sink[1]), [Span(*span) for span in spans]) for sink, spans in written],
-                        [(Stamp(*key), [Span(*span) for span in spans]) for key, spans in read],
-                    )
-                except (ValueError, TypeError):
-                    break
-                yield receipt, number < last_mark
+def entries(folder: Path) -> Iterator[Entry]:
+    """Every receipt of every process."""
+    for name in folders.names_in(folder):
+        yield from _entries_of_file(folder / name)
+
+
+def _entries_of_file(path: Path) -> Iterator[Entry]:
+    last_mark = -1
+    for number, line in enumerate(read_lines(path)):
+        if line == _SYNC_MARK:
+            last_mark = number
+    for number, line in enumerate(read_lines(path)):
+        if line == _SYNC_MARK:
+            continue
+        try:
+            receipt = _parse_receipt(line)
+        except (ValueError, TypeError):  # a torn line ends the file
+            return
+        yield Entry(receipt, is_synced=number < last_mark)
+
+
+def _parse_receipt(line: bytes) -> Receipt:
+    batch_index, written, read = json.loads(line)
+    return Receipt(
+        batch_index,
+        [(Extent(*fields), _parse_spans(spans)) for fields, spans in written],
+        [(Stamp(*fields), _parse_spans(spans)) for fields, spans in read],
+    )
+
+
+def _parse_spans(spans: list[list[int]]) -> list[Span]:
+    return [Span(*fields) for fields in spans]

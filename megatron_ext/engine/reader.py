@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mmap
-import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from math import prod
@@ -17,16 +16,17 @@ from megatron_ext.core.errors import DamagedError
 from megatron_ext.core.geometry import Box, Shape, span_of
 from megatron_ext.core.views import Storage, View
 from megatron_ext.engine.checksums import Span, Spans, disjoint, gaps, joined
-from megatron_ext.engine.read_schedule import Agenda, Loop, Piece, Step
-from megatron_ext.storage.descriptors import Descriptors, transfer
+from megatron_ext.engine.read_schedule import Piece, Schedule, Step, Transfer
 from megatron_ext.storage.files import RESTORE
+from megatron_ext.storage.store import open_store
 
 _CHUNK_BYTES = 1 << 20
 _SKIP_BYTES = 16 << 10  # reading over a smaller gap is cheaper than another call
+_CACHE_LINE_BYTES = 64
 
 
 class Stamp(NamedTuple):
-    """A source storage and the CRC that its file records for it."""
+    """Where a source storage lies, and the CRC that its file records for it."""
 
     path: str
     byte_offset: int
@@ -35,11 +35,16 @@ class Stamp(NamedTuple):
 
 
 def stamp(storage: Storage) -> Stamp | None:
-    return None if storage.crc is None else Stamp(storage.path, storage.byte_offset, storage.nbytes, storage.crc)
+    """What a storage is checked against, or None if its file records no CRC."""
+    if storage.crc is None:
+        return None
+    return Stamp(storage.path, storage.byte_offset, storage.nbytes, storage.crc)
 
 
-def _arena(nbytes: int) -> mmap.mmap:
-    """Not an array, so that numpy takes each array in it for the base of its own views. Agenda relies on that."""
+def _allocate_arena(nbytes: int) -> mmap.mmap | bytearray:
+    """Memory for scratch arrays, in huge pages where the system has them."""
+    if nbytes == 0:
+        return bytearray()
     try:
         arena = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
     except OSError as error:
@@ -50,124 +55,158 @@ def _arena(nbytes: int) -> mmap.mmap:
 
 
 class Reader:
-    """One thread's access to source files. Requested arrays are valid after `flush`."""
+    """One thread's access to source files. Work is queued, and its arrays are valid after `flush`.
+
+    `spans` holds the CRCs of what has been read, for a later `check`.
+    """
 
     def __init__(self, scratch_bytes: int = 0, open_files: int = 64) -> None:
-        self.files = Descriptors(os.O_RDONLY, open_files)
         self.spans: Spans[Stamp] = Spans()
-        self._arena = _arena(scratch_bytes) if scratch_bytes else bytearray()
-        self._used = 0
-        self.spilled = False  # whether scratch had to be allocated since `recycle`
-        self._agenda = Agenda([], [], [])
+        self._store = open_store(open_files)
+        self._arena = _allocate_arena(scratch_bytes)
+        self._used_bytes = 0
+        self._schedule = Schedule()
 
     def __enter__(self) -> Reader:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.files.close()
+        self.close()
+
+    def close(self) -> None:
+        """Closes the files that were read."""
+        self._store.close()
+
+    # Memory.
 
     def scratch(self, shape: Shape, dtype: DType) -> Array:
         """An array that lasts until `recycle`. Reusing memory spares a page fault for every 4 KiB."""
-        start, stop = self._used, self._used + prod(shape) * dtype.itemsize
-        if not start < stop <= len(self._arena):
-            self.spilled = True
+        start = self._used_bytes
+        stop = start + prod(shape) * dtype.itemsize
+        if stop == start or stop > len(self._arena):
             return np.empty(shape, dtype)
-        self._used = stop + -stop % 64
+        self._used_bytes = stop + -stop % _CACHE_LINE_BYTES
         return np.ndarray(shape, dtype, self._arena, start)
 
     def recycle(self) -> None:
-        self._used, self.spilled = 0, False
+        """Frees all scratch arrays for reuse. None of them may be used again."""
+        self._used_bytes = 0
+
+    # Queued work.
 
     def request(self, view: View, out: Array) -> None:
+        """Queues the reading of a saved tensor into `out`."""
         self._touch(view.storage)
         if not view.contiguous:
             self._read_strided(view, out)
-        elif out.size:
-            landing = out if out.flags.c_contiguous else self.scratch(view.shape, view.dtype)
-            self._agenda.reads.append(Piece(view.storage, view.offset * view.dtype.itemsize, landing))
-            if landing is not out:
-                self.copy(out, landing)
+            return
+        if out.size == 0:
+            return
+        start = view.offset * view.dtype.itemsize
+        if out.flags.c_contiguous:
+            self._schedule.reads.append(Piece(view.storage, start, out))
+        else:
+            contiguous = self.scratch(view.shape, view.dtype)
+            self._schedule.reads.append(Piece(view.storage, start, contiguous))
+            self.copy(out, contiguous)
+
+    def then(self, function: Callable[..., object], outputs: tuple[Array, ...], inputs: tuple[Array, ...]) -> None:
+        """Queues `function(*outputs, *inputs)`, to be called once its inputs are valid."""
+        self._schedule.steps.append(Step(function, outputs + inputs))
+
+    def copy(self, out: Array, values: Array) -> None:
+        """Queues a copy that keeps every bit."""
+        self.then(np.copyto, (bits(out),), (bits(values),))
+
+    def take_schedule(self) -> Schedule:
+        """Hands over what is queued, to a caller who will run it."""
+        schedule = self._schedule
+        self._schedule = Schedule()
+        return schedule
+
+    def flush(self) -> None:
+        """Carries out all that is queued."""
+        self.take_schedule().run(self)
+
+    # Reads that happen at once.
+
+    def read(self, transfer: Transfer) -> None:
+        """Fills the transfer's buffers from its storage."""
+        storage = transfer.storage
+        self._read_range(storage.path, storage.byte_offset + transfer.start, transfer.nbytes, transfer.buffers)
 
     def peek(self, runs: list[tuple[View, int, int]], dtype: DType) -> Array:
-        """(contiguous view, first element, count) end to end, at once. A sample is too little to be worth summing."""
+        """Reads (contiguous view, first element, count) end to end. A sample is too little to be worth summing."""
         out = self.scratch((sum(count for _, _, count in runs),), dtype)
-        rest = as_bytes(out).data
+        unfilled = as_bytes(out).data
         for view, first, count in runs:
-            storage, nbytes = view.storage, count * dtype.itemsize
+            storage = view.storage
             self._touch(storage)
-            start = (view.offset + first) * dtype.itemsize
-            self.move(storage.path, storage.byte_offset + start, nbytes, [rest[:nbytes]])
-            rest = rest[nbytes:]
+            byte_offset = storage.byte_offset + (view.offset + first) * dtype.itemsize
+            nbytes = count * dtype.itemsize
+            self._read_range(storage.path, byte_offset, nbytes, [unfilled[:nbytes]])
+            unfilled = unfilled[nbytes:]
         return out
+
+    def _read_range(self, path: str, byte_offset: int, nbytes: int, buffers: list[memoryview]) -> None:
+        try:
+            is_whole = self._store.read_range(path, byte_offset, nbytes, buffers)
+        except OSError as error:
+            raise DamagedError(f"Cannot read {path}: {error.strerror}. {RESTORE}") from error
+        if not is_whole:
+            raise DamagedError(f"{path} was truncated while it was read. {RESTORE}")
+
+    def _read_strided(self, view: View, out: Array) -> None:
+        """Reads over the gaps between the elements if that wastes little, and else tries each half."""
+        itemsize = view.dtype.itemsize
+        numel_with_gaps = span_of(view.shape, view.strides)
+        affordable_bytes = max(_SKIP_BYTES, min(4 * out.nbytes, _CHUNK_BYTES))
+        if numel_with_gaps * itemsize > affordable_bytes:
+            self._request_halves(view, out)
+            return
+        with_gaps = np.empty(numel_with_gaps, view.dtype)
+        self.read(Transfer(view.storage, view.offset * itemsize, with_gaps.nbytes, [as_bytes(with_gaps).data]))
+        byte_strides = [stride * itemsize for stride in view.strides]
+        np.copyto(bits(out), np.lib.stride_tricks.as_strided(bits(with_gaps), view.shape, byte_strides))
+
+    def _request_halves(self, view: View, out: Array) -> None:
+        """Cuts across the largest stride, where the gaps are widest."""
+        divisible_dims = [dim for dim, size in enumerate(view.shape) if size > 1]
+        dim = max(divisible_dims, key=lambda dim: view.strides[dim])
+        whole = Box.whole(view.shape)
+        middle = view.shape[dim] // 2
+        for half in (whole.along(dim, 0, middle), whole.along(dim, middle, view.shape[dim])):
+            offset = view.offset + half.start[dim] * view.strides[dim]
+            self.request(View(view.storage, view.dtype, offset, half.shape, view.strides), out[half.within(whole)])
+
+    # CRCs.
 
     def _touch(self, storage: Storage) -> None:
         if key := stamp(storage):
             self.spans.extend(key, ())  # what gets no span is read again by the check
 
-    def then(self, function: Callable[..., object], outputs: tuple[Array, ...], inputs: tuple[Array, ...]) -> None:
-        """Calls an elementwise function once its inputs are valid, perhaps for a few rows at a time."""
-        self._agenda.steps.append(Step(function, outputs, inputs))
-
-    def copy(self, out: Array, values: Array) -> None:
-        self.then(np.copyto, (bits(out),), (bits(values),))
-
-    def take(self) -> Agenda:
-        """What is waiting, for a caller who will carry it out."""
-        agenda, self._agenda = self._agenda, Agenda([], [], [])
-        return agenda
-
-    def flush(self) -> None:
-        Loop(self.take(), self).run()
-
-    def locate(self, storage: Storage) -> tuple[str, int]:
-        return storage.path, storage.byte_offset
-
-    def wants_crc(self, storage: Storage) -> bool:
-        return storage.crc is not None
-
-    def note(self, storage: Storage, span: Span) -> None:
+    def record_read(self, storage: Storage, span: Span) -> None:
+        """Keeps the CRC of bytes that were read, so that `check` need not read them again."""
         if key := stamp(storage):
             self.spans.add(key, span)
 
-    def move(self, path: str, byte_offset: int, nbytes: int, buffers: list[memoryview]) -> None:
-        try:
-            whole = transfer(os.preadv, self.files[path], buffers, byte_offset, nbytes)
-        except OSError as error:
-            raise DamagedError(f"Cannot read {path}: {error.strerror}. {RESTORE}") from error
-        if not whole:
-            raise DamagedError(f"{path} was truncated while it was read. {RESTORE}")
-
-    def _read_strided(self, view: View, out: Array) -> None:
-        itemsize = view.dtype.itemsize
-        span = span_of(view.shape, view.strides)
-        if span * itemsize <= max(_SKIP_BYTES, min(4 * out.nbytes, _CHUNK_BYTES)):
-            landing = np.empty(span, view.dtype)
-            path, byte_offset = self.locate(view.storage)
-            self.move(path, byte_offset + view.offset * itemsize, landing.nbytes, [as_bytes(landing).data])
-            strides = [stride * itemsize for stride in view.strides]
-            np.copyto(bits(out), np.lib.stride_tricks.as_strided(bits(landing), view.shape, strides))
-            return
-        dim = max(range(len(view.shape)), key=lambda d: view.strides[d] * (view.shape[d] > 1))
-        whole, middle = Box.whole(view.shape), view.shape[dim] // 2
-        for half in (whole.along(dim, 0, middle), whole.along(dim, middle, view.shape[dim])):
-            offset = view.offset + half.start[dim] * view.strides[dim]
-            self.request(View(view.storage, view.dtype, offset, half.shape, view.strides), out[half.within(whole)])
-
     def checksum(self, path: str, byte_offset: int, start: int, stop: int) -> Span:
-        """Reads bytes start to stop of the storage at byte_offset, for their CRC alone."""
-        buffer, crc = np.empty(min(_CHUNK_BYTES, stop - start), np.uint8), 0
+        """Reads bytes `start` to `stop` of the storage at `byte_offset`, for their CRC alone."""
+        buffer = np.empty(min(_CHUNK_BYTES, stop - start), np.uint8)
+        crc = 0
         for position in range(start, stop, _CHUNK_BYTES):
             chunk = buffer[: stop - position].data
-            self.move(path, byte_offset + position, len(chunk), [chunk])
+            self._read_range(path, byte_offset + position, len(chunk), [chunk])
             crc = crc32(chunk, crc)
         return Span(start, stop, crc)
 
     def check(self, key: Stamp, spans: Iterable[Span] = ()) -> None:
-        """Compares a storage with its recorded CRC, reading only what `spans` leave out."""
+        """Raises if a storage does not have its recorded CRC. Only what `spans` leave out is read."""
         known = disjoint(spans)
-        rest = [self.checksum(key.path, key.byte_offset, *gap) for gap in gaps(known, key.nbytes)]
-        found = joined(known + rest)
-        if (found[0].crc if found else 0) != key.crc:
+        rest = [self.checksum(key.path, key.byte_offset, start, stop) for start, stop in gaps(known, key.nbytes)]
+        whole = joined(known + rest)
+        crc = whole[0].crc if whole else 0  # an empty storage has no span
+        if crc != key.crc:
             raise DamagedError(
                 f"{key.path} is damaged: the {key.nbytes} bytes at offset {key.byte_offset} have a wrong CRC. "
                 f"{RESTORE} To use it as it is, pass --no-check-crc."

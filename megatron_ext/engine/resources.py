@@ -10,52 +10,73 @@ from pathlib import Path
 from megatron_ext.core.errors import CheckpointError, size_text
 from megatron_ext.storage.mounts import file_systems
 
-DEFAULT_MEMORY = 128 << 20
-_LARGEST_WINDOW = 64 << 20
-_SMALLEST_WINDOW = 256 << 10
-_WINDOWS_PER_THREAD = 6  # three in the arena, and room for casts and sums
-_BURST = 1 << 20  # fits the cache of one core
-_LOCAL = {"ext4", "xfs", "tmpfs", "overlay", "zfs", "f2fs"}  # where a call costs little, however small it is
+DEFAULT_MEMORY_BYTES = 128 << 20
+_SMALLEST_WINDOW_BYTES = 256 << 10  # by default, no more threads are started than can have this much
+_LARGEST_WINDOW_BYTES = 64 << 20
+# On these a call costs little, so a window may be small enough to stay in the processor's cache while its bytes
+# are read, summed, joined and written.
+_LOCAL_FILE_SYSTEMS = {"ext4", "xfs", "tmpfs", "overlay", "zfs", "f2fs"}
+_LARGEST_LOCAL_WINDOW_BYTES = 4 << 20
+_WINDOWS_IN_SCRATCH = 3
+_WINDOWS_PER_THREAD = 6  # those in the scratch, and room for casts and sums
 _OPEN_FILES = 512  # half of the usual limit
+_MOST_WORKERS = _OPEN_FILES // 2
 
 
 @dataclass(frozen=True)
 class Resources:
+    """What one rank may use to write its share."""
+
     workers: int
     window_bytes: int
-    burst_bytes: int | None  # how much of a window is in work at a time, if not all
 
     @property
     def scratch_bytes(self) -> int:
-        return 3 * self.window_bytes + (1 << 16)
+        """The memory that each thread keeps for reuse, with a little extra for aligning its arrays."""
+        return _WINDOWS_IN_SCRATCH * self.window_bytes + (64 << 10)
 
     @property
     def open_files(self) -> int:
-        """Per thread, for reading and again for writing. Writeback takes as many."""
+        """How many each thread may have for reading, and again for writing. Writeback takes as many."""
         return max(1, _OPEN_FILES // (2 * self.workers + 1))
 
 
-def given_cpus(neighbours: int = 1) -> int:
-    """The CPUs that this process may use, when `neighbours` ranks run on its node."""
+def given_cpus(ranks_on_node: int = 1) -> int:
+    """The CPUs that this process may use, when it is one of `ranks_on_node` on its node."""
     online = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else online
-    shared = max(1, allowed // neighbours) if allowed == online else allowed
-    per_task, on_node = os.environ.get("SLURM_CPUS_PER_TASK", ""), os.environ.get("SLURM_CPUS_ON_NODE", "")
+    allowed = online
+    if hasattr(os, "sched_getaffinity"):
+        allowed = len(os.sched_getaffinity(0))
+
+    per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
     if per_task.isdigit():
         return max(1, min(allowed, int(per_task)))
-    return max(1, min(shared, int(on_node) // neighbours)) if on_node.isdigit() else shared
+
+    share = allowed
+    if allowed == online:  # no launcher has bound this rank to CPUs of its own
+        share = allowed // ranks_on_node
+    on_node = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    if on_node.isdigit():
+        share = min(share, int(on_node) // ranks_on_node)
+    return max(1, share)
 
 
-def choose(workers: int | None, memory: int | None, neighbours: int, paths: Iterable[Path]) -> Resources:
-    """`memory` bounds the buffers of all threads together. `paths` are read or written."""
-    memory = DEFAULT_MEMORY if memory is None else memory
-    if workers is not None and not 1 <= workers <= _OPEN_FILES // 2:
-        raise CheckpointError(f"--workers must be from 1 to {_OPEN_FILES // 2}, not {workers}.")
+def choose(workers: int | None, memory_bytes: int | None, ranks_on_node: int, paths: Iterable[Path]) -> Resources:
+    """Fills in what the user left open, for a run that reads or writes `paths`.
+
+    `memory_bytes` bounds the buffers of all threads together.
+    """
+    if memory_bytes is None:
+        memory_bytes = DEFAULT_MEMORY_BYTES
     if workers is None:
-        fit = memory // (_WINDOWS_PER_THREAD * _SMALLEST_WINDOW)
-        workers = max(1, min(given_cpus(neighbours), fit, _OPEN_FILES // 2))
-    window_bytes = memory // (_WINDOWS_PER_THREAD * workers)
+        fitting_workers = memory_bytes // (_WINDOWS_PER_THREAD * _SMALLEST_WINDOW_BYTES)
+        workers = max(1, min(given_cpus(ranks_on_node), fitting_workers, _MOST_WORKERS))
+    elif not 1 <= workers <= _MOST_WORKERS:
+        raise CheckpointError(f"--workers must be from 1 to {_MOST_WORKERS}, not {workers}.")
+
+    window_bytes = memory_bytes // (_WINDOWS_PER_THREAD * workers)
     if window_bytes < 64:
-        raise CheckpointError(f"--memory {size_text(memory)} is too little for {workers} threads. Try 128MB.")
-    window_bytes = min(window_bytes, _LARGEST_WINDOW)
-    return Resources(workers, window_bytes, min(window_bytes, _BURST) if file_systems(paths) <= _LOCAL else None)
+        raise CheckpointError(f"--memory {size_text(memory_bytes)} is too little for {workers} threads. Try 128MB.")
+    if file_systems(paths) <= _LOCAL_FILE_SYSTEMS:
+        return Resources(workers, min(window_bytes, _LARGEST_LOCAL_WINDOW_BYTES))
+    return Resources(workers, min(window_bytes, _LARGEST_WINDOW_BYTES))

@@ -1,35 +1,39 @@
-"""One run of a plan, from the lock to the rename: alone or shared, fresh or continued."""
+"""One run of a plan, from the lock to the rename: alone or shared, fresh or continued.
+
+`execute` has the four steps. Rank 0 prepares the staging folder, all ranks write their batches, rank 0 seals the
+files, and rank 0 publishes them.
+"""
 
 from __future__ import annotations
 
-import errno
-import fcntl
 import hashlib
-import os
-import uuid
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from megatron_ext.core.errors import CheckpointError, DamagedError, some
 from megatron_ext.core.output import Patches
 from megatron_ext.core.plan import Plan
-from megatron_ext.engine import journal, resources, team, windows
-from megatron_ext.engine.checksums import Span, Spans
+from megatron_ext.engine import collectives, journal, proofs, resources, windows
+from megatron_ext.engine.journal import Journal, Receipt
 from megatron_ext.engine.reader import Reader, Stamp
-from megatron_ext.engine.staging import VERSION, Staging
-from megatron_ext.engine.stream import Receipt, Sink, stream
+from megatron_ext.engine.staging import VERSION, JobRecord, Staging
+from megatron_ext.engine.steps import Outcome, Steps
+from megatron_ext.engine.stream import stream
+from megatron_ext.engine.team import Launch
+from megatron_ext.engine.windows import Batch
 from megatron_ext.engine.writeback import Writeback
-from megatron_ext.storage import first_reads
-from megatron_ext.storage.descriptors import transfer
-from megatron_ext.storage.files import sync
+from megatron_ext.storage import first_reads, folders, mounts
+from megatron_ext.storage.descriptors import sync
+from megatron_ext.storage.store import open_store
 
 Progress = Callable[[int, int], None]  # bytes done, and bytes in all
 Item = TypeVar("Item")
-_CONTINUE = "Nothing is lost: the same command continues where this one stopped."
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,39 @@ class Settings:
     lock: bool = True
     workers: int | None = None
     memory: int | None = None
-    launch: team.Launch = field(default_factory=team.Launch)
+    launch: Launch = field(default_factory=Launch)
     progress: Progress | None = None
     as_first_read: first_reads.FirstReads = field(default_factory=dict)  # what the sources must still be
 
 
+def execute(plan: Plan, target: Path, sources: Sequence[Path], request: str, settings: Settings) -> None:
+    """Writes a plan to `target`, or continues a stopped run of it. Every rank calls it.
+
+    `request` describes all that decides the output besides `sources`, the files that it is made from.
+    """
+    run = _Run(plan, target, sources, request, settings)
+    run.staging.access.make_parents(target)
+    with closing(run.staging.locks), collectives.connect(settings.launch, target) as all_gather:
+        steps = Steps(all_gather, settings.launch.rank == 0, target)
+        identities = {_Identity(*fields) for fields in all_gather(run.identity)}
+        steps.on_all(run.check_unchanged)
+        if len(identities) > 1:
+            problem = "The ranks were given different commands or sources. Give all the same, or pass --alone."
+            steps.failures.append(Outcome(error=problem))
+
+        finished_batches = steps.on_leader(run.prepare)
+        if finished_batches is not None:
+            steps.on_all(lambda: run.write(set(finished_batches)))
+            steps.on_leader(run.seal)
+        steps.on_leader(run.publish)
+
+        if run.may_discard and any(failure.is_final for failure in steps.failures):
+            run.staging.remove()
+    steps.raise_first_failure()
+
+
 def in_threads(function: Callable[[Item], Any], items: Iterable[Item], workers: int) -> list[Any]:
+    """The function's result for each item, in order. After a failure, no further item is begun."""
     if workers == 1:
         return list(map(function, items))
     pool = ThreadPoolExecutor(workers)
@@ -57,54 +88,79 @@ def in_threads(function: Callable[[Item], Any], items: Iterable[Item], workers: 
         pool.shutdown(cancel_futures=True)
 
 
-def _digest(items: Iterable[Any]) -> str:
+def snapshot(sources: Sequence[Path]) -> str:
+    """A digest of the files' paths, sizes and times, which changes when one of the files does."""
     digest = hashlib.sha256()
-    for item in items:
-        digest.update(item if isinstance(item, bytes) else ascii(item).encode())
+    for path in sorted(set(sources)):
+        try:
+            version = first_reads.version_of(path)
+        except OSError as error:
+            raise DamagedError(f"Cannot read {error.filename}: {error.strerror}.") from error
+        facts = (str(folders.real_path(path)), version.nbytes, version.modified_ns)
+        digest.update(ascii(facts).encode())
     return digest.hexdigest()
 
 
-def snapshot(sources: Sequence[Path]) -> str:
-    """Changes when a source file does."""
+def _request_digest(plan: Plan, request: str, batches: list[Batch]) -> str:
+    """Changes with the request, the names and headers of the target's files, and the cut into batches."""
 
-    def describe(path: Path) -> tuple[str, int, int]:
-        status = path.stat()
-        return str(path.resolve()), status.st_size, status.st_mtime_ns
-
-    try:
-        return _digest(map(describe, sorted(set(sources))))
-    except OSError as error:
-        raise DamagedError(f"Cannot read {error.filename}: {error.strerror}.") from error
-
-
-def _fingerprint(plan: Plan, request: str, todo: list[windows.Batch]) -> str:
     @lru_cache(maxsize=32)  # many files may share a frame
-    def blank(frame: Callable[[Sequence[int]], Patches], extents: int) -> bytes:
-        return b"".join(content for _, content in frame([0] * extents))
+    def frame_without_crcs(frame: Callable[[Sequence[int]], Patches], extent_count: int) -> bytes:
+        return b"".join(content for _, content in frame([0] * extent_count))
 
-    def facts() -> Iterable[Any]:
-        yield request
-        for name, file in plan.files.items():
-            yield from (name, blank(file.frame, len(file.extents)))
-        yield from (batch.nbytes for batch in todo)
+    digest = hashlib.sha256(ascii(request).encode())
+    for name, file in plan.files.items():
+        digest.update(ascii(name).encode())
+        digest.update(frame_without_crcs(file.frame, len(file.extents)))
+    for batch in batches:
+        digest.update(ascii(batch.nbytes).encode())
+    return digest.hexdigest()
 
-    return _digest(facts())
+
+class _Identity(NamedTuple):
+    """What must be equal for two processes to share a run, or for one to continue the other's."""
+
+    source_digest: str
+    request_digest: str
+
+
+@dataclass
+class _Tally:
+    """How far this rank has come with its share of the batches."""
+
+    total_bytes: int
+    unfinished_bytes: int  # of all ranks, when this attempt began
+    share_bytes: int
+    done_bytes: int = 0
+
+    def report(self, progress: Progress | None) -> None:
+        """The other ranks are taken to be as far as this one."""
+        if progress is None:
+            return
+        done_by_all = self.unfinished_bytes
+        if self.share_bytes:
+            done_by_all = self.unfinished_bytes * self.done_bytes // self.share_bytes
+        progress(self.total_bytes - self.unfinished_bytes + done_by_all, self.total_bytes)
 
 
 class _Run:
+    """One rank's part in a run. Its public methods are the steps of `execute`."""
+
     def __init__(self, plan: Plan, target: Path, sources: Sequence[Path], request: str, settings: Settings):
-        self.plan, self.sources, self.settings = plan, sources, settings
+        self.plan = plan
+        self.sources = sources
+        self.settings = settings
         self.staging = Staging(target, plan, sources, settings.fsync)
         self.resources = resources.choose(
-            settings.workers, settings.memory, settings.launch.neighbours, [target, *sources]
+            settings.workers, settings.memory, settings.launch.ranks_on_node, [target, *sources]
         )
         self.batches = windows.batches(plan, windows.BATCH_BYTES)
-        self.identity = {"source": snapshot(sources), "request": _fingerprint(plan, request, self.batches)}
-        self.owned = False  # whether the staging folder holds only what this run may throw away
+        self.identity = _Identity(snapshot(sources), _request_digest(plan, request, self.batches))
+        self.may_discard = False  # whether the staging folder holds only what this run may throw away
         self.is_moving_in = False  # whether a stopped run had begun to move its result into an existing DST
 
     def check_unchanged(self) -> None:
-        """Covers the time from each file's first read to the snapshot, which covers the rest of the run."""
+        """Refuses a source that changed between a file's first read and the snapshot, which covers the time after."""
         if changed := first_reads.changed(self.settings.as_first_read):
             raise CheckpointError(
                 f"The source changed while it was read: {some(changed, 3)}. Wait for its writer, and run it again."
@@ -114,202 +170,156 @@ class _Run:
         if not self.is_moving_in:
             self.staging.destination.check_contents(self.settings.overwrite)
 
-    def _stopped_state(self) -> dict[str, Any] | None:
-        """What a stopped run of this same command recorded."""
-        state = None if self.settings.restart else self.staging.state()
-        if state is not None:
-            expected = {"version": VERSION, **self.identity}
-            words = {"version": "megatron-ext's version", "source": "the source", "request": "the options"}
-            if changed := [words[key] for key, value in expected.items() if state.get(key) != value]:
-                raise CheckpointError(
-                    f"{self.staging.root} holds a stopped run, and {changed[0]} changed since then. "
-                    "Repeat that command to continue it, or pass --restart to throw it away."
-                )
-        return state
-
     def prepare(self) -> list[int] | None:
-        """The finished batches, or None if the result is in place already."""
+        """Makes the staging folder ready. Gives the finished batches, or None if the result is in place already."""
         staging = self.staging
-        if not staging.root.exists():
+        if not folders.exists(staging.root):
             self._check_target()
         staging.make_root()
         if self.settings.lock:
-            staging.lock("leader", fcntl.LOCK_EX)
-            staging.lock("writers", fcntl.LOCK_EX)
-        state = self._stopped_state()
-        self.owned = state is None
-        if state is not None and staging.was_renamed(state):
-            return None
-        self.is_moving_in = state is not None and staging.old.exists()
-        self._check_target()
-        finished = None
-        if state is None:
+            staging.lock_as_leader()
+        record = self._record_of_stopped_run()
+        if record is None:
+            self.may_discard = True
+            self._check_target()
             staging.clear_old()
-        elif staging.is_intact():
-            finished = self._finished_batches()
-        if finished is None:
-            staging.clear()
-        if problem := staging.space_problem():
+            return self._start_afresh()
+        if staging.was_renamed(record):
+            return None
+        return self._continue_stopped_run()
+
+    def _record_of_stopped_run(self) -> JobRecord | None:
+        """What a stopped run of this same command recorded. One of another command is refused."""
+        if self.settings.restart:
+            return None
+        record = self.staging.read_record()
+        if record is None:
+            return None
+        if record.version != VERSION:
+            changed = "megatron-ext's version"
+        elif record.source != self.identity.source_digest:
+            changed = "the source"
+        elif record.request != self.identity.request_digest:
+            changed = "the options"
+        else:
+            return record
+        raise CheckpointError(
+            f"{self.staging.root} holds a stopped run, and {changed} changed since then. "
+            "Repeat that command to continue it, or pass --restart to throw it away."
+        )
+
+    def _start_afresh(self) -> list[int]:
+        self.staging.clear()
+        self._check_space()
+        self.may_discard = True
+        self.staging.create()
+        self.staging.write_record(*self.identity, sealed=False)
+        return []
+
+    def _continue_stopped_run(self) -> list[int]:
+        self.is_moving_in = folders.exists(self.staging.old)
+        self._check_target()
+        finished_batches = self._finished_batches()
+        if finished_batches is None:
+            return self._start_afresh()
+        self._check_space()
+        self.may_discard = True
+        self.staging.narrow_modes()
+        return finished_batches
+
+    def _check_space(self) -> None:
+        if problem := self.staging.space_problem():
             raise CheckpointError(f"{problem} Free some space, or choose another DST.")
-        self.owned = True
-        if finished is None:
-            staging.create()
-            staging.set_state(self.identity, sealed=False)
-            return []
-        staging.narrow_modes()
-        return finished
 
     def _finished_batches(self) -> list[int] | None:
         """Those whose bytes are in the staged files. None if something else has changed the files."""
         staging = self.staging
+        if not staging.is_intact():
+            return None
         last_entry_ns = journal.last_entry_ns(staging.journals)
-        touched = {name for name in self.plan.files if (staging.data / name).stat().st_ctime_ns >= last_entry_ns}
+        changed_later = set()
+        for name in self.plan.files:
+            if first_reads.version_of(staging.data / name).changed_ns >= last_entry_ns:
+                changed_later.add(name)
 
-        def is_there(entry: tuple[Receipt, bool]) -> bool:
-            receipt, synced = entry
-            if synced and touched.isdisjoint(path for (path, _), _ in receipt.written):
+        def is_staged(entry: journal.Entry) -> bool:
+            if entry.is_synced and changed_later.isdisjoint(entry.receipt.file_names()):
                 return True
-            return self._reads_back(receipt)
+            return proofs.reads_back(entry.receipt, staging.data)
 
-        entries = list(journal.receipts(staging.journals))
+        entries = list(journal.entries(staging.journals))
+        verdicts = in_threads(is_staged, entries, self.resources.workers)
         finished = set()
-        for (receipt, synced), there in zip(entries, in_threads(is_there, entries, self.resources.workers)):
-            if there:
-                finished.add(receipt.batch)
-            elif synced:
+        for entry, staged in zip(entries, verdicts):
+            if staged:
+                finished.add(entry.receipt.batch_index)
+            elif entry.is_synced:  # no crash loses what was synced
                 return None
         return sorted(finished)
 
-    def _reads_back(self, receipt: Receipt) -> bool:
-        with Reader(open_files=1) as reader:
-            return all(
-                reader.checksum(str(self.staging.data / path), byte_offset, span.start, span.stop) == span
-                for (path, byte_offset), spans in receipt.written
-                for span in spans
-            )
+    def write(self, finished_batches: set[int]) -> None:
+        """Streams this rank's share of the unfinished batches into the staged files."""
+        settings = self.settings
+        staging = self.staging
+        if settings.lock:
+            staging.lock_as_writer()
+        unfinished = [batch for batch in self.batches if batch.index not in finished_batches]
+        share = windows.divide(unfinished, settings.launch.world_size)[settings.launch.rank]
+        tally = _Tally(windows.nbytes_of(self.batches), windows.nbytes_of(unfinished), windows.nbytes_of(share))
+        tally_lock = threading.Lock()
+        with (
+            closing(Journal(staging.journals, staging.data, settings.fsync)) as own_journal,
+            closing(Writeback(staging.data, self.resources.open_files, settings.fsync)) as writeback,
+        ):
 
-    def write(self, finished: set[int]) -> None:
-        launch, staging = self.settings.launch, self.staging
-        if self.settings.lock:
-            staging.lock("writers", fcntl.LOCK_SH)
-        todo = [batch for batch in self.batches if batch.index not in finished]
-        mine = windows.divide(todo, launch.size)[launch.rank]
-        total, left, share = (sum(batch.nbytes for batch in some) for some in (self.batches, todo, mine))
-        sinks = {storage: (name, at) for name, file in self.plan.files.items() for at, storage in file.extents}
-        log = journal.Journal(staging.journals / uuid.uuid4().hex, staging.data, self.settings.fsync)
-        writeback, done = Writeback(staging.data, self.resources.open_files, self.settings.fsync), 0
+            def after_batch(batch: Batch, receipt: Receipt) -> None:
+                own_journal.record(receipt)
+                with tally_lock:
+                    tally.done_bytes += batch.nbytes
+                    writeback.follow(receipt, tally.share_bytes - tally.done_bytes)
+                    tally.report(settings.progress)
 
-        def report() -> None:
-            if self.settings.progress:  # the other ranks are taken to be as far as this one
-                self.settings.progress(total - left + (left * done // share if share else left), total)
-
-        def record(batch: windows.Batch, receipt: Receipt) -> None:
-            nonlocal done
-            log.record(receipt)
-            with log.lock:
-                done += batch.nbytes
-                writeback.follow(receipt, share - done)
-                report()
-
-        try:
-            report()
-            stream(mine, str(staging.data), sinks, self.resources, record)
-        finally:
-            writeback.close()
-            log.close()
+            tally.report(settings.progress)
+            stream(share, self.plan, staging.data, self.resources, after_batch)
 
     def seal(self) -> None:
-        """Proves that the source was sound and that every byte was written once, then closes the files."""
-        written: Spans[Sink] = Spans()
-        read: Spans[Stamp] = Spans()
-        seen = set()
-        for receipt, _ in journal.receipts(self.staging.journals):
-            if receipt.batch not in seen:
-                seen.add(receipt.batch)
-                for sink, spans in receipt.written:
-                    written.extend(sink, spans)
-                for key, spans in receipt.read:
-                    read.extend(key, spans)
-        covered = dict(written.drain())
+        """Proves that the source was sound and that every byte was written once, then finishes the files."""
+        coverage = proofs.coverage(self.staging.journals)
+        self._check_source(coverage)
+        self._finish_files(coverage)
+        self._check_target()
+        self.staging.write_record(*self.identity, sealed=True)
 
-        def check_source(entry: tuple[Stamp, list[Span]]) -> None:
+    def _check_source(self, coverage: proofs.Coverage) -> None:
+        def check_crc(source: Stamp) -> None:
             with Reader(open_files=1) as reader:
-                reader.check(*entry)
+                reader.check(source, coverage.read[source])
 
-        def close_file(name: str) -> None:
-            file, crcs = self.plan.files[name], []
-            for byte_offset, storage in file.extents:
-                spans = covered.get((name, byte_offset), []) if storage.nbytes else [Span(0, 0, 0)]
-                if [span[:2] for span in spans] != [(0, storage.nbytes)]:
-                    raise CheckpointError(f"{name} was not written exactly once at {byte_offset}. Run it again.")
-                crcs.append(spans[0].crc)
-            descriptor = os.open(os.path.join(self.staging.data, name), os.O_WRONLY)
-            try:
-                for byte_offset, content in file.frame(crcs):
-                    transfer(os.pwritev, descriptor, [memoryview(content)], byte_offset, len(content))
-                if self.settings.fsync:
-                    os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        in_threads(check_crc, coverage.read, self.resources.workers)
+        if snapshot(self.sources) != self.identity.source_digest:
+            raise CheckpointError("The source changed while it was read. Wait for its writer, and run it again.")
+
+    def _finish_files(self, coverage: proofs.Coverage) -> None:
+        """Adds their headers, to the markers last."""
+        fsync = self.settings.fsync
+
+        def finish(name: str) -> None:
+            file = self.plan.files[name]
+            crcs = proofs.extent_crcs(name, file, coverage.written)
+            open_store(fsync=fsync).finish(f"{self.staging.data}/{name}", file.frame(crcs))
 
         workers = self.resources.workers
-        in_threads(check_source, read.drain(), workers)
-        if snapshot(self.sources) != self.identity["source"]:
-            raise CheckpointError("The source changed while it was read. Wait for its writer, and run it again.")
-        waits = self.settings.fsync or not self.staging.is_local  # if not, threads only contend for the interpreter
+        if not fsync and mounts.is_ext4_or_xfs(self.staging.root):
+            workers = 1  # no call waits, so threads would only contend for the interpreter
         others = [name for name in self.plan.files if name not in self.plan.markers]
-        in_threads(close_file, others, workers if waits else 1)
-        in_threads(close_file, self.plan.markers, 1)
-        if self.settings.fsync:
-            in_threads(sync, self.staging.folders(), workers)
-        self._check_target()
-        self.staging.set_state(self.identity, sealed=True)
+        in_threads(finish, others, workers)
+        for name in self.plan.markers:
+            finish(name)
+        if fsync:
+            in_threads(sync, self.staging.data_folders(), workers)
 
     def publish(self) -> None:
-        self.owned = False
+        """Moves the result into place, and removes the staging folder."""
+        self.may_discard = False
         self.staging.publish()
         self.staging.remove()
-
-
-def _attempt(step: Callable[[], Any], target: Path) -> dict[str, Any]:
-    """A step's result or failure, as data for the other ranks. After `final` failures nothing is kept."""
-    try:
-        return {"value": step()}
-    except CheckpointError as error:
-        passing = isinstance(error.__cause__, OSError)
-        return {"error": str(error), "damaged": isinstance(error, DamagedError), "final": not passing}
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = "Free some space or raise the limit" if full else "Check the folder and its permissions"
-        return {"error": f"Cannot write {target}: {error.strerror}. {remedy}. {_CONTINUE}", "final": False}
-
-
-def execute(plan: Plan, target: Path, sources: Sequence[Path], request: str, settings: Settings) -> None:
-    """`request` describes all that decides the output besides `sources`, the files that it is made from."""
-    run = _Run(plan, target, sources, request, settings)
-    run.staging.access.make_parents(target)
-    leader = settings.launch.rank == 0
-    failures: list[dict[str, Any]] = []
-    with run.staging.locks, team.join(settings.launch, target) as exchange:
-
-        def together(step: Callable[[], Any], everyone: bool = False) -> Any:
-            if failures:
-                return None
-            results = exchange(_attempt(step, target) if everyone or leader else {})
-            failures.extend(result for result in results if "error" in result)
-            return results[0].get("value")
-
-        identities = exchange(run.identity)
-        together(run.check_unchanged, everyone=True)
-        if any(identity != run.identity for identity in identities):
-            problem = "The ranks were given different commands or sources. Give all the same, or pass --alone."
-            failures.append({"error": problem, "final": False})
-        finished = together(run.prepare)
-        if finished is not None:
-            together(lambda: run.write(set(finished)), everyone=True)
-            together(run.seal)
-        together(run.publish)
-        if run.owned and any(failure["final"] for failure in failures):
-            run.staging.remove()
-    if failures:
-        raise (DamagedError if failures[0].get("damaged") else CheckpointError)(failures[0]["error"])

@@ -1,75 +1,85 @@
-"""The hidden folder beside the target in which output grows until it is whole."""
+"""The hidden folder beside the target in which output grows until it is whole.
+
+.NAME.partial/
+    job.json   which command this is, and whether its files are whole
+    data/      the result, as it will be in the target
+    journal/   one file for each process, with the batches that it finished
+    old/       the files of an earlier result, on their way out
+    leader     locked by rank 0, against a second run
+    writers    locked by all ranks together while they write
+"""
 
 from __future__ import annotations
 
-import errno
-import fcntl
 import json
-import os
-import shutil
-import stat
 import uuid
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from megatron_ext.core.errors import CheckpointError, size_text
 from megatron_ext.core.plan import Plan
-from megatron_ext.storage.access import PRIVATE_FILE, PRIVATE_FOLDER, Access, narrow
+from megatron_ext.storage import changes, folders
+from megatron_ext.storage.access import PRIVATE_FILE, PRIVATE_FOLDER, Access, narrow, stand_in_for
+from megatron_ext.storage.descriptors import sync
 from megatron_ext.storage.destination import Destination
-from megatron_ext.storage.files import read_json, sync
-from megatron_ext.storage.mounts import file_systems
+from megatron_ext.storage.files import read_json
+from megatron_ext.storage.locks import Locks, NoLocksError
+from megatron_ext.storage.publish import Move, Pointer, partial_path, publish, write_pointers
+from megatron_ext.storage.store import open_store
 
 VERSION = 1  # of job.json and of the journal beside it
 
 
+class JobRecord(NamedTuple):
+    """What job.json holds, under these keys."""
+
+    version: int
+    source: str  # a digest of the source's files
+    request: str  # a digest of the options and the plan
+    sealed: bool  # whether the staged files are whole
+    target_existed: bool
+
+
 def check_apart(target: Path, sources: Sequence[Path], parents: Sequence[Path] = ()) -> None:
-    """The target may lie inside `parents` (save directories), but may not be or hold anything that is read."""
-    for source in map(Path.resolve, (*sources, *parents)):
-        if source.is_relative_to(target) or (target.exists() and source.exists() and target.samefile(source)):
+    """Refuses a target that is or holds anything that is read, or that lies inside one of `sources`.
+
+    It may lie inside one of `parents`, which are save directories.
+    """
+    for source in map(folders.real_path, (*sources, *parents)):
+        both_exist = folders.exists(target) and folders.exists(source)
+        if source.is_relative_to(target) or (both_exist and folders.is_same(target, source)):
             raise CheckpointError(f"DST {target} is or holds the source {source}. Choose another DST.")
-    for source in map(Path.resolve, sources):
+    for source in map(folders.real_path, sources):
         if target.is_relative_to(source):
             raise CheckpointError(f"DST {target} lies inside the source {source}. Choose another DST.")
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def _move_into(staged: Path, target: Path) -> None:
-    """One rename, unless the target is a folder that holds other files."""
-    if not (staged.is_dir() and target.is_dir()):
-        os.rename(staged, target)
-        return
-    for name in os.listdir(staged):
-        _move_into(staged / name, target / name)
-
-
 @dataclass
 class Staging:
+    """The staging folder for one plan and target. Making this object changes nothing on disk."""
+
     target: Path
     plan: Plan
     sources: Sequence[Path]
     fsync: bool
-    locks: ExitStack = field(default_factory=ExitStack)
+    locks: Locks = field(default_factory=Locks)
 
     @cached_property
     def root(self) -> Path:
-        return self.target.with_name(f".{self.target.name}.partial")
+        """The staging folder itself."""
+        return partial_path(self.target)
 
     @cached_property
     def data(self) -> Path:
+        """The folder that becomes the target."""
         return self.root / "data"
 
     @property
     def journals(self) -> Path:
+        """The folder of the processes' journals."""
         return self.root / "journal"
 
     @property
@@ -77,171 +87,166 @@ class Staging:
         """Takes the earlier result's files. It exists from the moment at which an existing DST is first changed."""
         return self.root / "old"
 
+    @property
+    def _job_file(self) -> Path:
+        return self.root / "job.json"
+
+    @property
+    def _temporary(self) -> Path:
+        return self.root / "next"
+
     @cached_property
     def access(self) -> Access:
+        """Who may read the result."""
         return Access(self.sources, self.target)
 
     @cached_property
     def destination(self) -> Destination:
+        """The checks on what the target holds already."""
         return Destination(self.target, self.plan)
 
-    @cached_property
-    def is_local(self) -> bool:
-        """Whether the file system is known to be ext4 or XFS."""
-        return file_systems([self.root]) <= {"ext4", "xfs"}
+    def data_folders(self) -> list[Path]:
+        """All folders of the staged result, parents first."""
+        return [self.data, *(self.data / name for name in self.plan.folders())]
 
-    def _sync(self, path: Path) -> None:
-        if self.fsync:
-            sync(path)
-
-    def _replace(self, path: Path, content: bytes, mode: int) -> None:
-        temporary = self.root / "next"
-        temporary.unlink(missing_ok=True)
-        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
-            file.write(content)
-        self._sync(temporary)
-        os.replace(temporary, path)
-        self._sync(path.parent)
+    # Claiming the folder.
 
     def make_root(self) -> None:
-        """Only its owner can enter it, whatever the modes of the files that grow inside."""
-        if self.root.is_symlink():
+        """Makes the staging folder. Only its owner can enter it, whatever the modes of the files that grow inside."""
+        if folders.is_link(self.root):
             raise CheckpointError(f"{self.root} is a link, and the result is made under that name. Move it away.")
-        self.root.mkdir(PRIVATE_FOLDER, exist_ok=True)
+        changes.make_folder(self.root, PRIVATE_FOLDER, exist_ok=True)
         narrow(self.root, PRIVATE_FOLDER)
 
-    def space_problem(self) -> str | None:
-        folder = next(parent for parent in self.target.parents if parent.exists())
-        staged = self.data.rglob("*") if self.data.is_dir() else ()
-        needed = self.plan.nbytes - sum(path.stat().st_blocks * 512 for path in staged if path.is_file())
-        free = shutil.disk_usage(folder).free
-        if needed <= free:
-            return None
-        return f"{size_text(needed)} must be written, but {folder} has {size_text(free)} free."
+    def lock_as_leader(self) -> None:
+        """Keeps other runs out until `locks` is closed or the process dies. No rank of an older run may be left."""
+        self._require(self.locks.take_exclusive, "leader")
+        self._require(self.locks.is_free, "writers")
 
-    def lock(self, name: str, mode: int) -> None:
-        """Held until `locks` is closed or the process dies."""
-        path = self.root / name
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, PRIVATE_FILE)
-        self.locks.callback(os.close, descriptor)
+    def lock_as_writer(self) -> None:
+        """Keeps other runs out while this rank lives, even if its leader has died."""
+        self._require(self.locks.take_shared, "writers")
+
+    def _require(self, try_lock: Callable[[Path], bool], name: str) -> None:
         try:
-            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-            held = os.path.samestat(os.fstat(descriptor), os.stat(path))
-        except OSError as error:
-            if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise CheckpointError(
-                    f"The file system of {self.target} has no locks, so a second run could not be kept out. "
-                    "Make sure that there is none, and pass --no-lock."
-                ) from error
-            held = False
-        if not held:
+            succeeded = try_lock(self.root / name)
+        except NoLocksError as error:
+            raise CheckpointError(
+                f"The file system of {self.target} has no locks, so a second run could not be kept out. "
+                "Make sure that there is none, and pass --no-lock."
+            ) from error
+        if not succeeded:
             raise CheckpointError(f"Another run is writing {self.target}. Wait for it, or choose another DST.")
-        if name == "writers" and mode == fcntl.LOCK_EX:  # only a test that no rank of an older run is left
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
-    def state(self) -> dict[str, Any] | None:
-        path = self.root / "job.json"
-        return read_json(path) if path.exists() else None
+    def space_problem(self) -> str | None:
+        """Says so if what is not yet staged does not fit on the disk."""
+        folder = next(parent for parent in self.target.parents if folders.exists(parent))
+        needed_bytes = self.plan.nbytes - folders.allocated_bytes(self.data)
+        free_bytes = folders.free_bytes(folder)
+        if needed_bytes <= free_bytes:
+            return None
+        return f"{size_text(needed_bytes)} must be written, but {folder} has {size_text(free_bytes)} free."
 
-    def set_state(self, identity: dict[str, str], sealed: bool) -> None:
-        state = {"version": VERSION, **identity, "sealed": sealed, "target_existed": self.target.exists()}
-        self._replace(self.root / "job.json", json.dumps(state).encode(), PRIVATE_FILE)
+    # What a stopped run has left.
+
+    def read_record(self) -> JobRecord | None:
+        """What job.json holds, if there is one. A key that another version did not write reads as None."""
+        if not folders.exists(self._job_file):
+            return None
+        saved = read_json(self._job_file)
+        return JobRecord._make(saved.get(key) for key in JobRecord._fields)
+
+    def write_record(self, source_digest: str, request_digest: str, sealed: bool) -> None:
+        """Replaces job.json in one step."""
+        record = JobRecord(VERSION, source_digest, request_digest, sealed, folders.exists(self.target))
+        content = json.dumps(record._asdict()).encode()
+        changes.replace_file(self._job_file, content, PRIVATE_FILE, self._temporary, self.fsync)
 
     def _holds_all_files(self, folder: Path) -> bool:
-        return all(
-            (folder / name).is_file() and (folder / name).stat().st_size == file.nbytes
-            for name, file in self.plan.files.items()
-        )
+        for name, file in self.plan.files.items():
+            path = folder / name
+            if not folders.is_file(path) or folders.size_of(path) != file.nbytes:
+                return False
+        return True
 
     def is_intact(self) -> bool:
         """Whether the plan's files are staged at their full size, and nothing else is."""
-        if not self.journals.is_dir() or not self._holds_all_files(self.data):
+        if not folders.is_folder(self.journals) or not self._holds_all_files(self.data):
             return False
-        return sum(len(files) for _, _, files in os.walk(self.data)) == len(self.plan.files)
+        return folders.count_files(self.data) == len(self.plan.files)
 
-    def was_renamed(self, state: dict[str, Any]) -> bool:
+    def was_renamed(self, record: JobRecord) -> bool:
         """Whether a stopped run got past the one rename that makes a new DST."""
-        if not state.get("sealed") or state.get("target_existed") or self.data.exists():
+        if not record.sealed or record.target_existed or folders.exists(self.data):
             return False
         return self._holds_all_files(self.target)
 
     def clear(self) -> None:
-        for name in ("job.json", "journal", "data"):
-            _remove(self.root / name)
+        """Throws away what a stopped run wrote. The record goes first, so that no later run trusts the rest."""
+        for path in (self._job_file, self.journals, self.data):
+            changes.remove(path)
 
     def clear_old(self) -> None:
-        _remove(self.old)
+        """Throws away the files that a stopped run took out of the target."""
+        changes.remove(self.old)
 
-    def _stand_in_for_target(self) -> None:
-        """New files then get the group and the default ACL that they would get in the existing DST."""
-        status = self.target.stat()
-        with suppress(OSError):  # a group that the user is not in, or a file system without owners
-            if status.st_mode & stat.S_ISGID:
-                os.chown(self.data, -1, status.st_gid)
-        with suppress(OSError):
-            shutil.copystat(self.target, self.data)
-            self.data.chmod(PRIVATE_FOLDER | status.st_mode & stat.S_ISGID)
+    # The result.
 
     def create(self) -> None:
         """Makes every file of the plan, empty and at its full size."""
-        self.journals.mkdir(PRIVATE_FOLDER)
-        self.data.mkdir(self.access.modes_in(self.root).folder)
-        if self.target.exists():
-            self._stand_in_for_target()
+        changes.make_folder(self.journals, PRIVATE_FOLDER)
+        changes.make_folder(self.data, self.access.modes_in(self.root).folder)
+        if folders.exists(self.target):
+            stand_in_for(self.data, self.target)
         modes = self.access.modes_in(self.data)
         for name in self.plan.folders():
-            (self.data / name).mkdir(modes.folder)
+            changes.make_folder(self.data / name, modes.folder)
+        store = open_store()
         for name, file in self.plan.files.items():
-            descriptor = os.open(f"{self.data}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, modes.file)
-            try:
-                # Reserving blocks nearly halves the cost of writing. Other file systems may do it by writing them.
-                if self.is_local and file.nbytes > 1 << 20:
-                    os.posix_fallocate(descriptor, 0, file.nbytes)
-                    os.write(descriptor, b"\0")  # or the header shares a large page with data, which is never freed
-                else:
-                    os.ftruncate(descriptor, file.nbytes)
-            finally:
-                os.close(descriptor)
+            store.begin(f"{self.data}/{name}", file.nbytes, modes.file)
 
     def narrow_modes(self) -> None:
-        """For a run that is continued: its source may have been made private since."""
+        """Makes the staged files no more readable than the source, which may have been made private since."""
         modes = self.access.modes_in(self.data)
-        for folder in self.folders():
+        for folder in self.data_folders():
             narrow(folder, modes.folder)
         for name in self.plan.files:
             narrow(self.data / name, modes.file)
 
-    def folders(self) -> list[Path]:
-        """Parents first."""
-        return [self.data, *(self.data / name for name in self.plan.folders())]
-
-    def _take_out_earlier_result(self) -> None:
-        self.old.mkdir(PRIVATE_FOLDER, exist_ok=True)
-        replaced = self.destination.replaced()
-        for name in replaced:
-            os.rename(self.target / name, self.old / uuid.uuid4().hex)
-        folders = {folder for name in replaced for folder in Path(name).parents[:-1]}
-        for folder in sorted(folders, reverse=True):
-            with suppress(OSError):  # it holds files of the user's
-                (self.target / folder).rmdir()
-
     def publish(self) -> None:
-        """One rename makes a new DST. An existing one stays itself: old markers go out first, new ones in last."""
-        if self.data.exists() and self.target.exists():
-            self._take_out_earlier_result()
-            for name in sorted(os.listdir(self.data), key=lambda name: name in self.plan.markers):
-                _move_into(self.data / name, self.target / name)
-            for merged in self.folders():
-                if merged.exists():
-                    self._sync(self.target / merged.relative_to(self.data))
-        elif self.data.exists():
-            os.rename(self.data, self.target)
-        self._sync(self.target.parent)
+        """Moves the result into place, and turns the markers beside the target to it.
+
+        One rename makes a new DST. An existing one stays itself: old markers go out first, new ones in last.
+        """
+        if not folders.exists(self.data):  # a stopped run got past the rename
+            if self.fsync:
+                sync(self.target.parent)
+            write_pointers(self._pointers(), self.fsync)
+            return
+        set_aside = []
+        if folders.exists(self.target):
+            changes.make_folder(self.old, PRIVATE_FOLDER, exist_ok=True)
+            for name in self.destination.replaced():
+                set_aside.append(Move(self.target / name, self.old / uuid.uuid4().hex))
+        publish(
+            self.data,
+            self.target,
+            set_aside=set_aside,
+            markers=self.plan.markers,
+            pointers=self._pointers(),
+            fsync=self.fsync,
+        )
+
+    def _pointers(self) -> list[Pointer]:
+        pointers = []
         for name, content in self.plan.beside.items():
-            self._replace(self.target.parent / name, content, self.access.modes_in(self.root).file)
+            mode = self.access.modes_in(self.root).file
+            pointers.append(Pointer(self.target.parent / name, content, mode, self._temporary))
+        return pointers
 
     def remove(self) -> None:
-        for name in ("job.json", "old", "journal", "data"):
-            _remove(self.root / name)
+        """Removes the staging folder, and releases the locks."""
+        for path in (self._job_file, self.old, self.journals, self.data):
+            changes.remove(path)
         self.locks.close()  # NFS keeps a folder while a file in it is open
-        shutil.rmtree(self.root, ignore_errors=True)
+        changes.discard_folder(self.root)

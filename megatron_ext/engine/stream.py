@@ -2,145 +2,55 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import closing
+from pathlib import Path
 
 from megatron_ext.core.dtypes import Array
+from megatron_ext.core.plan import Plan
 from megatron_ext.core.views import Storage, View
 from megatron_ext.engine.checksums import Span, Spans
-from megatron_ext.engine.read_schedule import Agenda, Loop, Piece
-from megatron_ext.engine.reader import Reader, Stamp
+from megatron_ext.engine.journal import Extent, Receipt
+from megatron_ext.engine.read_schedule import Piece, Transfer
+from megatron_ext.engine.reader import Reader
 from megatron_ext.engine.resources import Resources
 from megatron_ext.engine.windows import Batch, Window, divide
-from megatron_ext.storage.descriptors import Descriptors, transfer
-
-Sink = tuple[str, int]  # a target storage: path inside the target folder, and byte offset
-_AHEAD = 16
-
-
-@dataclass(frozen=True)
-class Receipt:
-    """What one batch wrote and read."""
-
-    batch: int
-    written: list[tuple[Sink, list[Span]]]
-    read: list[tuple[Stamp, list[Span]]]
-
-
-def _runs(view: View, data: Array) -> Iterator[Piece]:
-    """Contiguous data as the runs of bytes that it becomes in the view's storage."""
-    if view.contiguous:
-        yield Piece(view.storage, view.offset * view.dtype.itemsize, data)
-        return
-    for index in range(view.shape[0]):
-        offset = view.offset + index * view.strides[0]
-        yield from _runs(View(view.storage, view.dtype, offset, view.shape[1:], view.strides[1:]), data[index, ...])
-
-
-class _Worker:
-    """One thread's access to the target files."""
-
-    def __init__(self, folder: str, sinks: Mapping[Storage, Sink], resources: Resources) -> None:
-        self.folder, self.sinks, self.resources = folder, sinks, resources
-        self.reader = Reader(resources.scratch_bytes, resources.open_files)
-        self.files = Descriptors(os.O_WRONLY, resources.open_files)
-        self.written: Spans[Sink] = Spans()
-
-    def loops(self, batch: Batch) -> Iterator[Loop]:
-        """Each must be run before the next is asked for.
-
-        Those that depend on nothing in memory are made several at a time, because moving data evicts the
-        interpreter from the processor's cache.
-        """
-        window_bytes, burst_bytes = self.resources.window_bytes, self.resources.burst_bytes
-        ready: list[Loop] = []
-        for windows in batch.windows(window_bytes, burst_bytes or window_bytes):
-            agenda = self._agenda(windows)
-            if burst_bytes and (loops := agenda.in_bursts(self.reader, self, burst_bytes)):
-                ready += loops
-            else:
-                yield Loop(agenda, self.reader, self)
-            if len(ready) >= _AHEAD or self.reader.spilled:  # the arena is the only memory that they may hold
-                yield from ready
-                ready = []
-        yield from ready
-
-    def _agenda(self, windows: list[Window]) -> Agenda:
-        reader = self.reader
-        reader.recycle()
-        writes: list[Piece] = []
-        for window in windows:
-            job, boxes = window
-            arrays = {part: reader.scratch(box.shape, job.value[part].dtype) for part, box in boxes.items()}
-            for part, box in boxes.items():
-                job.value[part].gather(box, arrays[part], reader)
-            for part, box, view in window.writes():
-                data = arrays[part][box.within(boxes[part])]
-                if not data.flags.c_contiguous:
-                    data, strided = reader.scratch(data.shape, data.dtype), data
-                    reader.copy(data, strided)
-                writes.extend(_runs(view, data))
-        return reader.take()._replace(writes=writes)
-
-    def locate(self, storage: Storage) -> tuple[str, int]:
-        path, byte_offset = self.sinks[storage]
-        return f"{self.folder}/{path}", byte_offset
-
-    def move(self, path: str, byte_offset: int, nbytes: int, buffers: list[memoryview]) -> None:
-        transfer(os.pwritev, self.files[path], buffers, byte_offset, nbytes)
-
-    def wants_crc(self, storage: Storage) -> bool:
-        return True
-
-    def note(self, storage: Storage, span: Span) -> None:
-        self.written.add(self.sinks[storage], span)
+from megatron_ext.storage.store import open_store
 
 
 def stream(
-    todo: list[Batch],
-    folder: str,
-    sinks: Mapping[Storage, Sink],
-    resources: Resources,
-    record: Callable[[Batch, Receipt], None],
+    batches: list[Batch], plan: Plan, data: Path, resources: Resources, after_batch: Callable[[Batch, Receipt], None]
 ) -> None:
-    """Runs the batches on threads. Each thread has a run of its own, then helps with the end of the longest."""
-    lanes = [deque(share) for share in divide(todo, resources.workers)]
-    lock, stop = threading.Lock(), threading.Event()
+    """Writes the batches into the plan's files under `data`, on threads. Each thread calls `after_batch` itself."""
+    extents = _extents(plan)
+    queues = _Queues(batches, resources.workers)
+    stop = threading.Event()
     errors: list[BaseException] = []
 
-    def take(lane: deque[Batch]) -> Batch | None:
-        with lock:
-            longest = max(lanes, key=len)
-            return lane.popleft() if lane else longest.pop() if longest else None
-
-    def work(worker: _Worker, lane: deque[Batch], ended: threading.Event) -> None:
+    def work(writer: _Writer, thread_index: int, ended: threading.Event) -> None:
         try:
-            while batch := take(lane):
-                for loop in worker.loops(batch):
-                    if stop.is_set():
-                        return
-                    loop.run()
-                record(batch, Receipt(batch.index, worker.written.drain(), worker.reader.spans.drain()))
-            worker.files.close()  # network file systems report failed writes here
+            with closing(writer):
+                while batch := queues.take(thread_index):
+                    for load in batch.loads(resources.window_bytes):
+                        if stop.is_set():
+                            return
+                        writer.write_load(load)
+                    after_batch(batch, writer.take_receipt(batch))
         except BaseException as error:
             errors.append(error)
             stop.set()
         finally:
-            try:
-                worker.reader.files.close()
-                worker.files.close()
-            finally:
-                ended.set()
+            ended.set()
 
     # Events, because Thread.join can take a live thread for ended after a signal has interrupted it.
     endings = []
     try:
-        for lane in lanes[: len(todo)]:
-            worker, ended = _Worker(folder, sinks, resources), threading.Event()
-            threading.Thread(target=work, args=(worker, lane, ended)).start()
+        for thread_index in range(min(resources.workers, len(batches))):
+            writer = _Writer(data, extents, resources)
+            ended = threading.Event()
+            threading.Thread(target=work, args=(writer, thread_index, ended)).start()
             endings.append(ended)
         for ended in endings:
             ended.wait()
@@ -150,3 +60,89 @@ def stream(
             ended.wait()
     if errors:
         raise errors[0]
+
+
+def _extents(plan: Plan) -> dict[Storage, Extent]:
+    extents = {}
+    for name, file in plan.files.items():
+        for byte_offset, storage in file.extents:
+            extents[storage] = Extent(name, byte_offset)
+    return extents
+
+
+class _Queues:
+    """Each thread has consecutive batches of its own, and then helps with the end of the longest queue."""
+
+    def __init__(self, batches: list[Batch], thread_count: int) -> None:
+        self._queues = [deque(share) for share in divide(batches, thread_count)]
+        self._lock = threading.Lock()
+
+    def take(self, thread_index: int) -> Batch | None:
+        with self._lock:
+            if own_queue := self._queues[thread_index]:
+                return own_queue.popleft()
+            if longest_queue := max(self._queues, key=len):
+                return longest_queue.pop()
+            return None
+
+
+class _Writer:
+    """One thread's way from the source files to the target files."""
+
+    def __init__(self, data: Path, extents: Mapping[Storage, Extent], resources: Resources) -> None:
+        self._data = str(data)
+        self._extents = extents
+        self._reader = Reader(resources.scratch_bytes, resources.open_files)
+        self._store = open_store(resources.open_files)
+        self._written: Spans[Extent] = Spans()
+
+    def close(self) -> None:
+        self._reader.close()
+        self._store.close()  # network file systems report failed writes here
+
+    def write_load(self, windows: list[Window]) -> None:
+        """Reads, checksums and writes windows that fit the reader's memory together."""
+        self._reader.recycle()
+        writes: list[Piece] = []
+        for window in windows:
+            writes += self._gather(window)
+        schedule = self._reader.take_schedule()
+        schedule.writes = writes
+        schedule.run(self._reader, self)
+
+    def _gather(self, window: Window) -> Iterator[Piece]:
+        """Queues the filling of the window's arrays, and gives the pieces of them that are to be written."""
+        reader = self._reader
+        arrays = {}
+        for part, box in window.boxes.items():
+            tensor = window.job.value[part]
+            arrays[part] = reader.scratch(box.shape, tensor.dtype)
+            tensor.gather(box, arrays[part], reader)
+        for part, box, target in window.writes():
+            values = arrays[part][box.within(window.boxes[part])]
+            if not values.flags.c_contiguous:
+                contiguous = reader.scratch(values.shape, values.dtype)
+                reader.copy(contiguous, values)
+                values = contiguous
+            yield from _pieces(target, values)
+
+    def write(self, transfer: Transfer, span: Span) -> None:
+        extent = self._extents[transfer.storage]
+        path = f"{self._data}/{extent.file_name}"
+        self._store.put(path, extent.byte_offset + transfer.start, transfer.nbytes, transfer.buffers)
+        self._written.add(extent, span)
+
+    def take_receipt(self, batch: Batch) -> Receipt:
+        """All that was written and read since the last receipt."""
+        return Receipt(batch.index, self._written.drain(), self._reader.spans.drain())
+
+
+def _pieces(target: View, values: Array) -> Iterator[Piece]:
+    """Contiguous values as the runs of bytes that they become in the target's storage."""
+    if target.contiguous:
+        yield Piece(target.storage, target.offset * target.dtype.itemsize, values)
+        return
+    for index in range(target.shape[0]):
+        offset = target.offset + index * target.strides[0]
+        row = View(target.storage, target.dtype, offset, target.shape[1:], target.strides[1:])
+        yield from _pieces(row, values[index, ...])

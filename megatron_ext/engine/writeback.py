@@ -7,51 +7,62 @@ It is only advice to the kernel: the writers never wait for it, and its failures
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
-from megatron_ext.engine.checksums import Span
-from megatron_ext.engine.stream import Receipt, Sink
-from megatron_ext.storage.descriptors import Descriptors
+from megatron_ext.engine.journal import Receipt
+from megatron_ext.storage.page_cache import TAKES_ADVICE, FileRange, PageCache
 
-_AGES = (1, 2, 3, 5, 8, 13, 21)  # in batches. Only pages that have reached the disk can be freed, and it may lag
-_SMALLEST_BYTES = 256 << 10
+# A batch is released when it is this many batches old. The first time starts the writing. Only pages that have
+# reached the disk can be freed, and the disk may lag, so it is tried again and again.
+_AGES_IN_BATCHES = (1, 2, 3, 5, 8, 13, 21)
+_SMALLEST_RANGE_BYTES = 256 << 10
 _TAIL_BYTES = 512 << 20  # a longer tail needs more fresh memory, and gives no steady gain
 
 
 class Writeback:
+    """Follows the writers of the files under `data`, on a thread of its own."""
+
     def __init__(self, data: Path, open_files: int, fsync: bool) -> None:
-        self.files = Descriptors(os.O_RDONLY, open_files)
-        self.data, self.fsync = str(data), fsync
-        self.thread, self.closed = ThreadPoolExecutor(1), False
-        self.recent: deque[list[tuple[str, int, int]]] = deque(maxlen=max(_AGES))
+        self._data = data
+        self._fsync = fsync
+        self._page_cache = PageCache(open_files)
+        self._thread = ThreadPoolExecutor(1)
+        self._is_closed = False
+        self._recent_batches: deque[list[FileRange]] = deque(maxlen=max(_AGES_IN_BATCHES))
 
     def follow(self, receipt: Receipt, left_bytes: int) -> None:
-        """`left_bytes` are still to be written after this batch."""
-        if hasattr(os, "posix_fadvise"):
-            self.thread.submit(self._advance, receipt.written if self.fsync or left_bytes >= _TAIL_BYTES else [])
-
-    def _advance(self, written: list[tuple[Sink, list[Span]]]) -> None:
-        """The same advice starts the writing of dirty pages, and later frees them."""
-        self.recent.append(
-            [
-                (f"{self.data}/{path}", byte_offset + start, stop - start)
-                for (path, byte_offset), spans in written
-                for start, stop, _ in spans
-                if stop - start >= _SMALLEST_BYTES
-            ]
-        )
-        for age in reversed(_AGES):
-            for path, start, nbytes in self.recent[-age] if age <= len(self.recent) else ():
-                if self.closed:  # advice waits while the disk's queue is full
-                    return
-                with suppress(OSError):
-                    os.posix_fadvise(self.files[path], start, nbytes, os.POSIX_FADV_DONTNEED)
+        """Takes note of a finished batch, after which `left_bytes` are still to be written."""
+        if TAKES_ADVICE:
+            stays_cached = not self._fsync and left_bytes < _TAIL_BYTES
+            self._thread.submit(self._advance, receipt, stays_cached)
 
     def close(self) -> None:
-        self.closed = True
-        self.thread.shutdown(cancel_futures=True)
-        self.files.close()
+        """Stops at once, and drops the advice that has not been given yet."""
+        self._is_closed = True
+        self._thread.shutdown(cancel_futures=True)
+        self._page_cache.close()
+
+    def _advance(self, receipt: Receipt, stays_cached: bool) -> None:
+        if stays_cached:
+            self._recent_batches.append([])  # earlier batches still grow older
+        else:
+            self._recent_batches.append(self._large_ranges(receipt))
+        for age in reversed(_AGES_IN_BATCHES):
+            if age > len(self._recent_batches):
+                continue
+            for file_range in self._recent_batches[-age]:
+                if self._is_closed:  # each release may wait for the disk
+                    return
+                self._page_cache.release(file_range)
+
+    def _large_ranges(self, receipt: Receipt) -> list[FileRange]:
+        ranges = []
+        for extent, spans in receipt.written:
+            path = f"{self._data}/{extent.file_name}"
+            for span in spans:
+                nbytes = span.stop - span.start
+                if nbytes >= _SMALLEST_RANGE_BYTES:
+                    ranges.append(FileRange(path, extent.byte_offset + span.start, nbytes))
+        return ranges

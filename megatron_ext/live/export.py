@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,64 +16,128 @@ from megatron_ext.core.dtypes import BY_NAME
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.output import Output
 from megatron_ext.core.plan import Plan, blank
+from megatron_ext.core.views import View
 from megatron_ext.live.collectives import agreed
 from megatron_ext.live.model import Arguments, LiveModel, as_integers
 from megatron_ext.options import PathLike
+from megatron_ext.storage import access, changes, folders
 from megatron_ext.storage.destination import Destination
+from megatron_ext.storage.publish import partial_path, publish
+from megatron_ext.storage.store import open_store
 from megatron_ext.trainers import model_folder
 
 _FILE_NAME = "model.safetensors"
 
 
-def _dtypes(model: LiveModel, dtype: torch.dtype) -> dict[str, torch.dtype]:
+class _Gathered(NamedTuple):
+    """One whole tensor of the model."""
+
+    names: list[str]  # its own, and those that are tied to it
+    tensor: torch.Tensor | None  # on the CPU of rank 0. The other ranks have None
+
+
+def _export_dtypes(model: LiveModel, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """The dtype that each tensor is exported in. Only floats are narrowed."""
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise CheckpointError(f"dtype takes torch.float32, torch.bfloat16 or torch.float16, not {dtype}.")
-    for name in model.entries:
-        model.placement(name)
-    narrows = dtype != torch.float32
-    return {n: dtype if narrows and e.dtype.is_floating_point else e.whole_dtype for n, e in model.entries.items()}
+    dtypes = {}
+    for name, entry in model.entries.items():
+        model.placement(name)  # refuses a tensor whose split is not known, before any is gathered
+        if dtype != torch.float32 and entry.dtype.is_floating_point:
+            dtypes[name] = dtype
+        else:
+            dtypes[name] = entry.whole_dtype
+    return dtypes
 
 
-def _on_rank_0(model: LiveModel, dtypes: dict[str, torch.dtype]) -> Iterator[tuple[list[str], torch.Tensor | None]]:
-    """Each tensor's names, and on rank 0 its value."""
+def _gather_each(model: LiveModel, dtypes: Mapping[str, torch.dtype]) -> Iterator[_Gathered]:
+    """Every step is a collective call."""
     for name, dtype in dtypes.items():
         whole = model.gather(name)
         if dtype == torch.float16 and (whole.to(dtype).isinf() & whole.isfinite()).any():
             raise CheckpointError(f"{name} has values too large for float16. Use bfloat16 or float32.")
-        names = [name, *(alias for alias, own in model.aliases.items() if own == name)]
-        yield names, whole.to("cpu", dtype) if dist.get_rank() == 0 else None
+        aliases = [alias for alias, holder in model.aliases.items() if holder == name]
+        if dist.get_rank() == 0:
+            yield _Gathered([name, *aliases], whole.to("cpu", dtype))
+        else:
+            yield _Gathered([name, *aliases], None)
 
 
 def gather_state_dict(
     engine: Any, *, dtype: torch.dtype = torch.float32, args: Arguments = None, rules: PathLike | None = None
 ) -> dict[str, torch.Tensor] | None:
-    """Call it on every rank. Rank 0 gets the whole state_dict on the CPU, and the others None."""
+    """Gives rank 0 the whole state_dict on the CPU, and the other ranks None. Call it on every rank."""
     model = LiveModel(engine, args, rules)
-    found = {n: t for names, t in _on_rank_0(model, _dtypes(model, dtype)) if t is not None for n in names}
-    return found if dist.get_rank() == 0 else None
+    state_dict = {}
+    for names, tensor in _gather_each(model, _export_dtypes(model, dtype)):
+        if tensor is not None:
+            state_dict.update(dict.fromkeys(names, tensor))
+    if dist.get_rank() != 0:
+        return None
+    return state_dict
+
+
+def _blank_views(model: LiveModel, dtypes: Mapping[str, torch.dtype]) -> dict[str, View]:
+    """A place in the file for each name. safetensors cannot share bytes, so a tied name gets a copy."""
+    holders = {name: name for name in dtypes}
+    holders.update(model.aliases)
+    views = {}
+    for name, holder in holders.items():
+        whole_shape = model.placement(holder).shard_shape(0, 1)
+        views[name] = blank(whole_shape, BY_NAME[str(dtypes[holder]).removeprefix("torch.")])
+    return views
 
 
 def _replaced_files(target: Path, output: Output, overwrite: bool) -> list[Path]:
     """Those of an earlier export. Under transformers' file name, that may be a set of shards."""
-    replaced = [target] if target.exists() else []
-    if target.name == _FILE_NAME and target.parent.is_dir():
+    replaced = []
+    if target.name == _FILE_NAME and folders.is_folder(target.parent):
         destination = Destination(target.parent, Plan({_FILE_NAME: output}, replaces=model_folder.exported_model))
         destination.check_other_files()
         replaced = [target.parent / name for name in destination.replaced()]
-    if target.is_dir():
+    elif folders.exists(target):
+        replaced = [target]
+    if folders.is_folder(target):
         raise CheckpointError(f"{target} is a folder. Choose another path.")
     if replaced and not overwrite:
         raise CheckpointError(f"{replaced[0]} exists. Choose another path, or pass overwrite=True.")
     return replaced
 
 
-def _create(path: Path, replaced: list[Path]) -> BinaryIO:
-    """A new file that is no more readable than those which it replaces."""
-    mode = 0o666
-    for earlier in filter(Path.exists, replaced):
-        mode &= earlier.stat().st_mode | 0o600
-    path.unlink(missing_ok=True)
-    return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb")
+class _ModelFile:
+    """The safetensors file, which grows under a hidden name. Only rank 0 calls its methods."""
+
+    def __init__(self, target: Path, views: Mapping[str, View]) -> None:
+        self._target = target
+        self._partial = partial_path(target)
+        self._output = safetensors.archive(views)
+        offset_by_storage = {storage: byte_offset for byte_offset, storage in self._output.extents}
+        self._byte_offsets = {name: offset_by_storage[view.storage] for name, view in views.items()}
+        self._replaced: list[Path] = []
+        self._store = open_store()
+
+    def begin(self, overwrite: bool, cleanup: ExitStack) -> None:
+        """Makes the empty file. `cleanup` removes it, unless it has been published by then."""
+        self._replaced = _replaced_files(self._target, self._output, overwrite)
+        changes.make_folder(self._target.parent, parents=True, exist_ok=True)
+        cleanup.callback(changes.remove_file, self._partial)
+        cleanup.callback(self._store.close)
+        changes.remove_file(self._partial)
+        self._store.begin(str(self._partial), self._output.nbytes, access.mode_to_replace(self._replaced))
+
+    def put(self, names: list[str], tensor: torch.Tensor) -> None:
+        if tensor.numel() == 0:
+            return
+        content = as_integers(tensor).numpy().data
+        for name in names:
+            self._store.put(str(self._partial), self._byte_offsets[name], content.nbytes, [content])
+
+    def publish(self) -> None:
+        self._store.finish(str(self._partial), self._output.frame([]))
+        publish(self._partial, self._target)
+        for path in self._replaced:
+            if path != self._target:
+                changes.remove_file(path)
 
 
 def save_model(
@@ -86,39 +149,24 @@ def save_model(
     args: Arguments = None,
     rules: PathLike | None = None,
 ) -> Path:
-    """Call it on every rank. Writes a .safetensors file, or model.safetensors in a folder, and gives its path."""
+    """Writes a .safetensors file, or model.safetensors in a folder, and gives its path. Call it on every rank."""
     model = LiveModel(engine, args, rules)
-    dtypes = _dtypes(model, dtype)
+    dtypes = _export_dtypes(model, dtype)
     arguments.check({"overwrite": overwrite})
-    given = arguments.local_path(path, "path")
-    target = given if given.suffix == ".safetensors" else given / _FILE_NAME
-    partial, leads = target.with_name(f".{target.name}.partial"), dist.get_rank() == 0
-    views = {
-        name: blank(model.placement(own).shard_shape(0, 1), BY_NAME[str(dtypes[own]).removeprefix("torch.")])
-        for name, own in {**{name: name for name in dtypes}, **model.aliases}.items()
-    }
-    output = safetensors.archive(views)
-    offsets = {storage: byte_offset for byte_offset, storage in output.extents}
-    with ExitStack() as stack:
+    target = arguments.local_path(path, "path")
+    if target.suffix != ".safetensors":
+        target = target / _FILE_NAME
+    file = _ModelFile(target, _blank_views(model, dtypes))
+    is_writer = dist.get_rank() == 0
+    with ExitStack() as cleanup:
         with agreed():
-            if leads:
-                replaced = _replaced_files(target, output, overwrite)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                stack.callback(partial.unlink, missing_ok=True)
-                file = stack.enter_context(_create(partial, replaced))
-        for names, tensor in _on_rank_0(model, dtypes):
+            if is_writer:
+                file.begin(overwrite, cleanup)
+        for names, tensor in _gather_each(model, dtypes):
             with agreed():
-                for name in names if tensor is not None and tensor.numel() else ():
-                    assert tensor is not None
-                    file.seek(offsets[views[name].storage])
-                    file.write(as_integers(tensor).numpy().data)
+                if tensor is not None:
+                    file.put(names, tensor)
         with agreed():
-            if leads:
-                file.seek(0)
-                file.write(output.frame([])[0][1])
-                file.flush()
-                os.fsync(file.fileno())
-                os.replace(partial, target)
-                for stale in set(replaced) - {target}:
-                    stale.unlink()
+            if is_writer:
+                file.publish()
     return target

@@ -2,124 +2,29 @@
 
 from __future__ import annotations
 
-import json
 import os
-import shutil
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-import torch.distributed.distributed_c10d as c10d
 
 from megatron_ext.commands import arguments
 from megatron_ext.containers import torch_read
-from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.plan import check_name
 from megatron_ext.formats.deepspeed.experts import is_expert
 from megatron_ext.formats.deepspeed.folder import is_tag_folder, list_files
 from megatron_ext.formats.deepspeed.run_state import EXCLUDED_FROZEN
 from megatron_ext.live.collectives import agreed, from_all
 from megatron_ext.live.engine import find_engine
+from megatron_ext.live.roll_call import check_all_ranks_called
 from megatron_ext.options import PathLike
-from megatron_ext.storage.files import sync
-
-
-def _roll_call(value: str, timeout: float) -> list[str | None]:
-    """Each rank's value, or None for those that did not come in time.
-
-    It uses the process group's key-value store, because a collective call cannot be left. The round is counted
-    there too, so ranks that missed one still meet in the next. The first rank to decide does so for all.
-    """
-    store: Any = c10d.PrefixStore("megatron_ext/save", c10d._get_default_store())
-    number = store.compare_set("round", "", "0").decode()
-    keys, verdict = [f"{number}/{rank}" for rank in range(dist.get_world_size())], f"{number}/verdict"
-    store.set(keys[dist.get_rank()], value)
-    store.add(f"{number}/count", 1)
-    deadline, pause = time.monotonic() + timeout, 0.002
-    while store.add(f"{number}/count", 0) < len(keys) and time.monotonic() < deadline and not store.check([verdict]):
-        time.sleep(pause)
-        pause = min(0.25, 2 * pause)
-    if not store.check([verdict]):
-        store.compare_set(verdict, "", json.dumps([store.get(k).decode() if store.check([k]) else None for k in keys]))
-    store.compare_set("round", number, str(int(number) + 1))
-    return list(json.loads(store.get(verdict)))
-
-
-def _meet(folder: Path, tag: str, timeout: float) -> None:
-    try:
-        called = _roll_call(json.dumps([tag, str(folder)]), timeout)
-    except RuntimeError as error:
-        raise CheckpointError(f"Another rank has exited ({error}). All ranks must call save_checkpoint.") from error
-    if absent := [rank for rank, value in enumerate(called) if value is None]:
-        raise CheckpointError(
-            f"Rank{'s' * (len(absent) > 1)} {some(absent, 32)} did not call save_checkpoint within {timeout:g} s. "
-            "All ranks must call it, since each saves its own part: take it out of any 'if rank == 0'."
-        )
-    for index, what in enumerate(("tags", "folders")):
-        ranks: dict[str, list[int]] = {}
-        for rank, value in enumerate(called):
-            ranks.setdefault(json.loads(value or "")[index], []).append(rank)
-        if len(ranks) > 1:
-            found = some((f"'{value}' on rank {some(own)}" for value, own in ranks.items()), 4)
-            raise CheckpointError(f"The ranks gave different {what}: {found}. All must give the same.")
-
-
-@contextmanager
-def _watched(writer: Any) -> Iterator[list[Exception]]:
-    """A rank that fails to write still goes through the engine's barriers, where the others wait for it."""
-    save = writer.save
-    failures: list[Exception] = []
-
-    def careful(state_dict: Any, path: str) -> None:
-        try:
-            if not failures:
-                save(state_dict, path)
-                sync(Path(path))
-                torch_read.load(Path(path))
-        except Exception as error:
-            failures.append(CheckpointError(f"Cannot write {path}: {error}. 'latest' was not moved."))
-
-    writer.save = careful
-    try:
-        yield failures
-    finally:
-        del writer.save
-
-
-def _frozen_names(engine: Any) -> list[str]:
-    """Those of all pipeline stages. Below stage 2, DeepSpeed's files do not show that they were left out."""
-    frozen = [name for name, parameter in engine.module.named_parameters() if not parameter.requires_grad]
-    own = [name for name in frozen if not is_expert(name)]  # experts are saved in any case
-    return list(dict.fromkeys(name for names in from_all(own) for name in names))
-
-
-def _is_earlier_save(path: Path) -> bool:
-    if not path.is_dir() or (path / "zero").exists():
-        return False
-    return is_tag_folder(path) or not any(path.iterdir())
-
-
-def _publish(folder: Path, partial: Path, tag: str) -> None:
-    old, latest = folder / f".{tag}.old", folder / ".latest.partial"
-    sync(partial)
-    replaces = (folder / tag).exists()
-    if replaces:
-        shutil.rmtree(old, ignore_errors=True)
-        os.rename(folder / tag, old)
-    os.rename(partial, folder / tag)
-    if replaces:
-        for other in list_files(old).others:  # not the engine's, so they stay
-            if not (folder / tag / other.name).exists():
-                os.rename(other, folder / tag / other.name)
-    latest.write_text(tag)
-    sync(latest)
-    sync(folder)
-    os.replace(latest, folder / "latest")
-    sync(folder)
-    shutil.rmtree(old, ignore_errors=True)
+from megatron_ext.storage import changes, folders
+from megatron_ext.storage.access import OPEN_FILE
+from megatron_ext.storage.descriptors import sync
+from megatron_ext.storage.publish import Move, Pointer, partial_path, publish
 
 
 def save_checkpoint(
@@ -136,37 +41,132 @@ def save_checkpoint(
 
     The tag folder appears, and `latest` moves, only once every rank's files are whole. Gives the tag folder.
     """
-    engine, folder = find_engine(engine), Path(os.path.abspath(arguments.local_path(save_dir, "save_dir")))
-    tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
+    engine = find_engine(engine)
+    folder = Path(os.path.abspath(arguments.local_path(save_dir, "save_dir")))
+    if tag is None:
+        tag = f"global_step{engine.global_steps}"
+    tag = str(tag)
     arguments.check({"overwrite": overwrite})
-    _meet(folder, tag, timeout)
-    partial = folder / f".{tag}.partial"
-    leads = (engine.local_rank if engine.use_node_local_storage() else dist.get_rank()) == 0
+    check_all_ranks_called(folder, tag, timeout)
+
+    is_leader = _is_leader(engine)
     with agreed():
         check_name(tag)
         if type(engine.checkpoint_engine).__name__ != "TorchCheckpointEngine":
             raise CheckpointError("This save needs DeepSpeed's default checkpoint writer. Remove checkpoint.writer.")
-        if leads and (folder / tag).exists() and not overwrite:
-            raise CheckpointError(f"{folder / tag} exists. Choose another tag, or pass overwrite=True.")
-        if leads and (folder / tag).exists() and not _is_earlier_save(folder / tag):
-            raise CheckpointError(f"{folder / tag} is no ordinary checkpoint, and is not replaced. Choose another tag.")
-        if leads:
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-    state = {key: value for key, value in (client_state or {}).items() if key != EXCLUDED_FROZEN}
-    if exclude_frozen_parameters and (frozen := _frozen_names(engine)):
-        state[EXCLUDED_FROZEN] = frozen
+        tag_folder = folder / tag
+        partial = partial_path(tag_folder)
+        if is_leader:
+            _check_replaceable(tag_folder, overwrite)
+            changes.discard_folder(partial)
+            changes.make_folder(partial, parents=True)
+
+    state = _client_state(engine, client_state, exclude_frozen_parameters)
     try:
-        with _watched(engine.checkpoint_engine) as failures:
-            engine.save_checkpoint(str(folder), partial.name, state, False, exclude_frozen_parameters)
-        with agreed():
-            if failures:
-                raise failures[0]
+        _save_on_all_ranks(engine, partial, state, exclude_frozen_parameters)
     except CheckpointError:
-        if leads:
-            shutil.rmtree(partial, ignore_errors=True)
+        if is_leader:
+            changes.discard_folder(partial)
         raise
+
     with agreed():
-        if leads:
-            _publish(folder, partial, tag)
-    return folder / tag
+        if is_leader:
+            _publish_tag(partial, tag_folder)
+    return tag_folder
+
+
+def _is_leader(engine: Any) -> bool:
+    """Whether this rank makes and moves the folders. With a disk on each node, one rank of each does."""
+    if engine.use_node_local_storage():
+        return bool(engine.local_rank == 0)
+    return dist.get_rank() == 0
+
+
+def _check_replaceable(tag_folder: Path, overwrite: bool) -> None:
+    if not folders.exists(tag_folder):
+        return
+    if not overwrite:
+        raise CheckpointError(f"{tag_folder} exists. Choose another tag, or pass overwrite=True.")
+    if not _is_earlier_save(tag_folder):
+        raise CheckpointError(f"{tag_folder} is no ordinary checkpoint, and is not replaced. Choose another tag.")
+
+
+def _is_earlier_save(path: Path) -> bool:
+    """An empty folder counts, and a universal checkpoint does not."""
+    if not folders.is_folder(path) or folders.exists(path / "zero"):
+        return False
+    return is_tag_folder(path) or not folders.names_in(path)
+
+
+def _client_state(engine: Any, given: Mapping[str, Any] | None, excludes_frozen: bool) -> dict[str, Any]:
+    """The caller's state, with the names of the frozen parameters that this save leaves out. A collective call."""
+    state = dict(given or {})
+    state.pop(EXCLUDED_FROZEN, None)  # it may have come back from the load of an earlier save
+    if excludes_frozen and (frozen_names := _frozen_names(engine)):
+        state[EXCLUDED_FROZEN] = frozen_names
+    return state
+
+
+def _frozen_names(engine: Any) -> list[str]:
+    """Those of all pipeline stages. Below stage 2, DeepSpeed's files do not show that they were left out."""
+    on_this_rank = []
+    for name, parameter in engine.module.named_parameters():
+        if not parameter.requires_grad and not is_expert(name):  # experts are saved in any case
+            on_this_rank.append(name)
+    on_all_ranks = []
+    for names in from_all(on_this_rank):
+        on_all_ranks += names
+    return list(dict.fromkeys(on_all_ranks))
+
+
+def _save_on_all_ranks(engine: Any, partial: Path, state: dict[str, Any], excludes_frozen: bool) -> None:
+    save_latest = False
+    with _deferring_failures(engine.checkpoint_engine) as failures:
+        engine.save_checkpoint(str(partial.parent), partial.name, state, save_latest, excludes_frozen)
+    with agreed():
+        if failures:
+            raise failures[0]
+
+
+@contextmanager
+def _deferring_failures(writer: Any) -> Iterator[list[Exception]]:
+    """Makes DeepSpeed's writer sync and reopen each file, and collect a failure where it would raise.
+
+    A rank that fails to write must still go through the engine's barriers, where the others wait for it.
+    """
+    original_save = writer.save
+    failures: list[Exception] = []
+
+    def checked_save(state_dict: Any, path: str) -> None:
+        if failures:
+            return
+        try:
+            original_save(state_dict, path)
+            sync(Path(path))
+            torch_read.load(Path(path))
+        except Exception as error:
+            failures.append(CheckpointError(f"Cannot write {path}: {error}. 'latest' was not moved."))
+
+    writer.save = checked_save
+    try:
+        yield failures
+    finally:
+        del writer.save
+
+
+def _publish_tag(partial: Path, tag_folder: Path) -> None:
+    """An earlier save under this tag leaves whole, by one rename. Its files that are not the engine's stay."""
+    old = tag_folder.with_name(f".{tag_folder.name}.old")
+    set_aside = []
+    bring_back = []
+    if folders.exists(tag_folder):
+        changes.discard_folder(old)
+        set_aside.append(Move(tag_folder, old))
+        for other in list_files(tag_folder).others:
+            if not folders.exists(partial / other.name):
+                bring_back.append(Move(old / other.name, other))
+    latest = tag_folder.with_name("latest")
+    pointer = Pointer(latest, os.fsencode(tag_folder.name), OPEN_FILE, partial_path(latest))
+    sync(partial)
+    publish(partial, tag_folder, set_aside=set_aside, bring_back=bring_back, pointers=[pointer])
+    changes.discard_folder(old)

@@ -14,13 +14,22 @@ from megatron_ext.core.plan import Plan, ResultKind
 from megatron_ext.storage.access import nearest_existing
 from megatron_ext.storage.mounts import mount_points
 
-_STEP_TAG = re.compile(r"global_step(\d+)(\D*)", re.ASCII)
+_STEP_TAG = re.compile(r"global_step(?P<step>\d+)(?P<suffix>\D*)", re.ASCII)
 _LONGEST_TAG_BYTES = 4096
 
 
 def _is_later_step(tag: str, old_tag: str) -> bool:
-    new, old = _STEP_TAG.fullmatch(tag), _STEP_TAG.fullmatch(old_tag)
-    return new is not None and old is not None and new[2] == old[2] and int(new[1]) > int(old[1])
+    new = _STEP_TAG.fullmatch(tag)
+    old = _STEP_TAG.fullmatch(old_tag)
+    if new is None or old is None:
+        return False
+    return new["suffix"] == old["suffix"] and int(new["step"]) > int(old["step"])
+
+
+def _read_tag(marker: Path) -> str:
+    with marker.open("rb") as file:
+        text = os.fsdecode(file.read(_LONGEST_TAG_BYTES))
+    return text.removeprefix("\ufeff").strip()  # an editor may have added a byte order mark
 
 
 def _is_real_folder(path: Path) -> bool:
@@ -38,6 +47,8 @@ class Repointing:
 
 @dataclass
 class Destination:
+    """The folder at `path`, as the place for what `plan` writes. The folder need not exist."""
+
     path: Path
     plan: Plan
 
@@ -46,14 +57,14 @@ class Destination:
         return self.plan.replaces(self.plan.files)
 
     @cached_property
-    def _folders(self) -> set[str]:
+    def _result_folders(self) -> set[str]:
         return set(self.plan.folders())
 
     def _entries(self, prefix: str = "") -> Iterator[str]:
         """What DST holds, by path inside it. A folder in which the result has nothing is one entry."""
         for name in sorted(os.listdir(self.path / prefix)):
             entry = prefix + name
-            concerns_result = bool(prefix) or entry in self._folders or entry in self._kind.own_folders
+            concerns_result = bool(prefix) or entry in self._result_folders or entry in self._kind.own_folders
             if entry not in self.plan.files and concerns_result and _is_real_folder(self.path / entry):
                 yield from self._entries(f"{entry}/")
             else:
@@ -64,7 +75,10 @@ class Destination:
 
     def replaced(self) -> list[str]:
         """The files of the earlier result, its markers first."""
-        files = [e for e in self._entries() if self._is_replaced(e) and not _is_real_folder(self.path / e)]
+        files = []
+        for entry in self._entries():
+            if self._is_replaced(entry) and not _is_real_folder(self.path / entry):
+                files.append(entry)
         return sorted(files, key=lambda name: name not in self.plan.markers)
 
     def repointings(self) -> list[Repointing]:
@@ -74,10 +88,9 @@ class Destination:
             marker = self.path.parent / name
             if not marker.is_file():
                 continue
-            with marker.open("rb") as file:
-                old_tag = os.fsdecode(file.read(_LONGEST_TAG_BYTES)).removeprefix("\ufeff").strip()
-            named = marker.parent / old_tag
-            if old_tag and os.path.isdir(named) and named.resolve() != self.path:
+            old_tag = _read_tag(marker)
+            old_folder = marker.parent / old_tag
+            if old_tag and os.path.isdir(old_folder) and old_folder.resolve() != self.path:
                 repointings.append(Repointing(marker, old_tag, os.fsdecode(content)))
         return repointings
 
@@ -85,22 +98,30 @@ class Destination:
         """Refuses a DST that the result could not be moved to."""
         if self.path.exists() and not self.path.is_dir():
             raise CheckpointError(f"DST {self.path} is a file. Choose a folder.")
+        self._check_mounts()
+        self._check_writable(nearest_existing(self.path.parent))
+        self._check_writable(nearest_existing(self.path))
+
+    def _check_mounts(self) -> None:
+        """A rename cannot cross from one mount to another."""
         mounts = mount_points()
         if os.path.ismount(self.path) or self.path in mounts:
             raise CheckpointError(f"DST {self.path} is a mount point. Choose a folder inside it.")
         for mount in mounts:
-            if mount.is_relative_to(self.path):
-                inside = mount.relative_to(self.path).as_posix()
-                if inside in self._folders or self._is_replaced(inside):
-                    raise CheckpointError(f"{mount} is a mount point, and part of the result. Choose another DST.")
-        for folder in (nearest_existing(self.path.parent), nearest_existing(self.path)):
-            if not folder.is_dir():
-                raise CheckpointError(f"DST {self.path} lies under {folder}, which is no folder. Choose another DST.")
-            if not os.access(folder, os.W_OK | os.X_OK):
-                raise CheckpointError(
-                    f"Cannot write {self.path}: the result is made beside it and moved in, and you may not write in "
-                    f"{folder}. Choose a DST inside a folder of your own."
-                )
+            if not mount.is_relative_to(self.path):
+                continue
+            entry = mount.relative_to(self.path).as_posix()
+            if entry in self._result_folders or self._is_replaced(entry):
+                raise CheckpointError(f"{mount} is a mount point, and part of the result. Choose another DST.")
+
+    def _check_writable(self, folder: Path) -> None:
+        if not folder.is_dir():
+            raise CheckpointError(f"DST {self.path} lies under {folder}, which is no folder. Choose another DST.")
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise CheckpointError(
+                f"Cannot write {self.path}: the result is made beside it and moved in, and you may not write in "
+                f"{folder}. Choose a DST inside a folder of your own."
+            )
 
     def check_contents(self, overwrite: bool) -> None:
         """Refuses to replace anything but an earlier result of the same kind, or to leave a file that shadows."""
@@ -108,6 +129,9 @@ class Destination:
             self.check_other_files()
             if not overwrite:
                 raise CheckpointError(f"DST {self.path} exists. Choose another, or pass --overwrite.")
+        self._check_markers_beside(overwrite)
+
+    def _check_markers_beside(self, overwrite: bool) -> None:
         for name in self.plan.beside:
             if (self.path.parent / name).is_dir():
                 raise CheckpointError(f"{self.path.parent / name} is a folder, and must be a file. Move it away.")
@@ -120,19 +144,23 @@ class Destination:
 
     def check_other_files(self) -> None:
         """Refuses files that are no part of an earlier result, and cannot stay beside the new one."""
-        holds_result = self._kind.is_in(self.path)
-        in_the_way, shadowing = [], []
+        holds_earlier_result = self._kind.is_in(self.path)
+        in_the_way = []
+        shadowing = []
         for entry in self._entries():
-            if entry in self._folders:  # a file or a link, where the result has a folder
+            if entry in self._result_folders:  # a file or a link, where the result has a folder
                 in_the_way.append(entry)
             elif entry in self.plan.files:
-                if not holds_result or _is_real_folder(self.path / entry):
+                if not holds_earlier_result or _is_real_folder(self.path / entry):
                     in_the_way.append(entry)
             elif self._is_replaced(entry):
-                if not holds_result:
+                if not holds_earlier_result:
                     shadowing.append(entry)
             elif re.fullmatch(self._kind.shadows, entry):
                 shadowing.append(entry)
+        self._refuse_any(in_the_way, shadowing)
+
+    def _refuse_any(self, in_the_way: list[str], shadowing: list[str]) -> None:
         problems = []
         if in_the_way:
             problems.append(f"{some(in_the_way)}, which the result would destroy")

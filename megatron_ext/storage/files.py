@@ -16,26 +16,27 @@ from megatron_ext.core.errors import DamagedError, MalformedError
 from megatron_ext.core.plan import Plan
 from megatron_ext.core.views import Storage
 from megatron_ext.storage import first_reads
+from megatron_ext.storage.store import open_store
 
 RESTORE = "Copy or download it again."
+_LFS_POINTER_START = b"version https://git-lfs"
+_LFS_POINTER_LIMIT_BYTES = 1024
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
-    """The open file and its size."""
+    """Opens a source file, and gives it with its size in bytes.
+
+    An OSError or a MalformedError from inside the block becomes a DamagedError that names the file.
+    """
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise DamagedError(f"{path} is not a regular file. {RESTORE}")
-        with open(path, "rb") as file:
+        with open_store().open_stream(path) as file:
             status = os.fstat(file.fileno())
             first_reads.note(path, status)
-            size = status.st_size
-            if size == 0:
-                raise DamagedError(f"{path} is empty: it was truncated. {RESTORE}")
-            if size < 1024 and file.read(32).startswith(b"version https://git-lfs"):
-                raise DamagedError(f"{path} is a Git LFS pointer, not the data. Run 'git lfs pull' in the clone.")
-            file.seek(0)
-            yield file, size
+            _check_holds_data(path, file, status.st_size)
+            yield file, status.st_size
     except FileNotFoundError as error:
         raise DamagedError(f"{path} is missing. {RESTORE}") from error
     except OSError as error:
@@ -44,7 +45,16 @@ def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
         raise DamagedError(f"{path} is damaged: {error}. {RESTORE}") from error
 
 
+def _check_holds_data(path: Path, file: BinaryIO, nbytes: int) -> None:
+    if nbytes == 0:
+        raise DamagedError(f"{path} is empty: it was truncated. {RESTORE}")
+    if nbytes < _LFS_POINTER_LIMIT_BYTES and file.read(len(_LFS_POINTER_START)) == _LFS_POINTER_START:
+        raise DamagedError(f"{path} is a Git LFS pointer, not the data. Run 'git lfs pull' in the clone.")
+    file.seek(0)
+
+
 def parse_json(raw: bytes) -> dict[str, Any]:
+    """The JSON object in these bytes. Call it inside `opened`, which adds the file's name to a failure."""
     try:
         value = json.loads(raw)
     except (ValueError, RecursionError) as error:
@@ -54,35 +64,37 @@ def parse_json(raw: bytes) -> dict[str, Any]:
     return value
 
 
+def _read_all(file: BinaryIO, nbytes: int, limit_bytes: int) -> bytes:
+    if nbytes > limit_bytes:
+        raise MalformedError(f"it is over the limit of {limit_bytes >> 20} MiB")
+    return file.read()
+
+
 def read_small(path: Path, limit_bytes: int = limits.HEADER_BYTES) -> bytes:
-    with opened(path) as (file, size):
-        if size > limit_bytes:
-            raise MalformedError(f"it is over the limit of {limit_bytes >> 20} MiB")
-        return file.read()
+    """All of a source file that is meant to be small. A larger one is refused."""
+    with opened(path) as (file, nbytes):
+        return _read_all(file, nbytes, limit_bytes)
 
 
 def read_json(path: Path, limit_bytes: int = limits.HEADER_BYTES) -> dict[str, Any]:
-    raw = read_small(path, limit_bytes)
-    with opened(path):
-        return parse_json(raw)
+    """The JSON object that a source file holds."""
+    with opened(path) as (file, nbytes):
+        return parse_json(_read_all(file, nbytes, limit_bytes))
+
+
+def read_own(path: Path) -> bytes:
+    """All of a file that we wrote ourselves. Nothing is checked, and a failure is an OSError."""
+    return path.read_bytes()
 
 
 def whole_file(path: Path) -> Storage:
-    """Any file as bytes to copy."""
+    """Any file, as bytes to copy."""
     try:
         status = path.stat()
     except OSError as error:
         raise DamagedError(f"Cannot read {path}: {error.strerror}. {RESTORE}") from error
     first_reads.note(path, status)
     return Storage(UINT8, status.st_size, str(path))
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def copy_file(plan: Plan, path: str, source: Path) -> None:

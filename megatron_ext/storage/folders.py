@@ -1,39 +1,69 @@
-"""Listing folders, and following the links in them."""
+"""Looking at folders and at what they hold, and following the links in them."""
 
 from __future__ import annotations
 
 import os
+import shutil
 from pathlib import Path
 
 from megatron_ext.core.errors import CheckpointError
+from megatron_ext.storage.store import open_store
+
+_BLOCK_BYTES = 512  # the unit of st_blocks, on every file system
+
+
+def names_in(folder: Path) -> list[str]:
+    """The names of a folder's entries, sorted. A failure is an OSError."""
+    return open_store().list_names(folder)
 
 
 def entries(folder: Path) -> list[Path]:
+    """The paths of a source folder's entries, sorted. A failure is a refusal."""
     try:
-        return [folder / name for name in sorted(os.listdir(folder))]
+        return [folder / name for name in names_in(folder)]
     except OSError as error:
         raise CheckpointError(f"Cannot list {folder}: {error.strerror}. Check the path.") from error
 
 
 def leads_back(link: Path) -> bool:
     """Whether a link to a folder leads to one of the folders above it, so that following it would never end."""
-    home = link.resolve()
-    return any(folder.resolve().is_relative_to(home) for folder in link.absolute().parents)
+    linked_folder = link.resolve()
+    return any(folder.resolve().is_relative_to(linked_folder) for folder in link.absolute().parents)
 
 
 def files_under(path: Path) -> list[Path]:
     """The file itself, or those in the folder. Links are followed, unless they lead back."""
+    if path.is_file():
+        return [path]
     if not path.is_dir():
-        return [path] if path.is_file() else []
+        return []
     if path.is_symlink() and leads_back(path):
         return []
-    return [file for entry in entries(path) for file in files_under(entry)]
+    files = []
+    for entry in entries(path):
+        files += files_under(entry)
+    return files
 
 
 def links_under(path: Path) -> list[Path]:
-    """The links in a folder and in its own subfolders."""
-    paths = (Path(home, name) for home, folders, files in os.walk(path) for name in (*folders, *files))
-    return sorted(filter(Path.is_symlink, paths))
+    """The links in a folder and in its own subfolders, sorted."""
+    links = []
+    for folder, folder_names, file_names in os.walk(path):
+        for name in folder_names + file_names:
+            entry = Path(folder, name)
+            if entry.is_symlink():
+                links.append(entry)
+    return sorted(links)
+
+
+def count_files(folder: Path) -> int:
+    """How many files a folder and its own subfolders hold."""
+    return sum(len(file_names) for _, _, file_names in os.walk(folder))
+
+
+def is_link(path: Path) -> bool:
+    """Whether there is a symbolic link at the path, wherever it leads."""
+    return path.is_symlink()
 
 
 def is_file(path: Path) -> bool:
@@ -74,3 +104,16 @@ def matching(folder: Path, pattern: str) -> list[Path]:
 def size_of(path: Path) -> int:
     """A file's size in bytes."""
     return path.stat().st_size
+
+
+def allocated_bytes(folder: Path) -> int:
+    """The disk space that the files under a folder take. Their holes take none, and nor does a missing folder."""
+    if not folder.is_dir():
+        return 0
+    blocks = sum(path.stat().st_blocks for path in folder.rglob("*") if path.is_file())
+    return blocks * _BLOCK_BYTES
+
+
+def free_bytes(folder: Path) -> int:
+    """The space that is left in the file system of a folder."""
+    return shutil.disk_usage(folder).free

@@ -27,7 +27,7 @@ def test_the_last_batches_are_sent_only_for_a_sync_and_earlier_ones_are_freed(tm
         advise(descriptor, *rest)
 
     def close_when_idle(self):
-        self.thread.shutdown()
+        self._thread.shutdown()
         close(self)
 
     monkeypatch.setattr(os, "posix_fadvise", counted)

@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM
 import megatron_ext
 from megatron_ext import CheckpointError
 from megatron_ext.core.losses import LossName
-from megatron_ext.engine import resources, staging
+from megatron_ext.engine import staging
+from megatron_ext.storage import mounts
 from support import corpus, reference
 from support.command import COMMAND, cli, refusal, run, script
 from support.damage import changing, flip_a_bit
@@ -185,7 +186,7 @@ def test_a_listed_mount_point_is_refused_while_planning(mounted, tmp_path, monke
     (tmp_path / mounted).mkdir(parents=True)
     escaped = str(tmp_path / mounted).replace(" ", r"\040")
     (tmp_path / "table").write_text(f"36 35 254:0 /volume {escaped} rw shared:1 - ext4 /dev/vda rw\n")
-    monkeypatch.setattr(resources, "_MOUNT_TABLE", tmp_path / "table")
+    monkeypatch.setattr(mounts, "_MOUNT_TABLE", tmp_path / "table")
     with pytest.raises(CheckpointError, match="is a mount point"):
         JOBS["save"](tmp_path / "my out", dry_run=True, overwrite=True)
 

@@ -15,44 +15,54 @@ from pathlib import Path
 from megatron_ext.cli.main import main
 from megatron_ext.engine import windows
 
-_CHANGES = ("os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.truncate")
+_CHANGING_EVENTS = ("os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.truncate")
 _RANK = os.environ.get("PMI_RANK") or os.environ.get("SLURM_PROCID", "0")
-_LAST_BYTE = float(os.environ.get("HALT_AT_BYTE", "inf"))
-_count, _writes, _pwritev = itertools.count(1), [], os.pwritev
+_HALT_AT_CHANGE = int(os.environ.get("HALT_AT", 0))
+_HALT_AT_BYTE = float(os.environ.get("HALT_AT_BYTE", "inf"))
+_real_pwritev = os.pwritev
+_change_numbers = itertools.count(1)  # a counter and a list, because several threads use them without a lock
+_tensor_write_sizes = []
 
 
-def _change():
-    due = next(_count) == int(os.environ.get("HALT_AT", 0)) or sum(_writes) >= _LAST_BYTE
-    if not due or os.environ.get("HALT_RANK", _RANK) != _RANK:
-        return
-    how = os.environ["HALT_BY"]
-    if how == "wait" and "SLURM_RESTART_COUNT" not in os.environ:
-        print("waiting", flush=True)
-        time.sleep(int(os.environ.get("HALT_FOR", 600)))
+def _before_change():
+    is_due = next(_change_numbers) == _HALT_AT_CHANGE or sum(_tensor_write_sizes) >= _HALT_AT_BYTE
+    if is_due and os.environ.get("HALT_RANK", _RANK) == _RANK:
+        _halt(os.environ["HALT_BY"])
+
+
+def _halt(how):
+    if how == "wait":
+        if "SLURM_RESTART_COUNT" not in os.environ:  # a requeued job runs to its end
+            print("waiting", flush=True)
+            time.sleep(int(os.environ.get("HALT_FOR", 600)))
     elif how == "fill":
         with suppress(OSError):
             Path(os.environ["HALT_FILE"]).write_bytes(bytes(1 << 24))
-    elif how != "wait":
+    else:
         os.kill(os.getpid(), signal.Signals[how])
 
 
-def _write(descriptor, buffers, offset):
-    _change()
-    written = _pwritev(descriptor, buffers, offset)
+def _counted_pwritev(descriptor, buffers, byte_offset):
+    _before_change()
+    nbytes = _real_pwritev(descriptor, buffers, byte_offset)
     if not buffers[0].readonly:  # tensor data, not the headers that the first rank adds at the end
-        _writes.append(written)
-    return written
+        _tensor_write_sizes.append(nbytes)
+    return nbytes
 
 
 def _audit(event, arguments):
-    if event in _CHANGES or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
-        _change()
+    opens_for_writing = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    if opens_for_writing or event in _CHANGING_EVENTS:
+        _before_change()
 
 
 if __name__ == "__main__":
-    windows.BATCH_BYTES, os.pwritev, sys.dont_write_bytecode = 40_000, _write, True
+    windows.BATCH_BYTES = 40_000
+    os.pwritev = _counted_pwritev
+    sys.dont_write_bytecode = True  # or a late import would count as a change
     sys.addaudithook(_audit)
     try:
         main()
     finally:
-        os.write(1, f"rank {_RANK} made {next(_count) - 1} changes and wrote {sum(_writes)} bytes\n".encode())
+        changes = next(_change_numbers) - 1
+        os.write(1, f"rank {_RANK} made {changes} changes and wrote {sum(_tensor_write_sizes)} bytes\n".encode())

@@ -1,0 +1,50 @@
+"""The operations on a checkpoint's files that a local folder and an object store have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+from megatron_ext.core.output import Patches
+from megatron_ext.storage.local_store import LocalStore
+
+
+class Store(Protocol):
+    """One thread's access to the files of checkpoints. Failures are raised as OSError.
+
+    A result is written under a hidden name: `begin`, `put` and `finish` for each file, then one `commit`.
+    The steps for one file may be taken by different threads and ranks, each through a store of its own.
+    """
+
+    def list_names(self, folder: Path) -> list[str]:
+        """The names of a folder's entries, sorted."""
+
+    def open_stream(self, path: Path) -> BinaryIO:
+        """A seekable file, for a parser that finds its own way through a header."""
+
+    def read_range(self, path: str, byte_offset: int, nbytes: int, buffers: Sequence[memoryview]) -> bool:
+        """Fills the buffers, `nbytes` in all, from this byte of the file on. False if the file ends before that."""
+
+    def begin(self, path: str, nbytes: int, mode: int) -> None:
+        """Makes a new file of this size, with nothing in it yet."""
+
+    def put(self, path: str, byte_offset: int, nbytes: int, buffers: Sequence[memoryview]) -> None:
+        """Writes the buffers, `nbytes` in all, as the part of a file that starts at this byte."""
+
+    def finish(self, path: str, frame: Patches) -> None:
+        """Writes the bytes that lie around the parts, such as headers, and makes the whole file durable."""
+
+    def commit(self, staged: Path, target: Path, markers: Collection[str] = ()) -> None:
+        """Gives a finished file or folder its real name. If that takes several steps, the `markers` appear last."""
+
+    def close(self) -> None:
+        """Lets go of all open files. Network file systems report failed writes here."""
+
+
+def open_store(open_files: int = 1, fsync: bool = True) -> Store:
+    """A store that keeps at most `open_files` open for reading, and as many for writing.
+
+    Without `fsync`, what is finished or committed may not survive a power cut.
+    """
+    return LocalStore(open_files, fsync)
