@@ -122,11 +122,10 @@ def _sizes(checkpoint: Checkpoint, description: Description) -> Sizes:
     )
 
 
-def _notes_on_save(checkpoint: Checkpoint) -> list[Note | str]:
+def _notes_on_save(checkpoint: Checkpoint) -> list[Note]:
     """What reading has found: gaps, files of two saves, and other models."""
     notes = [*checkpoint.notes, *whole_model.missing_note(checkpoint)]
-    if checkpoint.mismatched:
-        notes.append(masters.mismatch_text(checkpoint))
+    notes += masters.mismatch_notes(checkpoint, checkpoint.mismatched)
     for fault in registry.format_of(checkpoint).faults(checkpoint):
         notes.append(fault.why)
     if checkpoint.other_engines:
@@ -147,7 +146,7 @@ def _notes_on_tensors(checkpoint: Checkpoint) -> list[Note]:
     return notes
 
 
-def _notes_on_optimizer(checkpoint: Checkpoint) -> list[Note | str]:
+def _notes_on_optimizer(checkpoint: Checkpoint) -> list[Note]:
     """The gravest thing that its state lacks, if it lacks any."""
     if checkpoint.optimizer is None:
         return [Note.of("only-weights-saved")]

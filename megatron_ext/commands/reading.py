@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextvars
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 from megatron_ext.commands import arguments
-from megatron_ext.core.checkpoint import Checkpoint, Location
-from megatron_ext.core.errors import CheckpointError, choices, well_formed
+from megatron_ext.core.checkpoint import Checkpoint
+from megatron_ext.core.errors import CheckpointError, choices
 from megatron_ext.formats import registry
-from megatron_ext.formats.protocol import Format, Hints, KeptRanks
+from megatron_ext.formats.protocol import Hints, KeptRanks
 from megatron_ext.models import custom, given_settings
 from megatron_ext.options import MergeOptions, PathLike, ReadOptions
 from megatron_ext.storage import rules_file
@@ -32,20 +31,8 @@ def hints(options: ReadOptions) -> Hints:
     return Hints(options.get("tag"), description, options.get("check_crc", Hints.check_crc))
 
 
-def _find(path: Path, tag: str | None) -> tuple[Format, Location]:
-    """The markers that lead to a checkpoint are not among its files: a running job may move on to its next save.
-
-    So they are read in an empty context, in which `first_reads` keeps no record.
-    """
-    return contextvars.Context().run(registry.find, path, tag)
-
-
 def _open(source: PathLike, source_hints: Hints, vocab_size: int | None) -> Checkpoint:
-    source_format, location = _find(Path(source), source_hints.tag)
-    with well_formed(location.folder):
-        checkpoint = source_format.read(Path(source), location, source_hints)
-    if location.note:
-        checkpoint = checkpoint.noting(location.note)
+    checkpoint = registry.read(Path(source), source_hints)
     return vocabulary.with_true_size(checkpoint, vocab_size)
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from megatron_ext.core.checkpoint import Checkpoint
@@ -97,7 +95,7 @@ def faults_in_index(checkpoint: Checkpoint) -> list[Fault]:
         faults.append(Fault(FaultKind.STRUCTURE, str(checkpoint.location.save), disagreement))
     for name in checkpoint.mismatched:
         if MASTER not in checkpoint.parameters[name].states:  # masters are compared in full, with the other values
-            why = masters.mismatch_text(replace(checkpoint, mismatched=(name,)))
+            (why,) = masters.mismatch_notes(checkpoint, [name])
             faults.append(Fault(FaultKind.MISMATCH, name, why))
     return faults
 

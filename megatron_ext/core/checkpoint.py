@@ -28,7 +28,7 @@ class Location:
 
     folder: Path  # what holds its tensors: a tag folder, a model's folder or one file
     save: Path | None = None  # the save directory around it, if there is one
-    note: str | None = None  # how it was chosen, if by neither 'latest' nor the user
+    note: Note | None = None  # how it was chosen, if by neither 'latest' nor the user
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,14 @@ class Topology:
 
     @property
     def gpus(self) -> int:
+        """EP adds none, since experts are shared out among the DP ranks."""
         return self.tp * self.pp * self.dp
 
     def __str__(self) -> str:
-        return f"TP{self.tp} PP{self.pp} DP{self.dp}" + (f" EP{self.ep}" if self.ep > 1 else "")
+        text = f"TP{self.tp} PP{self.pp} DP{self.dp}"
+        if self.ep > 1:
+            text += f" EP{self.ep}"
+        return text
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """What is known of the rows of the embedding and the head."""
+
     tokens: int | None = None  # the true size, without padding rows, if it is known
     is_padded: bool = False  # whether the trainer pads it to fit any TP degree
 
@@ -130,7 +136,7 @@ NativeT = TypeVar("NativeT", bound=Native, covariant=True, default=Any)
 
 @dataclass(frozen=True)
 class Checkpoint(Generic[NativeT]):
-    """Code that belongs to no format leaves `native` alone."""
+    """A model and its training state. Code that belongs to no format leaves `native` alone."""
 
     format: str  # its name in the registry
     location: Location
@@ -158,10 +164,10 @@ class Checkpoint(Generic[NativeT]):
     progress: Progress = Progress()
 
     edited: Edited = Edited.NOTHING
-    notes: tuple[Note | str, ...] = ()  # harmless information
+    notes: tuple[Note, ...] = ()  # harmless information
     losses: tuple[Loss, ...] = ()  # what the job so far cannot carry over. Nothing is written until all are accepted
 
-    def noting(self, *notes: Note | str) -> Self:
+    def noting(self, *notes: Note) -> Self:
         """With these notes too, each once."""
         return replace(self, notes=tuple(distinct((*self.notes, *notes))))
 
@@ -184,11 +190,12 @@ class Checkpoint(Generic[NativeT]):
     @property
     def dtype(self) -> DType:
         """The precision that most of the model is in."""
-        counts: Counter[DType] = Counter()
+        elements: Counter[DType] = Counter()
         for parameter in self.parameters.values():
             if parameter.holds_numbers:
-                counts[parameter.dtype()] += parameter.numel if parameter.kind != Kind.BUFFER else 0
-        return counts.most_common(1)[0][0] if counts else FLOAT32
+                # A buffer's dtype counts only in a model that has nothing else.
+                elements[parameter.dtype()] += 0 if parameter.kind == Kind.BUFFER else parameter.numel
+        return max(elements, key=elements.__getitem__, default=FLOAT32)
 
     @property
     def missing(self) -> list[str]:
@@ -204,4 +211,8 @@ class Checkpoint(Generic[NativeT]):
 
     def settings_by_name(self) -> dict[str, Settings | None]:
         """Each trained parameter's group settings. The first stage that holds it counts."""
-        return {name: group.settings for stage in reversed(self.groups) for group in stage for name in group.names}
+        settings = {}
+        for stage_groups in reversed(self.groups):
+            for group in stage_groups:
+                settings.update(dict.fromkeys(group.names, group.settings))
+        return settings

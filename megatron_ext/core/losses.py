@@ -24,9 +24,10 @@ class LossName(str, Enum):
 
 @dataclass(frozen=True)
 class Loss:
+    """Something of the source that the job which loads the result would not get."""
+
     name: LossName
-    why: Note | str
-    remedy: str = ""
+    why: Note  # its code names a row of a LOSSES table in wording/
 
 
 AcceptedLosses = Sequence[str] | str | None

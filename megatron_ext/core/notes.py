@@ -11,6 +11,8 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Note:
+    """One thing to say, as a code and the facts that go into its sentence."""
+
     code: str  # its row in a table of wording/
     facts: Mapping[str, object] = field(default_factory=dict)
 

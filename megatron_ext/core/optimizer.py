@@ -30,12 +30,12 @@ class LossScale:
 
 @dataclass(frozen=True)
 class OptimizerState:
-    """The moments and counts themselves lie with their parameters."""
+    """What holds for the optimizer as a whole. The moments and counts lie with their parameters."""
 
     loss_scale: LossScale | None = None
     has_masters: bool = True  # False if it updates the model's own weights
     has_weights: bool = True  # False if only its masters were saved, and the weights are rounded from them
-    obstacle: Note | str | None = None  # why the moments cannot be carried over
-    conflict: Note | str | None = None  # what shows that it is from another save than the model
+    obstacle: Note | None = None  # why the moments cannot be carried over
+    conflict: Note | None = None  # what shows that it is from another save than the model
     losses: tuple[Loss, ...] = ()  # what any job that carries the state over would lose
     assumed_order: Loss | None = None  # set if the files do not prove which entry is which parameter's

@@ -26,7 +26,7 @@ class Fault:
 
     kind: FaultKind
     subject: str  # the file or tensor
-    why: Note | str
+    why: Note
 
 
 class Between(Enum):

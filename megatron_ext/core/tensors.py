@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from math import prod
 from typing import Protocol
@@ -399,18 +399,22 @@ class Rounding(Tensor):
         return self.master.seams(dim)
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
-        def check(rounded: Array, masters: Array, weights: Array) -> None:
-            with np.errstate(all="ignore"):
-                np.copyto(rounded, masters, casting="unsafe")
-                differ = bits(rounded) != bits(weights)
-                if differ.any() and not (np.isnan(rounded[differ]) & np.isnan(weights[differ])).all():
-                    reader.check_touched()  # damage is the better explanation, if there is any
-                    raise CheckpointError(self.complaint)
-
         self.master.gather(box, out, reader)
         weights = reader.scratch(box.shape, self.weight.dtype)
         self.weight.gather(box, weights, reader)
-        reader.then(check, (reader.scratch(box.shape, self.weight.dtype),), (out, weights))
+        rounded = reader.scratch(box.shape, self.weight.dtype)
+        reader.then(partial(self._check, reader), (rounded,), (out, weights))
+
+    def _check(self, reader: Reader, rounded: Array, masters: Array, weights: Array) -> None:
+        with np.errstate(all="ignore"):
+            np.copyto(rounded, masters, casting="unsafe")
+            differ = bits(rounded) != bits(weights)
+            if not differ.any():
+                return
+            both_nan = np.isnan(rounded[differ]) & np.isnan(weights[differ])
+        if not both_nan.all():
+            reader.check_touched()  # damage is the better explanation, if there is any
+            raise CheckpointError(self.complaint)
 
 
 def cast(tensor: Tensor, dtype: DType, label: str = "") -> Tensor:

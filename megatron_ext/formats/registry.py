@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from importlib import import_module
 from pathlib import Path
 
@@ -49,7 +50,9 @@ def find(path: Path, tag: str | None) -> tuple[Format, Location]:
 
 def read(path: Path, hints: Hints) -> Checkpoint:
     """Opens a checkpoint in whichever format it is."""
-    source_format, location = find(path, hints.tag)
+    # The markers that lead to it are not among its files, since a running job may move on to its next save. So they
+    # are read in an empty context, in which storage keeps no record of first reads.
+    source_format, location = contextvars.Context().run(find, path, hints.tag)
     with well_formed(location.folder):
         checkpoint = source_format.read(path, location, hints)
     if location.note:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
 from megatron_ext.core.checkpoint import Checkpoint
-from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.core.errors import CheckpointError
+from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import MASTER, WEIGHT, Parameter, Replicas
 from megatron_ext.core.tensors import Merged, Rounding, Value, merge
 from megatron_ext.wording import sentences
@@ -18,18 +20,16 @@ _MIXED = (
 )
 
 
-def _disagree(names: list[str]) -> str:
-    return f"The masters of {some(names)} disagree with the 16-bit weights."
-
-
-def mismatch_text(checkpoint: Checkpoint) -> str:
-    """What reading found, from samples."""
-    trained = [name for name in checkpoint.mismatched if MASTER in checkpoint.parameters[name].states]
-    frozen = [name for name in checkpoint.mismatched if name not in trained]
-    sentences = [_disagree(trained)] if trained else []
+def mismatch_notes(checkpoint: Checkpoint, names: Sequence[str]) -> list[Note]:
+    """What is wrong with these parameters, in which the reader's samples have found two copies to disagree."""
+    trained = [name for name in names if MASTER in checkpoint.parameters[name].states]
+    frozen = [name for name in names if name not in trained]
+    notes = []
+    if trained:
+        notes.append(Note.of("masters-disagree-in-samples", names=trained))
     if frozen:
-        sentences.append(f"The frozen {some(frozen)} in 'module' disagrees with its copy in 'frozen_param_fragments'.")
-    return " ".join(sentences)
+        notes.append(Note.of("frozen-copies-disagree", names=frozen))
+    return notes
 
 
 def saves_both(checkpoint: Checkpoint) -> bool:
@@ -46,13 +46,22 @@ def _rounding(masters: Value, weights: Value, complaint: str) -> Value:
 
 def _checked_when_read(name: str, parameter: Parameter) -> Parameter:
     """Later stages' copies of a tied master have no weight in the files. They are compared with the first's."""
-    complaint = f"{_disagree([name])} {_MIXED}"
-    first, *later = parameter.states[MASTER].by_stage
-    checked = [
-        _rounding(masters, weights, complaint)
-        for masters, weights in zip(first, parameter.states[WEIGHT].on_first_stage)
-    ]
-    return replace(parameter, states={**parameter.states, MASTER: Replicas([checked, *later])})
+    disagreement = Note.of("masters-disagree-in-samples", names=[name])
+    complaint = f"{sentences.sentence(disagreement)} {_MIXED}"
+    first_stage, *later_stages = parameter.states[MASTER].by_stage
+    pairs = zip(first_stage, parameter.states[WEIGHT].on_first_stage)
+    checked = [_rounding(masters, weights, complaint) for masters, weights in pairs]
+    return replace(parameter, states={**parameter.states, MASTER: Replicas([checked, *later_stages])})
+
+
+def _refuse_known_disagreements(checkpoint: Checkpoint) -> None:
+    if notes := mismatch_notes(checkpoint, checkpoint.mismatched):
+        raise CheckpointError(f"{' '.join(map(sentences.sentence, notes))} {_MIXED}")
+    if checkpoint.optimizer and checkpoint.optimizer.conflict:
+        raise CheckpointError(
+            f"{sentences.sentence(checkpoint.optimizer.conflict)} Files of two saves are mixed. "
+            "Restore one save, or go on with --trust masters."
+        )
 
 
 def reconcile(checkpoint: Checkpoint, trust: Trust | None) -> Checkpoint:
@@ -60,13 +69,8 @@ def reconcile(checkpoint: Checkpoint, trust: Trust | None) -> Checkpoint:
 
     What samples have shown is refused now. Every other value is compared as its master is read.
     """
-    if trust is None and checkpoint.mismatched:
-        raise CheckpointError(f"{mismatch_text(checkpoint)} {_MIXED}")
-    if trust is None and checkpoint.optimizer and (disagreement := checkpoint.optimizer.conflict):
-        raise CheckpointError(
-            f"{sentences.sentence(disagreement)} Files of two saves are mixed. "
-            "Restore one save, or go on with --trust masters."
-        )
+    if trust is None:
+        _refuse_known_disagreements(checkpoint)
     parameters = dict(checkpoint.parameters)
     for name, parameter in checkpoint.parameters.items():
         if MASTER not in parameter.states:

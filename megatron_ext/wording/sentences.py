@@ -32,7 +32,16 @@ class _Formatter(string.Formatter):
         return format(value, format_spec)
 
 
-_TABLES = (checking_notes, folders_notes, commands_notes, models_notes, problems, reading_notes, universal_notes, writing_notes)
+_TABLES = (
+    checking_notes,
+    folders_notes,
+    commands_notes,
+    models_notes,
+    problems,
+    reading_notes,
+    universal_notes,
+    writing_notes,
+)
 NOTES = {code: text for table in _TABLES for code, text in table.NOTES.items()}
 LOSSES = {code: texts for table in _TABLES for code, texts in table.LOSSES.items()}
 
@@ -42,23 +51,17 @@ def filled(template: str, facts: Mapping[str, object]) -> str:
     return _Formatter().vformat(template, (), facts)
 
 
-def sentence(note: Note | str) -> str:
+def sentence(note: Note) -> str:
     """A note in words."""
-    if isinstance(note, str):
-        return note
     return filled(NOTES[note.code], note.facts)
 
 
 def what_is_lost(loss: Loss) -> str:
     """A loss in words."""
-    if isinstance(loss.why, str):
-        return loss.why
     return filled(LOSSES[loss.why.code][0], loss.why.facts)
 
 
 def _remedy(loss: Loss) -> str:
-    if isinstance(loss.why, str):
-        return loss.remedy
     return filled(LOSSES[loss.why.code][1], loss.why.facts)
 
 

@@ -205,7 +205,7 @@ def _only_save_below(path: Path) -> Location:
         raise CheckpointError(f"{path} has no 'latest' and holds {names}. Give one of them, or use --tag.")
     chosen = locate(saves[0], None)
     note = Note.of("save-chosen-without-latest", path=path, folder=chosen.folder)
-    return replace(chosen, note=note)  # type: ignore[arg-type]
+    return replace(chosen, note=note)
 
 
 def _saves_below(path: Path, levels: int) -> list[Path]:

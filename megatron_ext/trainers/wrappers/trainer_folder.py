@@ -15,6 +15,7 @@ from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.notes import Note
 from megatron_ext.storage import folders
 from megatron_ext.storage.files import read_json
+from megatron_ext.wording import sentences
 
 STATE = "trainer_state.json"
 _SCHEDULER = "scheduler.pt"
@@ -52,7 +53,7 @@ def _scheduler_step(save: Path) -> int | None:
     return step if type(step) is int else None
 
 
-def disagreement(checkpoint: Checkpoint) -> str | None:
+def disagreement(checkpoint: Checkpoint) -> Note | None:
     """What shows that Trainer's own files are from another save than the engine's. Raises if they do not parse.
 
     Under gradient accumulation, some releases of Trainer count steps otherwise than the engine. So the engine's count
@@ -67,10 +68,14 @@ def disagreement(checkpoint: Checkpoint) -> str | None:
         return None
     steps_not_skipped = trainer_step - checkpoint.progress.skipped_steps
     if scheduler_step is not None and not steps_not_skipped <= scheduler_step <= trainer_step:
-        return f"{save / STATE} is at step {trainer_step}, and scheduler.pt beside it at {scheduler_step}."
+        return Note.of(
+            "trainer-scheduler-at-other-step", path=save / STATE, trainer_step=trainer_step, other_step=scheduler_step
+        )
     engine_step = checkpoint.progress.step
     if engine_step != trainer_step and save.name == f"checkpoint-{engine_step}":
-        return f"{save / STATE} is at step {trainer_step}, and the model files and their folder at {engine_step}."
+        return Note.of(
+            "trainer-engine-at-other-step", path=save / STATE, trainer_step=trainer_step, other_step=engine_step
+        )
     return None
 
 
@@ -79,7 +84,7 @@ def check(checkpoint: Checkpoint, trusting: bool) -> None:
     if trusting:
         return
     if evidence := disagreement(checkpoint):
-        raise CheckpointError(f"{evidence} Restore one save, or go on with --trust masters.")
+        raise CheckpointError(f"{sentences.sentence(evidence)} Restore one save, or go on with --trust masters.")
 
 
 def check_scheduler_fits(source: Checkpoint, target: Checkpoint) -> None:
