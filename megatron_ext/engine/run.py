@@ -31,6 +31,7 @@ from megatron_ext.engine.writeback import Writeback
 from megatron_ext.storage import first_reads, folders, mounts
 from megatron_ext.storage.descriptors import sync
 from megatron_ext.storage.store import open_store
+from megatron_ext.wording.sentences import sentence
 
 Progress = Callable[[int, int], None]  # bytes done, and bytes in all
 Item = TypeVar("Item")
@@ -229,7 +230,7 @@ class _Run:
 
     def _check_space(self) -> None:
         if problem := self.staging.space_problem():
-            raise CheckpointError(f"{problem} Free some space, or choose another DST.")
+            raise CheckpointError(f"{sentence(problem)} Free some space, or choose another DST.")
 
     def _finished_batches(self) -> list[int] | None:
         """Those whose bytes are in the staged files. None if something else has changed the files."""

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron_ext.core.errors import CheckpointError, size_text
+from megatron_ext.core.notes import Note
 from megatron_ext.core.plan import Plan
 from megatron_ext.storage import changes, folders
 from megatron_ext.storage.access import PRIVATE_FILE, PRIVATE_FOLDER, Access, narrow, stand_in_for
@@ -138,14 +139,14 @@ class Staging:
         if not succeeded:
             raise CheckpointError(f"Another run is writing {self.target}. Wait for it, or choose another DST.")
 
-    def space_problem(self) -> str | None:
+    def space_problem(self) -> Note | None:
         """Says so if what is not yet staged does not fit on the disk."""
         folder = next(parent for parent in self.target.parents if folders.exists(parent))
         needed_bytes = self.plan.nbytes - folders.allocated_bytes(self.data)
         free_bytes = folders.free_bytes(folder)
         if needed_bytes <= free_bytes:
             return None
-        return f"{size_text(needed_bytes)} must be written, but {folder} has {size_text(free_bytes)} free."
+        return Note.of("too-little-space", needed=size_text(needed_bytes), folder=folder, free=size_text(free_bytes))
 
     # What a stopped run has left.
 

@@ -9,7 +9,14 @@ from typing import Any
 from megatron_ext.core.errors import CheckpointError, choices, some
 from megatron_ext.core.losses import AcceptedLosses, Loss, accepted_names
 from megatron_ext.core.notes import Note, distinct
-from megatron_ext.wording import commands_notes, models_notes, reading_notes, universal_notes, writing_notes
+from megatron_ext.wording import (
+    commands_notes,
+    engine_notes,
+    models_notes,
+    reading_notes,
+    universal_notes,
+    writing_notes,
+)
 
 
 class _Formatter(string.Formatter):
@@ -23,7 +30,7 @@ class _Formatter(string.Formatter):
         return format(value, format_spec)
 
 
-_TABLES = (commands_notes, models_notes, reading_notes, universal_notes, writing_notes)
+_TABLES = (commands_notes, engine_notes, models_notes, reading_notes, universal_notes, writing_notes)
 NOTES = {code: text for table in _TABLES for code, text in table.NOTES.items()}
 LOSSES = {code: texts for table in _TABLES for code, texts in table.LOSSES.items()}
 
