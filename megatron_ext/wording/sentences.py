@@ -12,6 +12,7 @@ from megatron_ext.core.notes import Note, distinct
 from megatron_ext.wording import (
     checking_notes,
     commands_notes,
+    engine_notes,
     folders_notes,
     models_notes,
     problems,
@@ -36,6 +37,7 @@ _TABLES = (
     checking_notes,
     folders_notes,
     commands_notes,
+    engine_notes,
     models_notes,
     problems,
     reading_notes,
