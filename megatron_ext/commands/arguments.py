@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -41,7 +42,11 @@ def with_defaults(given: Options, kind: type[Options]) -> Options:
     declaration.check(given, kind)
     check(given)
     defaults = {option.keyword: option.default for option in declaration.declared_in(kind)}
-    return cast(Options, {**defaults, **given})
+    options = {**defaults, **given}
+    for keyword, value in options.items():
+        if isinstance(value, Integral) and not isinstance(value, int):  # NumPy's, which would end up in a pickle
+            options[keyword] = int(value)
+    return cast(Options, options)
 
 
 def local_path(given: PathLike, name: str) -> Path:

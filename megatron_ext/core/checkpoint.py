@@ -211,7 +211,7 @@ class Checkpoint(Generic[NativeT]):
 
     def settings_by_name(self) -> dict[str, Settings | None]:
         """Each trained parameter's group settings. The first stage that holds it counts."""
-        settings = {}
+        settings: dict[str, Settings | None] = {}
         for stage_groups in reversed(self.groups):
             for group in stage_groups:
                 settings.update(dict.fromkeys(group.names, group.settings))

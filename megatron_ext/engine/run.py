@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from megatron_ext.core.errors import CheckpointError, DamagedError, some
 from megatron_ext.core.output import Patches
@@ -26,6 +25,7 @@ from megatron_ext.engine.staging import VERSION, JobRecord, Staging
 from megatron_ext.engine.steps import Outcome, Steps
 from megatron_ext.engine.stream import stream
 from megatron_ext.engine.team import Launch
+from megatron_ext.engine.threads import in_threads
 from megatron_ext.engine.windows import Batch
 from megatron_ext.engine.writeback import Writeback
 from megatron_ext.storage import first_reads, folders, mounts
@@ -76,17 +76,6 @@ def execute(plan: Plan, target: Path, sources: Sequence[Path], request: str, set
         if run.may_discard and any(failure.is_final for failure in steps.failures):
             run.staging.remove()
     steps.raise_first_failure()
-
-
-def in_threads(function: Callable[[Item], Any], items: Iterable[Item], workers: int) -> list[Any]:
-    """The function's result for each item, in order. After a failure, no further item is begun."""
-    if workers == 1:
-        return list(map(function, items))
-    pool = ThreadPoolExecutor(workers)
-    try:
-        return list(pool.map(function, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def snapshot(sources: Sequence[Path]) -> str:

@@ -2,7 +2,9 @@
 
 NOTES: dict[str, str] = {
     "masters-disagree-in-samples": "The masters of {names:some} disagree with the 16-bit weights.",
-    "frozen-copies-disagree": "The frozen {names:some} in 'module' disagrees with its copy in 'frozen_param_fragments'.",
+    "frozen-copies-disagree": (
+        "The frozen {names:some} in 'module' disagrees with its copy in 'frozen_param_fragments'."
+    ),
     "trainer-scheduler-at-other-step": "{path} is at step {trainer_step}, and scheduler.pt beside it at {other_step}.",
     "trainer-engine-at-other-step": (
         "{path} is at step {trainer_step}, and the model files and their folder at {other_step}."

@@ -9,14 +9,15 @@ import transformers
 
 import megatron_ext
 from megatron_ext import CheckpointError
-from megatron_ext.commands import writing
+from megatron_ext.commands import arguments, writing
 from megatron_ext.core.checkpoint import Location
 from megatron_ext.formats import registry
-from megatron_ext.formats.protocol import Hints, Target
+from megatron_ext.formats.protocol import Hints
 from megatron_ext.models import families, roles
 from megatron_ext.models.families.llama import LLAMA
 from megatron_ext.models.family import ConfigKey, SlidingWindow, TensorSpec
 from megatron_ext.models.huggingface import FAMILIES
+from megatron_ext.options import ExportOptions
 from support import models, reference
 
 QUERY_NORM = roles.norm("layers.{}.self_attention.q_layernorm", width=lambda model: model.head_dim)
@@ -63,8 +64,8 @@ def read_by_role(folder):
 
 
 def write_folder(checkpoint, folder, **options):
-    target = Target(folder, {"dtype": "float32", "max_shard_size": 1 << 30, **options})
-    writing.write(registry.named(registry.HUGGING_FACE), [checkpoint], target, "export")
+    target = writing.begin(folder, arguments.with_defaults(options, ExportOptions))
+    writing.run(writing.lay_out(registry.named(registry.HUGGING_FACE), [checkpoint], target), target, "export")
 
 
 def test_every_file_of_a_family_is_registered():

@@ -11,12 +11,29 @@ from megatron_ext.formats.comparable import Comparable, Entries, RunState
 from megatron_ext.formats.deepspeed import run_state, side_files, steps
 from megatron_ext.formats.deepspeed.layout import NATIVE, DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.ranks import CONFIGS
-from megatron_ext.formats.deepspeed.target import moment_scale
-from megatron_ext.formats.deepspeed.target.run_state_writer import LAYOUT_ARGS, TRACKER
+from megatron_ext.formats.deepspeed.target import moment_scale, trainer_args
+from megatron_ext.formats.deepspeed.target.generators import TRACKER
 from megatron_ext.storage import folders
 from megatron_ext.trainers.megatron import trainer_settings
 from megatron_ext.trainers.megatron.model import FPDT, WORD_EMBEDDINGS
 
+# The trainer's arguments that the writer changes with the layout.
+_LAYOUT_ARGS = (
+    *trainer_args.VOCABULARY_AND_PIPELINE,
+    "tensor_model_parallel_size",
+    "model_parallel_size",
+    "pipeline_model_parallel_size",
+    "data_parallel_size",
+    "transformer_pipeline_model_parallel_size",
+    "world_size",
+    "rank",
+    "local_rank",
+    "zero_stage",
+    "qkv_layout",
+    "moe_expert_parallel_size",
+    "enable_expert_tensor_parallelism",
+    *trainer_args.CONFIG_COPIES,
+)
 # Of a model file's keys, the engine's describe the layout, but for those that count the run's progress.
 # GPT-NeoX's validation logits follow from the weights, and are one TP rank's slice of the padded vocabulary.
 _LAYOUT_KEYS = (*run_state.ENGINE_KEYS, run_state.UNIVERSAL_INFO, "checkpoint_info", "checkpoint_validation_logits")
@@ -26,7 +43,7 @@ _PROGRESS_KEYS = ("lr_scheduler", "data_sampler", "random_ltd", "skipped_steps",
 _PRIVATE_KEYS = ("args", "rng_state", "random_rng_state", "np_rng_state", "torch_rng_state", "cuda_rng_state", TRACKER)
 
 _NEOX_LAYOUT_KEYS = (
-    *LAYOUT_ARGS,
+    *_LAYOUT_ARGS,
     "pipe_parallel_size",
     "pipe_partition_method",
     "zero_optimization",
@@ -68,7 +85,7 @@ def comparable(checkpoint: DeepSpeedCheckpoint) -> Comparable:
 
 
 def _is_layout_argument(key: str) -> bool:
-    return key in LAYOUT_ARGS or key.startswith(FPDT)
+    return key in _LAYOUT_ARGS or key.startswith(FPDT)
 
 
 def _without_layout(model_file: dict[str, Any]) -> Entries:

@@ -15,7 +15,7 @@ from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.run_state import section
 from megatron_ext.trainers.wrappers import rng
 
-_TRACKER = "rng_tracker_states"
+TRACKER = "rng_tracker_states"
 _DEFAULT_GENERATORS = ("torch_rng_state", "cuda_rng_state")
 _UNKNOWN_CONTENT = b""
 
@@ -81,12 +81,12 @@ class Generators:
                 if key in of_first_tp_rank:
                     generators[key] = rng.reseeded(of_first_tp_rank[key], (rank.stage, rank.dp_rank))
 
-        tracker = section(generators, _TRACKER)
+        tracker = section(generators, TRACKER)
         streams = {_Stream(rank.dp_rank, rng.content(value) or _UNKNOWN_CONTENT) for value in tracker.values()}
         repeats_another = self._target.topology.tp != source_topology.tp and not self._taken.isdisjoint(streams)
         self._taken |= streams
         if tracker and (is_new_replica or is_new_tp_rank or repeats_another):
-            generators[_TRACKER] = rng.reseeded(tracker, (rank.stage, rank.tp_rank, rank.dp_rank))
+            generators[TRACKER] = rng.reseeded(tracker, (rank.stage, rank.tp_rank, rank.dp_rank))
         if is_new_tp_rank and _Stream(rank.dp_rank, _UNKNOWN_CONTENT) in streams:
             self._failed_to_reseed = True
         return generators

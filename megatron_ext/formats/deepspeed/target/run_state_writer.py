@@ -17,23 +17,6 @@ from megatron_ext.models.module_state import is_module_state
 from megatron_ext.transforms import vocabulary
 
 # What may differ between two layouts of one run: a key of the model file, and the trainer's arguments.
-TRACKER = "rng_tracker_states"
-LAYOUT_ARGS = (
-    *trainer_args.VOCABULARY_AND_PIPELINE,
-    "tensor_model_parallel_size",
-    "model_parallel_size",
-    "pipeline_model_parallel_size",
-    "data_parallel_size",
-    "transformer_pipeline_model_parallel_size",
-    "world_size",
-    "rank",
-    "local_rank",
-    "zero_stage",
-    "qkv_layout",
-    "moe_expert_parallel_size",
-    "enable_expert_tensor_parallelism",
-    *trainer_args.CONFIG_COPIES,
-)
 _UNIVERSAL_VERSION = 0.4  # what DeepSpeed 0.20 records
 
 
