@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from megatron_ext.cli import messages, progress
 from megatron_ext.core.errors import DEBUG, CheckpointError
-from megatron_ext.engine import team
+from megatron_ext.engine import launcher
 
 if TYPE_CHECKING:
     from megatron_ext import Result
@@ -78,7 +78,7 @@ def guarded(command: Callable[[], object]) -> NoReturn:
 def write(command: Callable[..., Result], *paths: Any, quiet: bool = False, **options: Any) -> None:
     """Runs a writing command, and prints its notes, progress and result. Among several ranks the first alone does."""
     options.setdefault("distributed", True)
-    if options["distributed"] and team.detect().rank != 0:
+    if options["distributed"] and launcher.detect_launch().rank != 0:
         command(*paths, notify=lambda note: None, **options)
         return
 

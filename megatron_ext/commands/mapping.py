@@ -13,8 +13,8 @@ from megatron_ext.core.dtypes import Array
 from megatron_ext.core.geometry import Box
 from megatron_ext.core.parameter import Parameter
 from megatron_ext.core.tensors import Tensor
-from megatron_ext.engine import measure
-from megatron_ext.engine.reader import Reader, Stamp
+from megatron_ext.engine import piecewise
+from megatron_ext.engine.reader import Reader, RecordedCrc
 from megatron_ext.engine.scan import Scan
 from megatron_ext.options import MergeOptions, PathLike, check
 from megatron_ext.transforms import tensor_parallel
@@ -27,7 +27,7 @@ def to_array(tensor: Tensor, reader: Reader) -> Array:
     """Reads a whole tensor into an array of its own. It needs little more memory than that array."""
     array = np.empty(tensor.shape, tensor.dtype)
     whole = Box.whole(tensor.shape)
-    for box in measure.windows(whole):
+    for box in piecewise.windows(whole):
         reader.recycle()
         tensor.read(reader, box, array[box.within(whole)])
     return array
@@ -51,7 +51,7 @@ class Tensors(Mapping[str, Array]):
     The first read from a storage checks the CRC of all of it. One storage may hold many tensors.
     """
 
-    def __init__(self, checkpoint: Checkpoint, state: str | None = None, sound: set[Stamp] | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, state: str | None = None, sound: set[RecordedCrc] | None = None) -> None:
         self._checkpoint = checkpoint
         self._state = state  # None for each parameter's most precise value
         self._sound = set() if sound is None else sound  # storages whose CRCs were found right

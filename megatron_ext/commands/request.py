@@ -30,7 +30,7 @@ def _place(given: PathLike) -> str:
 def _canonical(option: Option, value: Any) -> object:
     """One form for all the ways to give a value."""
     if option.keyword == "rules":  # the file may have been changed since the run stopped
-        return run.snapshot([Path(value)])
+        return run.files_digest([Path(value)])
     if option.keyword == "args":
         return sorted(given_settings.parsed(value).items())
     if option.keyword == "accept_loss":

@@ -16,7 +16,7 @@ from megatron_ext.core.errors import CheckpointError, DamagedError
 from megatron_ext.core.notes import Note
 from megatron_ext.core.problems import Fault, FaultKind
 from megatron_ext.core.views import Storage, View
-from megatron_ext.engine.reader import Stamp, stamp
+from megatron_ext.engine.reader import RecordedCrc, recorded_crc
 from megatron_ext.engine.scan import ReportProgress, Scan
 from megatron_ext.formats import registry
 from megatron_ext.options import PathLike, ReadOptions, check
@@ -81,7 +81,7 @@ class _Examination:
         self._path = path
         self._options = options
         self._checkpoint: Checkpoint | None = None  # stays None if it is too damaged to be read
-        self._storages: list[Stamp] = []  # those that record a CRC
+        self._storages: list[RecordedCrc] = []  # those that record a CRC
         self._files_without_crcs = 0
         self.files: list[Path] = []
         self.faults: list[Fault] = []
@@ -109,7 +109,7 @@ class _Examination:
             except DamagedError as error:
                 self.faults.append(_damage(FaultKind.FILE, path, error))
                 continue
-            stamps = [recorded for recorded in map(stamp, storages) if recorded is not None]
+            stamps = [recorded for recorded in map(recorded_crc, storages) if recorded is not None]
             self._storages += sorted(stamps)
             if len(stamps) < len(storages):
                 self._files_without_crcs += 1

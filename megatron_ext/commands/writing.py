@@ -12,7 +12,7 @@ from megatron_ext.commands import arguments, reading, request
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, plain, well_formed
 from megatron_ext.core.notes import Note
-from megatron_ext.engine import team
+from megatron_ext.engine import launcher
 from megatron_ext.engine.run import Settings, execute
 from megatron_ext.engine.staging import Staging, check_apart
 from megatron_ext.formats.protocol import Format, LaidOut, Target
@@ -130,7 +130,7 @@ def _engine_settings(options: RunOptions, as_first_read: first_reads.FirstReads)
         lock=options["lock"],
         workers=options["workers"],
         memory=options["memory"],
-        launch=team.detect() if options["distributed"] else team.Launch(),
+        launch=launcher.detect_launch() if options["distributed"] else launcher.Launch(),
         progress=options["progress"],
         as_first_read=as_first_read,
     )

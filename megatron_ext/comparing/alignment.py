@@ -16,7 +16,7 @@ from megatron_ext.core.tensors import Zeros
 from megatron_ext.formats import registry
 from megatron_ext.formats.comparable import Comparable
 from megatron_ext.models import hf_config, hf_slots
-from megatron_ext.models.huggingface import FAMILIES
+from megatron_ext.models.registry import FAMILIES
 from megatron_ext.transforms import rename
 
 _EMBEDDING = r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings)\.weight"

@@ -10,7 +10,7 @@ from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter
 from megatron_ext.core.problems import Fault, FaultKind
 from megatron_ext.core.tensors import Cast, Tensor, cast
-from megatron_ext.engine import measure
+from megatron_ext.engine import piecewise
 from megatron_ext.engine.reader import Reader
 from megatron_ext.engine.scan import ReportProgress, Scan
 from megatron_ext.formats import registry
@@ -35,7 +35,7 @@ def _saved_numbers(parameter: Parameter, state: str) -> list[Tensor]:
 def _count_not_finite(parameter: Parameter, state: str, reader: Reader) -> int:
     count = 0
     for tensor in _saved_numbers(parameter, state):
-        for values in measure.window_values(tensor, reader):
+        for values in piecewise.window_values(tensor, reader):
             if parameter.kind == Kind.BUFFER:  # it may well be infinite: attention masks are
                 count += int(np.count_nonzero(np.isnan(values)))
             else:
@@ -43,9 +43,9 @@ def _count_not_finite(parameter: Parameter, state: str, reader: Reader) -> int:
     return count
 
 
-def _gap_to_masters(parameter: Parameter, reader: Reader) -> measure.Gap:
+def _gap_to_masters(parameter: Parameter, reader: Reader) -> piecewise.Gap:
     """How far the saved weights are from their rounded masters."""
-    gap = measure.Gap()
+    gap = piecewise.Gap()
     if MASTER not in parameter.states:
         return gap
     for master_parts, weight_parts in zip(parameter.states[MASTER], parameter.states[WEIGHT].on_first_stage):
@@ -53,7 +53,7 @@ def _gap_to_masters(parameter: Parameter, reader: Reader) -> measure.Gap:
             is_saved_once = isinstance(weight, Cast) or weight is master_parts[part]
             if not is_saved_once:
                 rounded_master = cast(master_parts[part], weight.dtype)
-                gap.include(measure.whole_gap([rounded_master, weight], reader))
+                gap.include(piecewise.whole_gap([rounded_master, weight], reader))
     return gap
 
 

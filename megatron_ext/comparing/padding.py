@@ -15,7 +15,7 @@ from megatron_ext.core.differences import DifferenceKind
 from megatron_ext.core.dtypes import BFLOAT16, Array, epsilon
 from megatron_ext.core.geometry import Box
 from megatron_ext.core.parameter import Parameter
-from megatron_ext.engine.measure import WINDOW
+from megatron_ext.engine.piecewise import WINDOW
 from megatron_ext.engine.reader import Reader
 from megatron_ext.formats.comparable import Comparable
 from megatron_ext.transforms import vocabulary

@@ -10,7 +10,7 @@ from megatron_ext.containers.compare import differences
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.differences import Difference, DifferenceKind
 from megatron_ext.core.optimizer import LossScale, Settings
-from megatron_ext.engine.measure import same_checked_views
+from megatron_ext.engine.piecewise import same_checked_views
 from megatron_ext.formats.comparable import Entries, RunState
 
 

@@ -14,7 +14,7 @@ from megatron_ext.core import limits
 from megatron_ext.core.differences import Difference, DifferenceKind
 from megatron_ext.core.errors import DamagedError
 from megatron_ext.core.notes import Note
-from megatron_ext.engine.measure import same_checked_views
+from megatron_ext.engine.piecewise import same_checked_views
 from megatron_ext.storage.equality import same_bytes
 from megatron_ext.storage.files import read_json
 

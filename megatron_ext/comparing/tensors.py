@@ -16,7 +16,7 @@ from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import MASTER, WEIGHT, Parameter, Replicas, cast_value
 from megatron_ext.core.placement import WHOLE, Opaque
 from megatron_ext.core.tensors import Reduced, Tensor, Value, Zeros, cast, shard, with_rows
-from megatron_ext.engine import measure
+from megatron_ext.engine import piecewise
 from megatron_ext.engine.reader import Reader
 from megatron_ext.engine.scan import ReportProgress, Scan
 from megatron_ext.formats.comparable import Comparable
@@ -61,8 +61,8 @@ def _is_in_unknown_shards(parameter: Parameter) -> bool:
     return isinstance(parameter.placement, Opaque) and len(parameter.placement.shapes) > 1
 
 
-def _gap(part: _Part, dtype: DType, reader: Reader) -> measure.Gap:
-    return measure.whole_gap([cast(part.a, dtype), cast(part.b, dtype)], reader)
+def _gap(part: _Part, dtype: DType, reader: Reader) -> piecewise.Gap:
+    return piecewise.whole_gap([cast(part.a, dtype), cast(part.b, dtype)], reader)
 
 
 def _rounding_of_sum(part: _Part, dtype: DType, reader: Reader) -> float:
@@ -224,7 +224,7 @@ class _ParameterComparison:
             }
             return Difference(DifferenceKind.SHAPE_OR_DTYPE, name, states.a, facts=facts)
 
-        gap = measure.Gap()
+        gap = piecewise.Gap()
         for part in parts:
             gap.include(_gap(part, dtype, self.reader))
         if gap.count == 0:

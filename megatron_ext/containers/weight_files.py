@@ -69,7 +69,7 @@ def _first_file(folder: Path) -> Path | None:
     return None
 
 
-def is_one(path: Path) -> bool:
+def is_weights_path(path: Path) -> bool:
     """Whether the path is a file of weights, or a model's folder."""
     if folders.is_file(path):
         return path.suffix in SUFFIXES

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.core.errors import CheckpointError
+from megatron_ext.engine.launcher import Launch
 from megatron_ext.engine.mailbox import over_files
-from megatron_ext.engine.team import Launch
 
 AllGather = Callable[[Any], list[Any]]  # takes this rank's value, and gives those of all ranks, in order
 _POLL_SECONDS = 0.005

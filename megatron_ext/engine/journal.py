@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron_ext.engine.checksums import Span
-from megatron_ext.engine.reader import Stamp
+from megatron_ext.engine.reader import RecordedCrc
 from megatron_ext.storage import first_reads, folders
 from megatron_ext.storage.descriptors import sync
 from megatron_ext.storage.line_log import LineLog, read_lines
@@ -37,7 +37,7 @@ class Receipt(NamedTuple):
 
     batch_index: int
     written: list[tuple[Extent, list[Span]]]
-    read: list[tuple[Stamp, list[Span]]]
+    read: list[tuple[RecordedCrc, list[Span]]]
 
     def file_names(self) -> set[str]:
         """The target files that the batch wrote to."""
@@ -120,7 +120,7 @@ def _parse_receipt(line: bytes) -> Receipt:
     return Receipt(
         batch_index,
         [(Extent(*fields), _parse_spans(spans)) for fields, spans in written],
-        [(Stamp(*fields), _parse_spans(spans)) for fields, spans in read],
+        [(RecordedCrc(*fields), _parse_spans(spans)) for fields, spans in read],
     )
 
 

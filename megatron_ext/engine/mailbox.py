@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.core.errors import CheckpointError
-from megatron_ext.engine.team import Launch, environment_number
+from megatron_ext.engine.launcher import Launch, environment_number
 from megatron_ext.storage import changes, files, folders
 from megatron_ext.storage.access import PRIVATE_FILE, PRIVATE_FOLDER
 from megatron_ext.storage.publish import partial_path

@@ -11,20 +11,20 @@ from megatron_ext.core.output import Output
 from megatron_ext.engine import journal
 from megatron_ext.engine.checksums import Span, Spans
 from megatron_ext.engine.journal import Extent, Receipt
-from megatron_ext.engine.reader import Reader, Stamp
+from megatron_ext.engine.reader import Reader, RecordedCrc
 
 
 class Coverage(NamedTuple):
     """What all ranks of all attempts together wrote and read, in joined spans."""
 
     written: dict[Extent, list[Span]]
-    read: dict[Stamp, list[Span]]
+    read: dict[RecordedCrc, list[Span]]
 
 
 def coverage(journals: Path) -> Coverage:
     """Adds up the receipts in a folder of journals. A batch that was done again counts once."""
     written: Spans[Extent] = Spans()
-    read: Spans[Stamp] = Spans()
+    read: Spans[RecordedCrc] = Spans()
     counted_batches = set()
     for receipt, _ in journal.entries(journals):
         if receipt.batch_index in counted_batches:

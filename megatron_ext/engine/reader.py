@@ -16,7 +16,7 @@ from megatron_ext.core.errors import DamagedError
 from megatron_ext.core.geometry import Box, Shape, span_of
 from megatron_ext.core.views import Storage, View
 from megatron_ext.engine.checksums import Span, Spans, disjoint, gaps, joined
-from megatron_ext.engine.read_schedule import Piece, Schedule, Step, Transfer
+from megatron_ext.engine.schedule import Piece, Schedule, Step, Transfer
 from megatron_ext.storage.files import RESTORE
 from megatron_ext.storage.store import open_store
 
@@ -25,7 +25,7 @@ _SKIP_BYTES = 16 << 10  # reading over a smaller gap is cheaper than another cal
 _CACHE_LINE_BYTES = 64
 
 
-class Stamp(NamedTuple):
+class RecordedCrc(NamedTuple):
     """Where a source storage lies, and the CRC that its file records for it."""
 
     path: str
@@ -34,11 +34,11 @@ class Stamp(NamedTuple):
     crc: int
 
 
-def stamp(storage: Storage) -> Stamp | None:
+def recorded_crc(storage: Storage) -> RecordedCrc | None:
     """What a storage is checked against, or None if its file records no CRC."""
     if storage.crc is None:
         return None
-    return Stamp(storage.path, storage.byte_offset, storage.nbytes, storage.crc)
+    return RecordedCrc(storage.path, storage.byte_offset, storage.nbytes, storage.crc)
 
 
 def _allocate_arena(nbytes: int) -> mmap.mmap | bytearray:
@@ -61,7 +61,7 @@ class Reader:
     """
 
     def __init__(self, scratch_bytes: int = 0, open_files: int = 64) -> None:
-        self.spans: Spans[Stamp] = Spans()
+        self.spans: Spans[RecordedCrc] = Spans()
         self._store = open_store(open_files)
         self._arena = _allocate_arena(scratch_bytes)
         self._used_bytes = 0
@@ -182,12 +182,12 @@ class Reader:
     # CRCs.
 
     def _touch(self, storage: Storage) -> None:
-        if key := stamp(storage):
+        if key := recorded_crc(storage):
             self.spans.extend(key, ())  # what gets no span is read again by the check
 
     def record_read(self, storage: Storage, span: Span) -> None:
         """Keeps the CRC of bytes that were read, so that `check` need not read them again."""
-        if key := stamp(storage):
+        if key := recorded_crc(storage):
             self.spans.add(key, span)
 
     def checksum(self, path: str, byte_offset: int, start: int, stop: int) -> Span:
@@ -200,7 +200,7 @@ class Reader:
             crc = crc32(chunk, crc)
         return Span(start, stop, crc)
 
-    def check(self, key: Stamp, spans: Iterable[Span] = ()) -> None:
+    def check(self, key: RecordedCrc, spans: Iterable[Span] = ()) -> None:
         """Raises if a storage does not have its recorded CRC. Only what `spans` leave out is read."""
         known = disjoint(spans)
         rest = [self.checksum(key.path, key.byte_offset, start, stop) for start, stop in gaps(known, key.nbytes)]

@@ -20,11 +20,11 @@ from megatron_ext.core.output import Patches
 from megatron_ext.core.plan import Plan
 from megatron_ext.engine import collectives, journal, proofs, resources, windows
 from megatron_ext.engine.journal import Journal, Receipt
-from megatron_ext.engine.reader import Reader, Stamp
+from megatron_ext.engine.launcher import Launch
+from megatron_ext.engine.reader import Reader, RecordedCrc
 from megatron_ext.engine.staging import VERSION, JobRecord, Staging
 from megatron_ext.engine.steps import Outcome, Steps
 from megatron_ext.engine.stream import stream
-from megatron_ext.engine.team import Launch
 from megatron_ext.engine.threads import in_threads
 from megatron_ext.engine.windows import Batch
 from megatron_ext.engine.writeback import Writeback
@@ -78,7 +78,7 @@ def execute(plan: Plan, target: Path, sources: Sequence[Path], request: str, set
     steps.raise_first_failure()
 
 
-def snapshot(sources: Sequence[Path]) -> str:
+def files_digest(sources: Sequence[Path]) -> str:
     """A digest of the files' paths, sizes and times, which changes when one of the files does."""
     digest = hashlib.sha256()
     for path in sorted(set(sources)):
@@ -145,7 +145,7 @@ class _Run:
             settings.workers, settings.memory, settings.launch.ranks_on_node, [target, *sources]
         )
         self.batches = windows.batches(plan, windows.BATCH_BYTES)
-        self.identity = _Identity(snapshot(sources), _request_digest(plan, request, self.batches))
+        self.identity = _Identity(files_digest(sources), _request_digest(plan, request, self.batches))
         self.may_discard = False  # whether the staging folder holds only what this run may throw away
         self.is_moving_in = False  # whether a stopped run had begun to move its result into an existing DST
 
@@ -281,12 +281,12 @@ class _Run:
         self.staging.write_record(*self.identity, sealed=True)
 
     def _check_source(self, coverage: proofs.Coverage) -> None:
-        def check_crc(source: Stamp) -> None:
+        def check_crc(source: RecordedCrc) -> None:
             with Reader(open_files=1) as reader:
                 reader.check(source, coverage.read[source])
 
         in_threads(check_crc, coverage.read, self.resources.workers)
-        if snapshot(self.sources) != self.identity.source_digest:
+        if files_digest(self.sources) != self.identity.source_digest:
             raise CheckpointError("The source changed while it was read. Wait for its writer, and run it again.")
 
     def _finish_files(self, coverage: proofs.Coverage) -> None:

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from megatron_ext.core.errors import DamagedError
-from megatron_ext.engine import measure
+from megatron_ext.engine import piecewise
 from megatron_ext.engine.checksums import Span, Spans
-from megatron_ext.engine.reader import Reader, Stamp
+from megatron_ext.engine.reader import Reader, RecordedCrc
 from megatron_ext.engine.resources import given_cpus
 from megatron_ext.engine.threads import in_threads
 
@@ -22,8 +22,8 @@ Finding = TypeVar("Finding")
 ReportProgress = Callable[[int, int], None]  # is given the bytes that are done, and the bytes in all
 
 _MOST_THREADS = 8
-_SCRATCH_BYTES = 32 * measure.WINDOW  # for each thread: two windows, and their casts
-_SAMPLING_SCRATCH_BYTES = 8 * measure.WINDOW
+_SCRATCH_BYTES = 32 * piecewise.WINDOW  # for each thread: two windows, and their casts
+_SAMPLING_SCRATCH_BYTES = 8 * piecewise.WINDOW
 
 
 class WrongCrc(NamedTuple):
@@ -36,11 +36,11 @@ class WrongCrc(NamedTuple):
 class Scan:
     """One pass over tensors. What it has read can be trusted only after `check_crcs` or `wrong_crcs`."""
 
-    def __init__(self, threads: int | None = None, sound: set[Stamp] | None = None) -> None:
+    def __init__(self, threads: int | None = None, sound: set[RecordedCrc] | None = None) -> None:
         """Scans of the same files may share the set of `sound` storages, so that each is checked only once."""
         self._threads = min(given_cpus(), _MOST_THREADS) if threads is None else threads
         self._sound = set() if sound is None else sound
-        self._spans_read: Spans[Stamp] = Spans()
+        self._spans_read: Spans[RecordedCrc] = Spans()
         self._lock = threading.Lock()
 
     @contextmanager
@@ -78,16 +78,16 @@ class Scan:
         """Raises if a storage that was read from is damaged."""
         spans_read = dict(self._spans_read.drain())
 
-        def check(storage: Stamp) -> None:
+        def check(storage: RecordedCrc) -> None:
             self._check(storage, spans_read[storage])
 
         in_threads(check, sorted(spans_read), self._threads)
 
-    def wrong_crcs(self, storages: Iterable[Stamp]) -> list[WrongCrc]:
+    def wrong_crcs(self, storages: Iterable[RecordedCrc]) -> list[WrongCrc]:
         """Every one of these storages that is damaged, whether it was read from or not."""
         spans_read = dict(self._spans_read.drain())
 
-        def failure_of(storage: Stamp) -> WrongCrc | None:
+        def failure_of(storage: RecordedCrc) -> WrongCrc | None:
             try:
                 self._check(storage, spans_read.get(storage, ()))
             except DamagedError as error:
@@ -97,7 +97,7 @@ class Scan:
         failures = in_threads(failure_of, storages, self._threads)
         return [failure for failure in failures if failure is not None]
 
-    def _check(self, storage: Stamp, spans_read: Iterable[Span]) -> None:
+    def _check(self, storage: RecordedCrc, spans_read: Iterable[Span]) -> None:
         if storage in self._sound:
             return
         with Reader(open_files=1) as reader:

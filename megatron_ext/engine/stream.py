@@ -13,9 +13,9 @@ from megatron_ext.core.plan import Plan
 from megatron_ext.core.views import Storage, View
 from megatron_ext.engine.checksums import Span, Spans
 from megatron_ext.engine.journal import Extent, Receipt
-from megatron_ext.engine.read_schedule import Piece, Transfer
 from megatron_ext.engine.reader import Reader
 from megatron_ext.engine.resources import Resources
+from megatron_ext.engine.schedule import Piece, Transfer
 from megatron_ext.engine.windows import Batch, Window, divide
 from megatron_ext.storage.store import open_store
 

@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 _NO_FAILURE = ""
 
 
-def from_all(value: Item) -> list[Item]:
+def from_all_ranks(value: Item) -> list[Item]:
     """Gives every rank the value of each, in the order of the ranks. It is a collective call."""
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
@@ -23,14 +23,14 @@ def from_all(value: Item) -> list[Item]:
 
 
 @contextmanager
-def agreed() -> Iterator[None]:
+def failing_together() -> Iterator[None]:
     """Makes a block that raises on any rank raise on all. The block itself must make no collective call."""
     try:
         yield
     except BaseException as error:
-        from_all(_described(error))
+        from_all_ranks(_described(error))
         raise
-    for rank, failure in enumerate(from_all(_NO_FAILURE)):
+    for rank, failure in enumerate(from_all_ranks(_NO_FAILURE)):
         if failure != _NO_FAILURE:
             raise CheckpointError(f"Rank {rank} failed: {failure}")
 
@@ -44,7 +44,7 @@ def _described(error: BaseException) -> str:
 def on_rank(rank: int, step: Callable[[], Item]) -> Item:
     """Runs a step on one rank, and gives every rank its result or its failure."""
     message: list[Any] = [None]
-    with agreed():
+    with failing_together():
         if dist.get_rank() == rank:
             message[0] = step()
     dist.broadcast_object_list(message, rank)

@@ -10,7 +10,7 @@ import torch
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.placement import Replicated
 from megatron_ext.live.changes import Changes
-from megatron_ext.live.model import Arguments, LiveModel, Names, as_integers
+from megatron_ext.live.model import Arguments, LiveModel, Names, byte_view
 from megatron_ext.live.weights import checked_selection
 from megatron_ext.options import PathLike
 
@@ -76,5 +76,5 @@ def _disagreements(model: LiveModel, names: Names) -> Iterator[_Disagreement]:
             if model.is_summed(name, state):
                 continue
             copies = [model.gather(name, state, replica=tp_rank) for tp_rank in range(model.tp)]
-            if not all(torch.equal(as_integers(copy), as_integers(copies[0])) for copy in copies):
+            if not all(torch.equal(byte_view(copy), byte_view(copies[0])) for copy in copies):
                 yield _Disagreement(name, state, copies)

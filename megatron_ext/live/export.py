@@ -17,8 +17,8 @@ from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.output import Output
 from megatron_ext.core.plan import Plan, blank
 from megatron_ext.core.views import View
-from megatron_ext.live.collectives import agreed
-from megatron_ext.live.model import Arguments, LiveModel, as_integers
+from megatron_ext.live.collectives import failing_together
+from megatron_ext.live.model import Arguments, LiveModel, byte_view
 from megatron_ext.options import PathLike
 from megatron_ext.storage import access, changes, folders
 from megatron_ext.storage.destination import Destination
@@ -128,7 +128,7 @@ class _ModelFile:
     def put(self, names: list[str], tensor: torch.Tensor) -> None:
         if tensor.numel() == 0:
             return
-        content = as_integers(tensor).numpy().data
+        content = byte_view(tensor).numpy().data
         for name in names:
             self._store.put(str(self._partial), self._byte_offsets[name], content.nbytes, [content])
 
@@ -159,14 +159,14 @@ def save_model(
     file = _ModelFile(target, _blank_views(model, dtypes))
     is_writer = dist.get_rank() == 0
     with ExitStack() as cleanup:
-        with agreed():
+        with failing_together():
             if is_writer:
                 file.begin(overwrite, cleanup)
         for names, tensor in _gather_each(model, dtypes):
-            with agreed():
+            with failing_together():
                 if tensor is not None:
                     file.put(names, tensor)
-        with agreed():
+        with failing_together():
             if is_writer:
                 file.publish()
     return target

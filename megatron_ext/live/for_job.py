@@ -12,8 +12,8 @@ from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import WEIGHT
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
-from megatron_ext.formats.deepspeed.target import optimizer, padding, rank_state
-from megatron_ext.formats.deepspeed.target.run_state_writer import restate
+from megatron_ext.formats.deepspeed.target import optimizer_settings, padding, rank_state
+from megatron_ext.formats.deepspeed.target.run_state_writer import with_run_state
 from megatron_ext.formats.protocol import KeptRanks
 from megatron_ext.live import loss_scale, restore
 from megatron_ext.live.engine import pipeline_degree
@@ -86,7 +86,7 @@ def _with_vocabulary_of_job(
 
 def _with_optimizer_state_for_job(model: LiveModel, source: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
     source = optimizer_state.carried_over(source)
-    source = optimizer.with_settings(source, None)
+    source = optimizer_settings.with_settings(source, None)
     source = loss_scale.with_moments_for(model.engine, source)
     return source.losing(*restore.never_saved(model, source))
 
@@ -99,4 +99,4 @@ def _with_client_state_for_each_rank(
     if topology == source.topology:
         return padded
     target = replace(padded, topology=topology).with_native(stages=[])
-    return restate(source, target)
+    return with_run_state(source, target)

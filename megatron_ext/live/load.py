@@ -18,7 +18,7 @@ from megatron_ext.formats.deepspeed import neutral, run_state
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.live import for_job, read_parts, restore
 from megatron_ext.live.changes import Changes
-from megatron_ext.live.collectives import agreed, from_all
+from megatron_ext.live.collectives import failing_together, from_all_ranks
 from megatron_ext.live.matching import Allowed, Matching, check_missing, check_unused, match
 from megatron_ext.live.model import Arguments, LiveModel
 from megatron_ext.live.objects import materialised
@@ -71,7 +71,7 @@ def load_checkpoint(
     changes = Changes(model)
     optimizer_updates = None
     with read_parts.new_reader() as reader:
-        with agreed():
+        with failing_together():
             source = _read_index(model, checkpoint, options, weights_only)
             matching = match(model, source, rename_prefix or {})
             source = for_job.fitted(model, source, matching.saved_names, options, weights_only)
@@ -94,7 +94,7 @@ def load_checkpoint(
         read_parts.check_crcs(reader)
 
     if not weights_only:
-        with agreed():
+        with failing_together():
             restore.progress(model.engine, model_file)
     if optimizer_updates:
         optimizer_updates.apply()
@@ -139,7 +139,7 @@ def _without_saved_moments(model: LiveModel, source: DeepSpeedCheckpoint, matchi
 
 def _share_and_log(notes: list[str]) -> list[str]:
     """The notes of all ranks, each once. Rank 0 logs them."""
-    all_notes = list(dict.fromkeys(chain.from_iterable(from_all(notes))))
+    all_notes = list(dict.fromkeys(chain.from_iterable(from_all_ranks(notes))))
     if dist.get_rank() == 0:
         for note in all_notes:
             log.warning(note)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from megatron_ext.formats.deepspeed.universal import universal_info
+from megatron_ext.formats.deepspeed.universal import split_rules
 from megatron_ext.models import given_settings
 from megatron_ext.models.rules import Rule
 from megatron_ext.trainers.megatron import detect, naming
@@ -48,4 +48,4 @@ def marked_rule(parameter: Any) -> Rule | None:
     dim = getattr(parameter, "partition_dim", -1)
     if not is_split or dim < 0:
         return None
-    return universal_info.equal_parts_rule(getattr(parameter, "partition_stride", 1), dim)
+    return split_rules.equal_parts_rule(getattr(parameter, "partition_stride", 1), dim)

@@ -16,12 +16,12 @@ from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.geometry import Box, Shape
 from megatron_ext.core.parameter import MASTER, WEIGHT, Kind
 from megatron_ext.core.placement import Opaque, Placement, Replicated
-from megatron_ext.formats.deepspeed.assemble import NO_RULE, Placer
+from megatron_ext.formats.deepspeed.placing import NO_RULE, Placer
 from megatron_ext.formats.deepspeed.ranks import Ranks
 from megatron_ext.formats.deepspeed.release import Release
 from megatron_ext.formats.deepspeed.run_state import UNIVERSAL_INFO
 from megatron_ext.live import megatron, rank_tensors
-from megatron_ext.live.collectives import agreed, from_all
+from megatron_ext.live.collectives import failing_together, from_all_ranks
 from megatron_ext.live.engine import find_engine, tensor_parallel_place
 from megatron_ext.live.local_tensor import LocalTensor
 from megatron_ext.models import rules
@@ -87,7 +87,7 @@ def _overlaps(placement: Placement, tp_rank: int, tp: int) -> Iterator[_Overlap]
                 yield _Overlap(in_whole, in_shard)
 
 
-def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+def byte_view(tensor: torch.Tensor) -> torch.Tensor:
     """A flat view of a tensor's bytes. Sums with zeros then keep every bit, and every backend has the type."""
     return tensor.reshape(-1).view(torch.uint8)
 
@@ -105,13 +105,13 @@ class LiveModel:
         self.engine = find_engine(holder)
         self.tp_rank, self.tp = tensor_parallel_place(self.engine)
         self.stage = getattr(self.engine, "stage_id", 0)
-        with agreed():
+        with failing_together():
             self.local, local_aliases = rank_tensors.of_engine(self.engine)
             custom = reading.hints({"rules": rules_file}).custom
 
         self.entries: dict[str, ModelTensor] = {}
         self.aliases: dict[str, str] = {}
-        self._merge_reports(from_all(self._report(local_aliases)))
+        self._merge_reports(from_all_ranks(self._report(local_aliases)))
         if not rules_serve_a_checkpoint:  # else reading it checks them, against its names too
             custom.check_applies(self.entries)
 
@@ -211,7 +211,7 @@ class LiveModel:
         if total_numel.item() != expected_numel:
             raise CheckpointError(f"The ranks' parts of {name} do not cover it once. MiCS is not supported here.")
         if whole.numel():
-            dist.all_reduce(whole if summed else as_integers(whole))
+            dist.all_reduce(whole if summed else byte_view(whole))
         return whole
 
     def _supplies(self, name: str, state: str, replica: int) -> bool:

@@ -15,7 +15,7 @@ from megatron_ext.containers.records import Global, Record, Size
 from megatron_ext.containers.torch_objects import as_view
 from megatron_ext.core.dtypes import Array, as_bytes
 from megatron_ext.core.views import View
-from megatron_ext.engine.measure import read_checked
+from megatron_ext.engine.piecewise import read_checked
 
 _PLAIN_MODULES = ("__builtin__", "builtins", "collections", "pathlib", "pathlib._local")
 _PLAIN_CLASSES: dict[str, Callable[..., Any]] = {

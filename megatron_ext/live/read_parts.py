@@ -14,11 +14,11 @@ from megatron_ext.core.geometry import Shape, flat_boxes
 from megatron_ext.core.parameter import MASTER, WEIGHT, Parameter
 from megatron_ext.core.placement import WHOLE, Opaque, Placement, Replicated
 from megatron_ext.core.tensors import Tensor, Value, cast, merge, shard
-from megatron_ext.engine import measure
+from megatron_ext.engine import piecewise
 from megatron_ext.engine.checksums import Spans
-from megatron_ext.engine.reader import Reader, Stamp
+from megatron_ext.engine.reader import Reader, RecordedCrc
 from megatron_ext.live.changes import Changes
-from megatron_ext.live.collectives import agreed, from_all
+from megatron_ext.live.collectives import failing_together, from_all_ranks
 from megatron_ext.live.local_tensor import ElementRange
 from megatron_ext.live.model import LiveModel
 from megatron_ext.live.objects import to_torch
@@ -26,7 +26,7 @@ from megatron_ext.live.objects import to_torch
 
 def new_reader() -> Reader:
     """A reader with room for the windows that `stage` reads."""
-    return Reader(16 * measure.WINDOW)
+    return Reader(16 * piecewise.WINDOW)
 
 
 def stage(changes: Changes, name: str, saved: Parameter, with_moments: bool, reader: Reader) -> None:
@@ -93,7 +93,7 @@ def _read_range(tensor: Tensor, elements: ElementRange, reader: Reader) -> torch
     values = np.empty(elements.numel, tensor.dtype)
     position = 0
     for box in flat_boxes(tensor.shape, elements.start, elements.stop):
-        for window in measure.windows(box):
+        for window in piecewise.windows(box):
             reader.recycle()
             destination = values[position : position + window.numel].reshape(window.shape)
             tensor.read(reader, window, destination)
@@ -103,10 +103,10 @@ def _read_range(tensor: Tensor, elements: ElementRange, reader: Reader) -> torch
 
 def check_crcs(reader: Reader) -> None:
     """Checks each storage's CRC on one rank, from the spans that all ranks have read. It is a collective call."""
-    all_spans: Spans[Stamp] = Spans()
-    for read_by_rank in from_all(reader.spans.drain()):
+    all_spans: Spans[RecordedCrc] = Spans()
+    for read_by_rank in from_all_ranks(reader.spans.drain()):
         for storage, spans in read_by_rank:
             all_spans.extend(storage, spans)
-    with agreed():
+    with failing_together():
         for storage, spans in sorted(all_spans.drain())[dist.get_rank() :: dist.get_world_size()]:
             reader.check(storage, spans)

@@ -15,7 +15,7 @@ from megatron_ext.commands import arguments, reading
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.formats.deepspeed import folder, neutral, run_state, side_files
 from megatron_ext.formats.deepspeed.target.run_state_writer import described
-from megatron_ext.live.collectives import agreed, on_rank
+from megatron_ext.live.collectives import failing_together, on_rank
 from megatron_ext.live.engine import find_engine
 from megatron_ext.live.save import save_checkpoint
 from megatron_ext.options import PathLike
@@ -66,7 +66,7 @@ def resave_in_new_format(
         new_tag_folder = save_checkpoint(engine, target, source.tag_folder.name, client_state)
     if source.has_iteration_file:
         iteration = client_state.get("iteration", engine.global_steps)
-        on_rank(0, lambda: text_files.write(target / side_files.ITERATION, str(iteration)))
+        on_rank(0, lambda: text_files.write(target / side_files.ITERATION_FILE, str(iteration)))
     if exit_after:
         sys.exit(0)
     return new_tag_folder
@@ -88,7 +88,7 @@ def _checked_source(
             "Call this after the load and before the first step, and without --finetune."
         )
     save_directory = source.location.save
-    has_iteration_file = save_directory is not None and folders.exists(save_directory / side_files.ITERATION)
+    has_iteration_file = save_directory is not None and folders.exists(save_directory / side_files.ITERATION_FILE)
     return _Source(tag_folder, described(source), has_iteration_file)
 
 
@@ -101,7 +101,7 @@ def _would_change_source(save_dir: Path, load_dir: Path, tag_folder: Path) -> bo
 
 
 def _load_rank_state(engine: Any, tag_folder: Path) -> _RankState:
-    with agreed():
+    with failing_together():
         mp_rank = 0 if engine.mpu is None else engine.mpu.get_model_parallel_rank()
         dp_rank = None
         if engine.zero_optimization_stage() == 3:  # only there has each DP rank a model file

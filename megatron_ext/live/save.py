@@ -17,7 +17,7 @@ from megatron_ext.core.plan import check_name
 from megatron_ext.formats.deepspeed.experts import is_expert
 from megatron_ext.formats.deepspeed.folder import is_tag_folder, list_files
 from megatron_ext.formats.deepspeed.run_state import EXCLUDED_FROZEN
-from megatron_ext.live.collectives import agreed, from_all
+from megatron_ext.live.collectives import failing_together, from_all_ranks
 from megatron_ext.live.engine import find_engine
 from megatron_ext.live.roll_call import check_all_ranks_called
 from megatron_ext.options import PathLike
@@ -50,7 +50,7 @@ def save_checkpoint(
     check_all_ranks_called(folder, tag, timeout)
 
     is_leader = _is_leader(engine)
-    with agreed():
+    with failing_together():
         check_name(tag)
         if type(engine.checkpoint_engine).__name__ != "TorchCheckpointEngine":
             raise CheckpointError("This save needs DeepSpeed's default checkpoint writer. Remove checkpoint.writer.")
@@ -69,7 +69,7 @@ def save_checkpoint(
             changes.discard_folder(partial)
         raise
 
-    with agreed():
+    with failing_together():
         if is_leader:
             _publish_tag(partial, tag_folder)
     return tag_folder
@@ -114,7 +114,7 @@ def _frozen_names(engine: Any) -> list[str]:
         if not parameter.requires_grad and not is_expert(name):  # experts are saved in any case
             on_this_rank.append(name)
     on_all_ranks = []
-    for names in from_all(on_this_rank):
+    for names in from_all_ranks(on_this_rank):
         on_all_ranks += names
     return list(dict.fromkeys(on_all_ranks))
 
@@ -123,7 +123,7 @@ def _save_on_all_ranks(engine: Any, partial: Path, state: dict[str, Any], exclud
     save_latest = False
     with _deferring_failures(engine.checkpoint_engine) as failures:
         engine.save_checkpoint(str(partial.parent), partial.name, state, save_latest, excludes_frozen)
-    with agreed():
+    with failing_together():
         if failures:
             raise failures[0]
 

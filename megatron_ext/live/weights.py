@@ -13,8 +13,8 @@ import torch.distributed as dist
 from megatron_ext.core.errors import CheckpointError, some
 from megatron_ext.core.parameter import Kind
 from megatron_ext.live.changes import Changes
-from megatron_ext.live.collectives import agreed, from_all
-from megatron_ext.live.model import Arguments, LiveModel, Names, as_integers
+from megatron_ext.live.collectives import failing_together, from_all_ranks
+from megatron_ext.live.model import Arguments, LiveModel, Names, byte_view
 from megatron_ext.options import PathLike
 from megatron_ext.transforms import rename
 
@@ -95,7 +95,7 @@ def load_state_dict(
     model = LiveModel(engine, args, rules)
     checked_selection(model, (), moments)
     offered: dict[_Key, torch.Tensor] = {}
-    with agreed():
+    with failing_together():
         if state_dict:
             offered = _tensors_in(state_dict, model, rename_prefix or {})
     changes = Changes(model)
@@ -127,7 +127,7 @@ def _tensors_in(
 
 def checked_selection(model: LiveModel, names: Names, moments: str = "keep", states: Sequence[str] = ()) -> list[str]:
     """The tensors that the user chose, once it is sure that they can be gathered, and that all ranks chose alike."""
-    with agreed():
+    with failing_together():
         if moments not in ("keep", "reset"):
             raise CheckpointError(f"moments takes 'keep' or 'reset', not {moments!r}. To set them, ask for states=.")
         chosen = model.select(names)
@@ -135,7 +135,7 @@ def checked_selection(model: LiveModel, names: Names, moments: str = "keep", sta
             model.placement(name)  # refuses a tensor that cannot be made whole
             _check_has_states(model, name, states)
     request_crc = crc32(repr((chosen, moments, list(states))).encode())
-    if len(set(from_all(request_crc))) > 1:
+    if len(set(from_all_ranks(request_crc))) > 1:
         raise CheckpointError("The ranks asked for different tensors. Give every rank the same names, of any stage.")
     return chosen
 
@@ -156,7 +156,7 @@ def _editing(changes: Changes, names: Sequence[str], moments: str, states: Seque
     """Lends the user's block the whole tensors, and stages those that it changed."""
     weights = _gathered(changes.model, names, states)
     originals = {key: tensor.clone() for key, tensor in _by_key(weights).items()}
-    with agreed():
+    with failing_together():
         yield weights
         edited = _edited(changes.model, weights, originals, names)
     originals.clear()  # frees their memory before more is needed
@@ -192,7 +192,7 @@ def _edited(
         if key not in originals:
             raise CheckpointError(f"{key.name} is not among the chosen tensors, {some(names)}. Nothing was changed.")
         tensor = _checked_tensor(model, key.name, value).to(originals[key]).contiguous()
-        if not torch.equal(as_integers(tensor), as_integers(originals[key])):
+        if not torch.equal(byte_view(tensor), byte_view(originals[key])):
             edited[key] = tensor
     return edited
 
@@ -214,7 +214,7 @@ def _stage_on_all_ranks(changes: Changes, offered: Mapping[_Key, torch.Tensor]) 
     """Stages each tensor as the lowest rank that offers it has it. Gives the names that any rank offered."""
     model = changes.model
     senders: dict[_Key, int] = {}
-    for rank, keys in enumerate(from_all(list(offered))):
+    for rank, keys in enumerate(from_all_ranks(list(offered))):
         for key in keys:
             senders.setdefault(key, rank)
 
@@ -224,6 +224,6 @@ def _stage_on_all_ranks(changes: Changes, offered: Mapping[_Key, torch.Tensor]) 
         if dist.get_rank() == sender:
             whole.copy_(offered[key])
         if whole.numel():
-            dist.broadcast(as_integers(whole), sender)
+            dist.broadcast(byte_view(whole), sender)
         changes.set_whole(key.name, key.state, whole)
     return list(dict.fromkeys(key.name for key in senders))

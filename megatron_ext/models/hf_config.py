@@ -9,7 +9,7 @@ from typing import Any
 from megatron_ext.core.architecture import Architecture
 from megatron_ext.core.errors import CheckpointError, choices, some
 from megatron_ext.models.family import Family
-from megatron_ext.models.huggingface import FAMILIES
+from megatron_ext.models.registry import FAMILIES
 
 Config = Mapping[str, Any]  # the content of a config.json
 

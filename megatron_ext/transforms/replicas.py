@@ -13,7 +13,7 @@ from megatron_ext.core.parameter import MASTER, WEIGHT, Parameter
 from megatron_ext.core.placement import WHOLE, Opaque, Replicated
 from megatron_ext.core.problems import Between, Drift
 from megatron_ext.core.tensors import Reduced, Same, Tensor, Value
-from megatron_ext.engine import measure, scan
+from megatron_ext.engine import piecewise, scan
 from megatron_ext.engine.reader import Reader
 from megatron_ext.wording.drifts import Drifts
 
@@ -63,9 +63,9 @@ def drift(name: str, parameter: Parameter, reader: Reader, whole: bool = False) 
     for state in parameter.states:
         for copies in _copies_of(parameter, state):
             if whole:
-                gap = measure.whole_gap(copies.tensors, reader)
+                gap = piecewise.whole_gap(copies.tensors, reader)
             else:
-                gap = measure.sampled_gap(copies.tensors, _SAMPLE_NUMEL, reader)
+                gap = piecewise.sampled_gap(copies.tensors, _SAMPLE_NUMEL, reader)
             if gap.count == 0:
                 continue
             largest_gaps[state] = max(largest_gaps.get(state, 0), gap.largest)

@@ -13,7 +13,7 @@ from megatron_ext.core.geometry import Box
 from megatron_ext.core.parameter import WEIGHT, Parameter
 from megatron_ext.core.placement import WHOLE, Sliced
 from megatron_ext.core.tensors import InMemory, Tensor, cast, with_rows
-from megatron_ext.engine import measure
+from megatron_ext.engine import piecewise
 from megatron_ext.engine.reader import Reader
 
 
@@ -61,7 +61,7 @@ def mean_row(tensor: Tensor, rows: int) -> Array:
     whole = Box.whole(tensor.shape)
     total = np.zeros(tensor.shape[1:], np.float64)
     with Reader() as reader:
-        for window in measure.windows(whole.along(0, 0, rows)):
+        for window in piecewise.windows(whole.along(0, 0, rows)):
             columns = window.within(whole)[2:]  # the index begins with an Ellipsis, and then come the rows
             total[columns] += tensor.read(reader, window).astype(np.float64).sum(0)
     return total / rows

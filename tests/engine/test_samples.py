@@ -12,7 +12,7 @@ from megatron_ext.core.dtypes import FLOAT32
 from megatron_ext.core.errors import DamagedError
 from megatron_ext.core.tensors import Flat, InMemory, Stored, Stripes
 from megatron_ext.core.views import View
-from megatron_ext.engine import measure
+from megatron_ext.engine import piecewise
 from megatron_ext.engine.reader import Reader
 from support.recipes import SIZES, Source
 
@@ -26,11 +26,11 @@ def test_exactly_the_sampled_elements_are_compared(data, shape, numel, window):
     for start in (0, *starts, max(0, array.size - numel)):
         sampled[start : start + numel] = True
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch, Reader(256) as reader:
-        patch.setattr(measure, "WINDOW", window)
+        patch.setattr(piecewise, "WINDOW", window)
         tensor = Source(Path(name)).draw(data.draw, array, depth=2)
         for changed, count in ((sampled, sampled.sum()), (~sampled, 0)):
             other = InMemory(array + changed.reshape(shape) / np.float32(2))
-            found = measure.sampled_gap([tensor, other], numel, reader, starts)
+            found = piecewise.sampled_gap([tensor, other], numel, reader, starts)
             assert (found.count, found.largest) == (count, 0.5 if count else 0)
 
 

@@ -16,7 +16,7 @@ from megatron_ext.formats.protocol import Hints
 from megatron_ext.models import families, roles
 from megatron_ext.models.families.llama import LLAMA
 from megatron_ext.models.family import ConfigKey, SlidingWindow, TensorSpec
-from megatron_ext.models.huggingface import FAMILIES
+from megatron_ext.models.registry import FAMILIES
 from megatron_ext.options import ExportOptions
 from support import models, reference
 

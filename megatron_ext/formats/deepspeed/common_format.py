@@ -28,7 +28,7 @@ class DeepSpeedFormat:
     def other_engines(self, path: Path, tag: str | None, location: Location) -> list[Path]:
         """Their tag folders."""
         save_directory = location.folder.parent
-        return [save_directory / other_tag for other_tag in engines.unchosen(path, tag, location)]
+        return [save_directory / other_tag for other_tag in engines.other_engine_tags(path, tag, location)]
 
     def faults(self, checkpoint: DeepSpeedCheckpoint) -> list[Fault]:
         """Files from two saves."""

@@ -15,7 +15,7 @@ from typing import Any
 from megatron_ext.containers.state_dicts import StateDict, views_of
 from megatron_ext.core.errors import CheckpointError, DamagedError, some
 from megatron_ext.core.views import View
-from megatron_ext.engine.measure import same_views
+from megatron_ext.engine.piecewise import same_views
 from megatron_ext.formats.deepspeed import folder, never_saved
 from megatron_ext.formats.deepspeed.folder import ABSENT, Listing
 from megatron_ext.formats.deepspeed.modules import Modules

@@ -30,7 +30,7 @@ class NativeFormat(DeepSpeedFormat):
     def read(self, path: Path, location: Location, hints: Hints) -> DeepSpeedCheckpoint:
         """Reads every rank's index, and checks that they make one save."""
         checkpoint = native_read.read(location, folder.list_files(location.folder), hints)
-        return neutral.checked(checkpoint, path, hints.tag, location)
+        return neutral.checked_and_completed(checkpoint, path, hints.tag, location)
 
     def kept_ranks(self, checkpoint: DeepSpeedCheckpoint, target: Target[ReshapeOptions]) -> KeptRanks:
         """TP ranks are kept at the same TP. DP ranks are kept at the same topology, and only at stage 3."""

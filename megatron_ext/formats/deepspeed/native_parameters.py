@@ -9,7 +9,7 @@ from megatron_ext.core.geometry import Shape
 from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter, Replicas, Scalar
 from megatron_ext.core.placement import Opaque, Placement, Replicated
 from megatron_ext.core.tensors import merge
-from megatron_ext.formats.deepspeed import assemble, stages
+from megatron_ext.formats.deepspeed import placing, stages
 from megatron_ext.formats.deepspeed.ranks import ModelRank, Ranks
 from megatron_ext.formats.deepspeed.shards import TpShards
 from megatron_ext.formats.deepspeed.weights import Weights, shape_lists
@@ -35,7 +35,7 @@ class _SavedParameter:
     def joined(self, placement: Placement) -> dict[str, Replicas]:
         joined = {}
         for state, copies in self.states.items():
-            joined[state] = Replicas([assemble.replicas(placement, shards) for shards in copies])
+            joined[state] = Replicas([placing.replicas(placement, shards) for shards in copies])
         return joined
 
 
@@ -48,7 +48,7 @@ def join(weights: Weights, matches: Mapping[ModelRank, Match], ranks: Ranks, hin
             saved[name] = _gather(name, weights, trainers.get(name, []))
 
     shapes = {name: parameter.shard_shapes for name, parameter in saved.items()}
-    placer = assemble.Placer(ranks, weights.model, hints.custom, shapes)
+    placer = placing.Placer(ranks, weights.model, hints.custom, shapes)
     trained = _names_in_param_shapes(ranks).union(trainers)
     packed = module_state.packed(list(saved))
     usual_dtype = weights.float_dtype

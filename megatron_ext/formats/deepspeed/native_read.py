@@ -15,7 +15,7 @@ from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import Group, OptimizerState
 from megatron_ext.core.parameter import Parameter
-from megatron_ext.formats.deepspeed import belonging, layer_files, native_parameters, stage_guesses, weights
+from megatron_ext.formats.deepspeed import layer_files, native_parameters, stage_guesses, swapped_files, weights
 from megatron_ext.formats.deepspeed import ranks as rank_files
 from megatron_ext.formats.deepspeed.folder import Listing
 from megatron_ext.formats.deepspeed.layout import NATIVE, DeepSpeedCheckpoint, Form, SaveLayout, ZeroLayout
@@ -76,7 +76,7 @@ def read(location: Location, listing: Listing, hints: Hints) -> DeepSpeedCheckpo
         modules=model_weights.modules,
         args=ranks.args,
         model=model_weights.model,
-        stages=stage_lists(model_weights, ranks, trained_by_stage),
+        stages=names_by_stage(model_weights, ranks, trained_by_stage),
         zero_stage=zero_stage,
         ranks=ranks.without_layout(),
         zero=optimizer.layout,
@@ -102,7 +102,7 @@ def read(location: Location, listing: Listing, hints: Hints) -> DeepSpeedCheckpo
     return zenflow.transposed(checkpoint).noting(*ranks.notes, *optimizer.notes)
 
 
-def stage_lists(model_weights: Weights, ranks: Ranks, trained: list[list[str]]) -> list[list[str]]:
+def names_by_stage(model_weights: Weights, ranks: Ranks, trained: list[list[str]]) -> list[list[str]]:
     """The names of every pipeline stage's tensors, given those that it is known to train."""
     guesses = stage_guesses.likeliest_first(model_weights, ranks)
     if not any(trained) or ranks.topology.pp == 1:
@@ -230,11 +230,11 @@ def _check_files_belong(listing: Listing, ranks: Ranks) -> None:
     partitioned = list(listing.optimizers.items())
     if ranks.first.get("frozen_param_fragments"):  # without them, a copy of rank 0's model file is as good as any
         partitioned += listing.stage3_models.items()
-    belonging.check_ranks([path for (dp_rank, mp_rank), path in partitioned if dp_rank < dp and mp_rank < mp])
-    belonging.check_ranks([path for (mp_rank,), path in listing.models.items() if mp_rank < mp])
-    belonging.check_ranks([*listing.experts.values(), *listing.expert_optimizers.values()])
-    belonging.check_layers(listing.layers)
-    belonging.check_recorded_ranks(ranks)
+    swapped_files.check_ranks([path for (dp_rank, mp_rank), path in partitioned if dp_rank < dp and mp_rank < mp])
+    swapped_files.check_ranks([path for (mp_rank,), path in listing.models.items() if mp_rank < mp])
+    swapped_files.check_ranks([*listing.experts.values(), *listing.expert_optimizers.values()])
+    swapped_files.check_layers(listing.layers)
+    swapped_files.check_recorded_ranks(ranks)
 
 
 def _names_in(stage_groups: list[Group]) -> list[str]:

@@ -16,7 +16,9 @@ from megatron_ext.formats.deepspeed.target import padding
 from megatron_ext.trainers.megatron.model import TRAINERS
 
 
-def checked(checkpoint: DeepSpeedCheckpoint, path: Path, tag: str | None, location: Location) -> DeepSpeedCheckpoint:
+def checked_and_completed(
+    checkpoint: DeepSpeedCheckpoint, path: Path, tag: str | None, location: Location
+) -> DeepSpeedCheckpoint:
     """Checks and completes what the native or the universal reader has made of the files.
 
     `path` and `tag` are as the user gave them, and led to `location`.
@@ -25,7 +27,7 @@ def checked(checkpoint: DeepSpeedCheckpoint, path: Path, tag: str | None, locati
     checkpoint = never_saved.with_moment_losses(checkpoint)
     checkpoint = steps.noting_lag(checkpoint)
     checkpoint = with_neutral_facts(checkpoint)
-    return replace(checkpoint, other_engines=engines.unchosen(path, tag, location))
+    return replace(checkpoint, other_engines=engines.other_engine_tags(path, tag, location))
 
 
 def with_neutral_facts(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:

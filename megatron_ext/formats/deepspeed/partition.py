@@ -25,7 +25,7 @@ def boundaries(layer_types: Sequence[str], method: str, stages: int, writer: Rel
     """The boundaries that a release picks by a partition method. Layers without parameters are numbered too."""
     if stages == 1:
         return [0, len(layer_types)]
-    weights = counted(layer_types, method)
+    weights = layer_weights(layer_types, method)
     if method.lower() == "uniform" or len(weights) <= stages:
         return _uniform(len(weights), stages, writer)
     if writer.since(release.EXACT_BALANCED_PARTITION):
@@ -33,7 +33,7 @@ def boundaries(layer_types: Sequence[str], method: str, stages: int, writer: Rel
     return _by_bisection(weights, stages)
 
 
-def counted(layer_types: Sequence[str], method: str) -> list[int]:
+def layer_weights(layer_types: Sequence[str], method: str) -> list[int]:
     """Each layer's weight: 1 if the method counts it, and else 0."""
     if method.lower() == "uniform":
         return [1] * len(layer_types)

@@ -14,7 +14,7 @@ from megatron_ext.core import limits
 from megatron_ext.core.checkpoint import Topology
 from megatron_ext.core.errors import CheckpointError, DamagedError, some
 from megatron_ext.core.notes import Note
-from megatron_ext.formats.deepspeed import folder, neox_config, run_state
+from megatron_ext.formats.deepspeed import folder, read_neox_configs, run_state
 from megatron_ext.formats.deepspeed.folder import Listing
 from megatron_ext.formats.deepspeed.layout import RankStates
 from megatron_ext.formats.deepspeed.release import CURRENT, Release
@@ -297,4 +297,4 @@ def _trainer_arguments(first: _State, listing: Listing, release: Release, hints:
     saved = run_state.args_of(first)
     if isinstance(first.get("args"), Record):  # Megatron's Namespace
         saved["checkpoint_version"] = first.get("checkpoint_version", 0)
-    return neox_config.read(listing.folder / CONFIGS, release) | saved | hints.custom.args
+    return read_neox_configs.read(listing.folder / CONFIGS, release) | saved | hints.custom.args

@@ -121,7 +121,7 @@ def _trainer_state(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, tar
     text, losses = trainer_folder.moved_state(source_path, target_path, micro_batch, _is_unchanged(source, target))
     if not text:
         return _TrainerState({}, losses)
-    return _TrainerState({trainer_folder.STATE: text}, losses)
+    return _TrainerState({trainer_folder.STATE_FILE: text}, losses)
 
 
 def _is_unchanged(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> bool:

@@ -10,7 +10,7 @@ from megatron_ext.core import output
 from megatron_ext.core.checkpoint import Edited, Location, Wrapper
 from megatron_ext.core.notes import Note
 from megatron_ext.core.plan import Plan
-from megatron_ext.formats.deepspeed import folder, neox_configs, result_kinds, run_state
+from megatron_ext.formats.deepspeed import folder, result_kinds, run_state, write_neox_configs
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.ranks import CONFIGS
 from megatron_ext.storage import folders
@@ -20,7 +20,7 @@ from megatron_ext.trainers.megatron.model import DEEPSPEEDAI
 from megatron_ext.trainers.wrappers import generator_files, recognition
 
 FIXED_TAGS = (Wrapper.ACCELERATE, Wrapper.LIGHTNING)  # they look for the tag folder by its name
-ITERATION = "latest_checkpointed_iteration.txt"  # Megatron's own marker
+ITERATION_FILE = "latest_checkpointed_iteration.txt"  # Megatron's own marker
 MANIFEST = "megatron_ext.json"
 _LIGHTNING_TAG = "checkpoint"
 _SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")  # DeepSpeed copies them into the save directory
@@ -81,8 +81,8 @@ def copy_tag_folder(
     tag_folder = checkpoint.location.folder
     for path in in_tag_folder(checkpoint.location):
         name = prefix + path.relative_to(tag_folder).as_posix()
-        if path.parent == tag_folder / CONFIGS and path.suffix in neox_configs.SUFFIXES:
-            plan.add(name, output.literal(neox_configs.updated(read_small(path), checkpoint)))
+        if path.parent == tag_folder / CONFIGS and path.suffix in write_neox_configs.SUFFIXES:
+            plan.add(name, output.literal(write_neox_configs.updated(read_small(path), checkpoint)))
         elif path not in leaving_out:
             copy_file(plan, name, path)
 
@@ -126,8 +126,8 @@ def _copy_save_directory(
 def _write_markers(plan: Plan, checkpoint: DeepSpeedCheckpoint, tag: str) -> None:
     if _needs_iteration_file(checkpoint):
         step = run_state.step_of(checkpoint.native.run) or 0
-        plan.write(ITERATION, str(step))
-        plan.markers.append(ITERATION)
+        plan.write(ITERATION_FILE, str(step))
+        plan.markers.append(ITERATION_FILE)
     plan.write(folder.LATEST, tag)
     plan.markers.append(folder.LATEST)
 
@@ -135,7 +135,7 @@ def _write_markers(plan: Plan, checkpoint: DeepSpeedCheckpoint, tag: str) -> Non
 def _needs_iteration_file(checkpoint: DeepSpeedCheckpoint) -> bool:
     """Whether the source had one, or the trainer is one that writes it."""
     save = checkpoint.location.save
-    if save is not None and folders.is_file(save / ITERATION):
+    if save is not None and folders.is_file(save / ITERATION_FILE):
         return True
     model = checkpoint.native.model
     return model is not None and model.trainer == DEEPSPEEDAI and bool(checkpoint.native.ranks)

@@ -11,8 +11,8 @@ from megatron_ext.core.errors import DamagedError
 from megatron_ext.core.geometry import Shape
 from megatron_ext.core.tensors import Flat, Stored, Stripes, Tensor
 from megatron_ext.core.views import View
-from megatron_ext.engine.measure import same_saved
-from megatron_ext.formats.deepspeed import belonging, folder
+from megatron_ext.engine.piecewise import same_saved
+from megatron_ext.formats.deepspeed import folder, swapped_files
 from megatron_ext.formats.deepspeed.ranks import ModelRank, Ranks
 from megatron_ext.formats.deepspeed.run_state import section
 from megatron_ext.formats.deepspeed.shards import Shapes, TpShards, stored_view
@@ -92,7 +92,7 @@ def frozen_shard(
     if len(fragments) == len(views) and (dtype is None or fragments[0].dtype == dtype):
         if check_for_copies:
             labels = [folder.model_file(rank.tp_rank, dp_rank) for dp_rank in range(len(views))]
-            belonging.check_partitions_differ(fragments, labels)
+            swapped_files.check_partitions_differ(fragments, labels)
         return Flat(shape, fragments[0].dtype, Stripes(fragments, 0, width))
     if views[0] and views[0].shape == shape:  # it was saved whole
         return Stored(views[0])

@@ -30,8 +30,8 @@ def likeliest_first(weights: Weights, ranks: Ranks) -> list[NamesByStage]:
     with suppress(CheckpointError):  # a partition method that we cannot run
         for partitioner in releases:
             boundaries = stages.boundaries(model, dtype, pp, partitioner)
-            for tied_to_head in (stages.tied_again(modules), stages.tied_names(modules)):
-                guess = stages.members(modules, boundaries, stages.head_index(model), tied_to_head)
+            for tied_to_head in (stages.tied_names_on_head_stage(modules), stages.tied_names(modules)):
+                guess = stages.tensors_by_stage(modules, boundaries, stages.head_index(model), tied_to_head)
                 if guess not in guesses:
                     guesses.append(guess)
     return guesses

@@ -48,7 +48,7 @@ def tied_names(modules: Modules) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def tied_again(modules: Modules) -> list[str]:
+def tied_names_on_head_stage(modules: Modules) -> list[str]:
     """What a second instance of the tied module holds. BLOOM builds its embedding's norm on stage 0 alone."""
     embedding_norm = f"{naming.TIED}word_embeddings.norm."
     return [name for name in tied_names(modules) if not name.startswith(embedding_norm)]
@@ -64,7 +64,7 @@ def is_dead_copy(model: Model | None, name: str) -> bool:
     return model.naming.canonical(name) != WORD_EMBEDDINGS
 
 
-def members(modules: Modules, parts: Sequence[int], head: int | None, again: Sequence[str]) -> list[list[str]]:
+def tensors_by_stage(modules: Modules, parts: Sequence[int], head: int | None, again: Sequence[str]) -> list[list[str]]:
     """The names of each stage's tensors, between the boundaries `parts`. Tied modules come first.
 
     The layer at `head` uses the tensors `again` a second time, and has no file.

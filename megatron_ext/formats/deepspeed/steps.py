@@ -23,7 +23,7 @@ class _Counts(NamedTuple):
     lag: int = 0  # the updates that the engine has made and the optimizer has not
 
 
-def is_lost(checkpoint: DeepSpeedCheckpoint, name: str, settings: Settings | None) -> bool:
+def count_was_not_saved(checkpoint: DeepSpeedCheckpoint, name: str, settings: Settings | None) -> bool:
     """Whether a parameter's step count was not saved. `settings` are its group's.
 
     Old elastic saves leave out the groups, where FusedAdam then kept its count.
@@ -36,7 +36,7 @@ def optimizer_steps(checkpoint: DeepSpeedCheckpoint) -> dict[str, int]:
     """The step count of each parameter that has one. A count that was not saved is worked out from the engine's."""
     counts = {}
     for name, settings in checkpoint.settings_by_name().items():
-        if is_lost(checkpoint, name, settings):
+        if count_was_not_saved(checkpoint, name, settings):
             count = _count_by_engine(checkpoint)
         else:
             count = _saved_count(checkpoint, name, settings)

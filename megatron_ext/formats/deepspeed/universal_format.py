@@ -17,11 +17,11 @@ from megatron_ext.formats.deepspeed.layout import UNIVERSAL, DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.target import regroup, retarget
 from megatron_ext.formats.deepspeed.universal import (
     for_loader,
-    universal_groups,
-    universal_launch,
-    universal_limits,
-    universal_read,
-    universal_write,
+    launch_advice,
+    loader_limits,
+    optimizer_groups,
+    read_folder,
+    write_folder,
 )
 from megatron_ext.formats.protocol import Format, Hints, KeptRanks, LaidOut, Target
 from megatron_ext.options import UniversalOptions
@@ -34,7 +34,7 @@ def _groups_by_position(checkpoint: DeepSpeedCheckpoint) -> list[list[Group]]:
     stages = list(checkpoint.groups)
     if checkpoint.topology.pp > 1 and (make_groups := regroup.scheme(checkpoint)):
         stages.append(make_groups(list(checkpoint.parameters)))
-    return universal_groups.by_position(stages)
+    return optimizer_groups.by_position(stages)
 
 
 class UniversalFormat(DeepSpeedFormat):
@@ -51,12 +51,12 @@ class UniversalFormat(DeepSpeedFormat):
 
     def read(self, path: Path, location: Location, hints: Hints) -> DeepSpeedCheckpoint:
         """Reads the index of every file, and checks that they make one save."""
-        checkpoint = universal_read.read(location, folder.list_files(location.folder), hints)
-        return neutral.checked(checkpoint, path, hints.tag, location)
+        checkpoint = read_folder.read(location, folder.list_files(location.folder), hints)
+        return neutral.checked_and_completed(checkpoint, path, hints.tag, location)
 
     def kept_ranks(self, checkpoint: DeepSpeedCheckpoint, target: Target[UniversalOptions]) -> KeptRanks:
         """Keeps none, since each tensor is saved once. Refuses what DeepSpeed's loader could not take."""
-        universal_limits.refuse_unwritable(checkpoint)
+        loader_limits.refuse_unwritable(checkpoint)
         for_loader.degrees_for(checkpoint, target.options.get("tp"), target.options.get("ep"))
         return KeptRanks()
 
@@ -73,18 +73,18 @@ class UniversalFormat(DeepSpeedFormat):
         checkpoint = for_loader.at_degrees(checkpoint, degrees, options.get("trim_vocab", False))
 
         # Find what the format cannot hold.
-        universal_limits.refuse_mixed_steps(checkpoint)
+        loader_limits.refuse_mixed_steps(checkpoint)
         positions = _groups_by_position(checkpoint)
-        checkpoint = checkpoint.losing(*universal_limits.losses(checkpoint, positions, degrees))
+        checkpoint = checkpoint.losing(*loader_limits.losses(checkpoint, positions, degrees))
         accepted_losses = losses.accepted_names(options.get("accept_loss"))
-        checkpoint, stage3 = universal_limits.for_stage_3(checkpoint, accepted_losses)
+        checkpoint, stage3 = loader_limits.for_stage_3(checkpoint, accepted_losses)
 
         plan = Plan()
-        universal_write.write(plan, tensor_parallel.coarsened(checkpoint), positions, target.path.name, stage3)
+        write_folder.write(plan, tensor_parallel.coarsened(checkpoint), positions, target.path.name, stage3)
         checkpoint = checkpoint.noting(*whole_model.missing_note(checkpoint))
         if checkpoint.optimizer is None:
             checkpoint = checkpoint.noting(Note.of("only-weights-made-universal"))
-        advice = universal_launch.advice_for(checkpoint, degrees, stage3, target.path)
+        advice = launch_advice.advice_for(checkpoint, degrees, stage3, target.path)
         return LaidOut(plan, checkpoint, advice)
 
 

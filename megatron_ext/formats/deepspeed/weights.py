@@ -13,7 +13,7 @@ from typing import Any
 from megatron_ext.containers.state_dicts import StateDict
 from megatron_ext.containers.torch_objects import as_view, checked_shape
 from megatron_ext.core.dtypes import FLOAT16, DType, is_float
-from megatron_ext.engine.measure import same_saved
+from megatron_ext.engine.piecewise import same_saved
 from megatron_ext.formats.deepspeed import expert_files, experts, folder, never_saved, stage3_weights, tied_weights
 from megatron_ext.formats.deepspeed.folder import Listing
 from megatron_ext.formats.deepspeed.modules import Modules

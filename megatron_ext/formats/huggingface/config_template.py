@@ -9,7 +9,7 @@ from typing import Any
 from megatron_ext.core.architecture import Architecture
 from megatron_ext.core.geometry import Box
 from megatron_ext.core.tensors import Value, Zeros
-from megatron_ext.engine import measure
+from megatron_ext.engine import piecewise
 from megatron_ext.engine.reader import Reader
 from megatron_ext.formats.huggingface.hf_files import TOKEN_IDS
 from megatron_ext.models import hf_config
@@ -30,8 +30,8 @@ class Fit:
 def _is_zero(value: Value) -> bool:
     with Reader() as reader:
         for tensor in value.values():
-            windows = measure.windows(Box.whole(tensor.shape))
-            if measure.gap([tensor, Zeros(tensor.shape, tensor.dtype)], windows, reader).largest:
+            windows = piecewise.windows(Box.whole(tensor.shape))
+            if piecewise.gap([tensor, Zeros(tensor.shape, tensor.dtype)], windows, reader).largest:
                 return False
     return True
 

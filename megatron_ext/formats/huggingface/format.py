@@ -30,7 +30,7 @@ class HuggingFaceFormat(WeightsAlone):
 
     def find(self, path: Path, tag: str | None) -> Location:
         """Takes a folder that has both."""
-        if not folders.is_file(path / model_folder.CONFIG) or not weight_files.is_one(path):
+        if not folders.is_file(path / model_folder.CONFIG) or not weight_files.is_weights_path(path):
             raise NotFoundError(f"{path} holds no transformers model.")
         return Location(path)
 

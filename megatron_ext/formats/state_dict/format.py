@@ -33,7 +33,7 @@ class StateDictFormat(WeightsAlone):
 
     def find(self, path: Path, tag: str | None) -> Location:
         """Takes one file, or a folder of shards."""
-        if not weight_files.is_one(path):
+        if not weight_files.is_weights_path(path):
             raise NotFoundError(f"{path} holds no state_dict.")
         return Location(path)
 

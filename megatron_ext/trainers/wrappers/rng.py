@@ -11,7 +11,7 @@ import numpy as np
 from megatron_ext.containers.torch_objects import as_view
 from megatron_ext.core.dtypes import UINT8
 from megatron_ext.core.views import View
-from megatron_ext.engine.measure import read_checked
+from megatron_ext.engine.piecewise import read_checked
 
 _MERSENNE_BYTES = 5056  # torch's CPU generator
 _MERSENNE_WORDS = 624

@@ -17,14 +17,14 @@ from megatron_ext.storage import folders
 from megatron_ext.storage.files import read_json
 from megatron_ext.wording import sentences
 
-STATE = "trainer_state.json"
+STATE_FILE = "trainer_state.json"
 _SCHEDULER = "scheduler.pt"
 _ARGUMENTS = "training_args.bin"
 _BEST_KEYS = ("best_model_checkpoint", "best_global_step", "best_metric")
 
 
 def _read_state(save: Path) -> dict[str, Any]:
-    return read_json(save / STATE, limits.TRAINER_STATE_BYTES)
+    return read_json(save / STATE_FILE, limits.TRAINER_STATE_BYTES)
 
 
 def _read_scheduler(save: Path) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def disagreement(checkpoint: Checkpoint) -> Note | None:
     tells against the state only if the folder's name sides with it.
     """
     save = checkpoint.location.save
-    if save is None or not folders.is_file(save / STATE):
+    if save is None or not folders.is_file(save / STATE_FILE):
         return None
     trainer_step = _read_state(save).get("global_step")
     scheduler_step = _scheduler_step(save)
@@ -69,12 +69,15 @@ def disagreement(checkpoint: Checkpoint) -> Note | None:
     steps_not_skipped = trainer_step - checkpoint.progress.skipped_steps
     if scheduler_step is not None and not steps_not_skipped <= scheduler_step <= trainer_step:
         return Note.of(
-            "trainer-scheduler-at-other-step", path=save / STATE, trainer_step=trainer_step, other_step=scheduler_step
+            "trainer-scheduler-at-other-step",
+            path=save / STATE_FILE,
+            trainer_step=trainer_step,
+            other_step=scheduler_step,
         )
     engine_step = checkpoint.progress.step
     if engine_step != trainer_step and save.name == f"checkpoint-{engine_step}":
         return Note.of(
-            "trainer-engine-at-other-step", path=save / STATE, trainer_step=trainer_step, other_step=engine_step
+            "trainer-engine-at-other-step", path=save / STATE_FILE, trainer_step=trainer_step, other_step=engine_step
         )
     return None
 

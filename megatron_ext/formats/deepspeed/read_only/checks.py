@@ -8,7 +8,7 @@ from megatron_ext.containers import weight_files
 from megatron_ext.core.checkpoint import Location
 from megatron_ext.core.notes import Note
 from megatron_ext.core.problems import Fault, FaultKind
-from megatron_ext.formats.deepspeed import belonging, folder, side_files, steps
+from megatron_ext.formats.deepspeed import folder, side_files, steps, swapped_files
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.storage import folders
 
@@ -35,6 +35,6 @@ def unchecked(checkpoint: DeepSpeedCheckpoint) -> list[Note]:
     """At stage 3 all DP ranks' files have the same shapes, so only the name inside a file says whose it is."""
     if checkpoint.native.zero_stage != 3 or checkpoint.topology.dp == 1:
         return []
-    if all(belonging.saved_as(path) for path in checkpoint.files):
+    if all(swapped_files.saved_as(path) for path in checkpoint.files):
         return [Note.of("unchecked-resaved-swaps")]
     return [Note.of("unchecked-swaps")]

@@ -90,7 +90,7 @@ def _expert_degree(checkpoint: DeepSpeedCheckpoint, dp: int) -> int:
 
 def _fits(source: DeepSpeedCheckpoint, gpus: int, tp_degrees: list[int], pp_degrees: list[int]) -> list[Fit]:
     """The topologies that use exactly this many GPUs, and that DeepSpeed would load rightly."""
-    release = retarget.writer_for(source, None)
+    release = retarget.release_for(source, None)
     fits = []
     for pp in pp_degrees:
         if gpus % pp:
@@ -134,7 +134,7 @@ def _oddities(checkpoint: DeepSpeedCheckpoint) -> list[Note]:
 def describe(checkpoint: DeepSpeedCheckpoint, gpus: int | None) -> Description:
     """What `inspect` shows of a DeepSpeed save. With `gpus`, also the topologies for that many."""
     tp_degrees = tensor_parallel.valid_degrees(checkpoint)
-    pp_degrees = pipeline.valid_degrees(checkpoint, retarget.writer_for(checkpoint, None))
+    pp_degrees = pipeline.valid_degrees(checkpoint, retarget.release_for(checkpoint, None))
     ep_degrees = retarget.valid_expert_degrees(checkpoint, checkpoint.topology.dp)
     fits = None
     if gpus is not None:

@@ -15,7 +15,7 @@ from megatron_ext.core.parameter import WEIGHT
 from megatron_ext.formats.deepspeed import release
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.release import Release
-from megatron_ext.formats.deepspeed.target.optimizer import all_groups
+from megatron_ext.formats.deepspeed.target.optimizer_settings import all_groups
 from megatron_ext.transforms import rename
 
 

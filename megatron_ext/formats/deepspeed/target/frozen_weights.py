@@ -8,7 +8,7 @@ from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import Kind, Parameter
 from megatron_ext.core.tensors import Zeros
-from megatron_ext.engine import measure
+from megatron_ext.engine import piecewise
 from megatron_ext.engine.reader import Reader
 from megatron_ext.formats.deepspeed import release
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
@@ -92,10 +92,10 @@ def _never_got_a_gradient(parameter: Parameter, reader: Reader) -> bool:
     parts = [part for part in parameter.value(_SECOND_MOMENT).values() if part.numel]
     for part in parts:
         zeros = Zeros(part.shape, part.dtype)
-        if measure.sampled_gap([part, zeros], _SAMPLE_NUMEL, reader).count:
+        if piecewise.sampled_gap([part, zeros], _SAMPLE_NUMEL, reader).count:
             return False
     for part in parts:
         zeros = Zeros(part.shape, part.dtype)
-        if measure.gap([part, zeros], measure.windows(Box.whole(part.shape)), reader).count:
+        if piecewise.gap([part, zeros], piecewise.windows(Box.whole(part.shape)), reader).count:
             return False
     return True

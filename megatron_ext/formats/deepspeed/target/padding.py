@@ -12,7 +12,7 @@ from megatron_ext.core.notes import Note
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.run_state import UNIVERSAL_INFO, section
 from megatron_ext.formats.deepspeed.target import trainer_args
-from megatron_ext.formats.deepspeed.universal.universal_info import TRUE_SIZE_UNKNOWN
+from megatron_ext.formats.deepspeed.universal.split_rules import TRUE_SIZE_UNKNOWN
 from megatron_ext.transforms.vocabulary import can_pad, padded_size, with_size
 
 DIVISOR = "make_vocab_size_divisible_by"  # the trainer pads to a multiple of this times TP

@@ -172,7 +172,7 @@ def _usable_boundaries(
     if pp > model.naming.layers + _LAYERS_BESIDES_BLOCKS:
         return None
     boundaries = stages.boundaries(model, checkpoint.dtype, pp, target_release)
-    is_counted = partition.counted(stages.layer_types(model, checkpoint.dtype), model.partition_method)
+    is_counted = partition.layer_weights(stages.layer_types(model, checkpoint.dtype), model.partition_method)
     for start, stop in itertools.pairwise(boundaries):
         if not any(is_counted[start:stop]):
             return None
@@ -211,13 +211,13 @@ def _names_by_stage(checkpoint: DeepSpeedCheckpoint, boundaries: Sequence[int]) 
     if source_has_several:
         used_by_head = [name for name in source_stages[-1] if name in tied]
     else:
-        used_by_head = stages.tied_again(modules)
+        used_by_head = stages.tied_names_on_head_stage(modules)
     if model := checkpoint.native.model:
-        return stages.members(modules, boundaries, stages.head_index(model), used_by_head)
+        return stages.tensors_by_stage(modules, boundaries, stages.head_index(model), used_by_head)
 
     # In a model that we do not know, the last layer is taken for the head if the source's stages bear that out.
     on_middle_stages = set(itertools.chain.from_iterable(source_stages[1:-1]))
     only_the_ends_use_them = source_has_several and on_middle_stages.isdisjoint(tied)
     if tied and len(boundaries) > 2 and not only_the_ends_use_them:
         raise CheckpointError(f"The files do not tell which stages use {some(tied)}. Keep the PP, or use to-universal.")
-    return stages.members(modules, boundaries, boundaries[-1] - 1, used_by_head)
+    return stages.tensors_by_stage(modules, boundaries, boundaries[-1] - 1, used_by_head)

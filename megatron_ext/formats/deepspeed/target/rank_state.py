@@ -10,7 +10,7 @@ from megatron_ext.containers.compare import differences
 from megatron_ext.core.checkpoint import Topology
 from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.notes import Note
-from megatron_ext.engine.measure import same_saved
+from megatron_ext.engine.piecewise import same_saved
 from megatron_ext.formats.deepspeed import run_state, side_files
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 

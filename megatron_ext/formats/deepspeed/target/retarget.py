@@ -27,8 +27,8 @@ from megatron_ext.formats.deepspeed.target import (
     validation_logits,
     zero_stages,
 )
-from megatron_ext.formats.deepspeed.target.optimizer import with_settings
-from megatron_ext.formats.deepspeed.target.run_state_writer import restate
+from megatron_ext.formats.deepspeed.target.optimizer_settings import with_settings
+from megatron_ext.formats.deepspeed.target.run_state_writer import with_run_state
 from megatron_ext.formats.deepspeed.zero import zenflow
 from megatron_ext.formats.deepspeed.zero.write import trained_names
 from megatron_ext.options import ReshapeOptions
@@ -38,7 +38,7 @@ from megatron_ext.transforms import optimizer_state, tensor_parallel, vocabulary
 def retarget(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> DeepSpeedCheckpoint:
     """The checkpoint that the job which `options` describe would have saved. Replicas must have been resolved."""
     topology = topology_for(source, options)
-    target_release = writer_for(source, options.get("for_deepspeed"))
+    target_release = release_for(source, options.get("for_deepspeed"))
     zero_stage = options.get("zero_stage")
     if zero_stage is None:
         zero_stage = zero_stages.default_stage(source, topology.pp, target_release)
@@ -64,7 +64,7 @@ def retarget(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> DeepSpeedC
     # The tensors are in place. What is left is the run state of each rank.
     if not _has_same_logits(source, target):
         target = validation_logits.left_out(target)
-    target = restate(source, target)
+    target = with_run_state(source, target)
     target = continuation.continued(source, target)
     return target.losing(*rank_state.losses(source, target))
 
@@ -84,13 +84,13 @@ def for_universal(checkpoint: DeepSpeedCheckpoint, qkv_layout: str | None) -> De
     target = with_settings(target, None)
     target = regroup.for_experts(target, topology.tp, topology.ep)
     target = _without_untrained_groups(target)
-    target = replace(target, topology=topology).with_native(release=writer_for(source, None))
-    target = restate(source, target)
+    target = replace(target, topology=topology).with_native(release=release_for(source, None))
+    target = with_run_state(source, target)
     target = validation_logits.left_out(target)
     return target.losing(*rank_state.losses(source, None))
 
 
-def writer_for(checkpoint: DeepSpeedCheckpoint, requested: str | None) -> Release:
+def release_for(checkpoint: DeepSpeedCheckpoint, requested: str | None) -> Release:
     """The release to write for: the one that the user named, else the source's or the oldest that we write."""
     if requested is not None:
         return Release.requested(requested)

@@ -12,7 +12,7 @@ from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, RankState
 from megatron_ext.formats.deepspeed.run_state import DIMENSIONS, UNIVERSAL_INFO, section
 from megatron_ext.formats.deepspeed.target import deepspeed_config, padding, trainer_args
 from megatron_ext.formats.deepspeed.target.generators import Generators
-from megatron_ext.formats.deepspeed.universal import universal_info
+from megatron_ext.formats.deepspeed.universal import split_rules
 from megatron_ext.models.module_state import is_module_state
 from megatron_ext.transforms import vocabulary
 
@@ -20,7 +20,7 @@ from megatron_ext.transforms import vocabulary
 _UNIVERSAL_VERSION = 0.4  # what DeepSpeed 0.20 records
 
 
-def restate(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
+def with_run_state(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
     """Gives each rank of the target the run state for its model files.
 
     `target` has its topology, release and tensors already, and still the run state of the source's ranks.
@@ -101,20 +101,20 @@ def described(checkpoint: DeepSpeedCheckpoint) -> dict[str, Any]:
     """A checkpoint's universal_checkpoint_info. A true vocabulary size that is unknown is given as the padded one."""
     padded_size = vocabulary.padded_size(checkpoint)
     if not padded_size:
-        return universal_info.describe(checkpoint, None)
+        return split_rules.describe(checkpoint, None)
     if true_size := checkpoint.vocabulary.tokens:
-        return universal_info.describe(checkpoint, (true_size, padded_size))
-    info = universal_info.describe(checkpoint, (padded_size, padded_size))
-    return {**info, universal_info.TRUE_SIZE_UNKNOWN: True}
+        return split_rules.describe(checkpoint, (true_size, padded_size))
+    info = split_rules.describe(checkpoint, (padded_size, padded_size))
+    return {**info, split_rules.TRUE_SIZE_UNKNOWN: True}
 
 
 def _universal_info(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> dict[str, Any] | None:
     """The target's universal_checkpoint_info, if its job would save one."""
     saved = section(source.native.run, UNIVERSAL_INFO)
-    if universal_info.is_autotp(saved, run_state.config_of(source.native.run)):
+    if split_rules.is_autotp(saved, run_state.config_of(source.native.run)):
         if target.topology.tp > 1:
             return saved
-        return {universal_info.VERSION_KEY: saved.get(universal_info.VERSION_KEY, _UNIVERSAL_VERSION)}
+        return {split_rules.VERSION_KEY: saved.get(split_rules.VERSION_KEY, _UNIVERSAL_VERSION)}
 
     saved_vocabulary = padding.recorded_vocabulary(run_state.args_of(source.native.run), source.native.run)
     if target.vocabulary.tokens != saved_vocabulary.tokens:
@@ -145,7 +145,7 @@ def _first_info(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> dic
         return described(target)
     is_plain_zero = _is_unsharded(target) and target.topology.pp == 1 and bool(target.native.zero_stage)
     if is_plain_zero and target_release.since(release.ALIGNMENT_PADDINGS):
-        return {universal_info.VERSION_KEY: _UNIVERSAL_VERSION}
+        return {split_rules.VERSION_KEY: _UNIVERSAL_VERSION}
     return None
 
 

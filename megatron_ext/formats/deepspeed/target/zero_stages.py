@@ -12,7 +12,7 @@ from megatron_ext.formats.deepspeed import release, run_state
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
 from megatron_ext.formats.deepspeed.release import Release
 from megatron_ext.formats.deepspeed.target import frozen_weights, moment_scale, step_counts
-from megatron_ext.formats.deepspeed.target.optimizer import all_groups, lacks_settings
+from megatron_ext.formats.deepspeed.target.optimizer_settings import all_groups, lacks_settings
 from megatron_ext.formats.deepspeed.zero import loss_scale
 from megatron_ext.formats.deepspeed.zero.write import trained_names
 

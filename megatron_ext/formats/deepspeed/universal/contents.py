@@ -23,7 +23,7 @@ from megatron_ext.formats.deepspeed.universal import manifest
 from megatron_ext.formats.deepspeed.universal.manifest import Manifest, TensorEntry
 from megatron_ext.formats.deepspeed.weights import TIED_MODULES, Weights
 from megatron_ext.formats.deepspeed.zero import config
-from megatron_ext.formats.deepspeed.zero.read import stage_number
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import stage_number
 from megatron_ext.formats.protocol import Hints
 from megatron_ext.storage import folders
 from megatron_ext.trainers.megatron import detect, naming

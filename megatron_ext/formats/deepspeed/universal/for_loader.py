@@ -15,9 +15,9 @@ from megatron_ext.formats.deepspeed import run_state
 from megatron_ext.formats.deepspeed.experts import Experts
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.target import padding, regroup
-from megatron_ext.formats.deepspeed.target.run_state_writer import restate
-from megatron_ext.formats.deepspeed.universal import universal_groups, universal_info
-from megatron_ext.formats.deepspeed.universal.universal_groups import ADAM_STATES, AMSGRAD_STATE
+from megatron_ext.formats.deepspeed.target.run_state_writer import with_run_state
+from megatron_ext.formats.deepspeed.universal import optimizer_groups, split_rules
+from megatron_ext.formats.deepspeed.universal.optimizer_groups import ADAM_STATES, AMSGRAD_STATE
 from megatron_ext.transforms import replicas, tensor_parallel, vocabulary
 
 
@@ -33,7 +33,7 @@ def is_autotp(checkpoint: DeepSpeedCheckpoint) -> bool:
     """Whether the job uses AutoTP, which cuts the tensors by its own rules, for any degree."""
     run = checkpoint.native.run
     info = run_state.section(run, run_state.UNIVERSAL_INFO)
-    return universal_info.is_autotp(info, run_state.config_of(run))
+    return split_rules.is_autotp(info, run_state.config_of(run))
 
 
 def has_megatron_arguments(checkpoint: DeepSpeedCheckpoint) -> bool:
@@ -128,7 +128,7 @@ def at_degrees(source: DeepSpeedCheckpoint, degrees: Degrees, trim_vocab: bool) 
     target = padding.repad(source, tp, _vocabulary_rows(source, tp, trims), None)
     target = regroup.for_experts(target, tp, degrees.ep)
     target = replicas.divide_sums(target, tp)
-    return restate(source, replace(target, topology=topology))
+    return with_run_state(source, replace(target, topology=topology))
 
 
 def _vocabulary_rows(checkpoint: DeepSpeedCheckpoint, tp: int, trim: bool) -> int | None:
@@ -169,7 +169,7 @@ def with_all_moments(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
     if checkpoint.optimizer is None:
         return checkpoint
     parameters = dict(checkpoint.parameters)
-    for group in universal_groups.all_groups(checkpoint):
+    for group in optimizer_groups.all_groups(checkpoint):
         trained = [name for name in group.names if parameters[name].kind == Kind.TRAINABLE]
         state = _state_of_group(group, [parameters[name] for name in trained])
         if not state.moments:
@@ -190,7 +190,7 @@ def _state_of_group(group: Group, trained: list[Parameter]) -> _GroupState:
 def _initial_state(group: Group) -> _GroupState:
     """The moments and the count with which the group's optimizer starts. Only Adam's are known."""
     settings = group.settings or {}
-    if universal_groups.counts_in_integers(settings):
+    if optimizer_groups.counts_in_integers(settings):
         step = Scalar(0)
     elif "amsgrad" in settings:  # torch's Adam
         step = Scalar(0.0, FLOAT32)

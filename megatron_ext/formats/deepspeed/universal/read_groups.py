@@ -11,9 +11,9 @@ from megatron_ext.core.optimizer import Group, Settings
 from megatron_ext.core.parameter import Parameter
 from megatron_ext.formats.deepspeed import weights
 from megatron_ext.formats.deepspeed.ranks import Ranks
-from megatron_ext.formats.deepspeed.universal.universal_groups import STAGE_SETTINGS
+from megatron_ext.formats.deepspeed.universal.optimizer_groups import STAGE_SETTINGS
 from megatron_ext.formats.deepspeed.zero import groups as zero_groups
-from megatron_ext.formats.deepspeed.zero import read as zero_read
+from megatron_ext.formats.deepspeed.zero import saved_optimizer
 
 _MEGATRON_WITHOUT_DECAY = {"weight_decay": 0.0, "wd_mult": 0.0, "name": "no_wd_no_scale_lr"}
 
@@ -77,7 +77,7 @@ def _groups_without_settings(
 
 def _settings_of(param_groups: Any) -> list[Settings | None]:
     """An empty entry stands for settings that were not saved."""
-    return [settings or None for settings in zero_read.settings_of(param_groups)]
+    return [settings or None for settings in saved_optimizer.settings_of(param_groups)]
 
 
 def _with_settings(groups: list[Group], by_group: list[Settings | None]) -> list[Group]:

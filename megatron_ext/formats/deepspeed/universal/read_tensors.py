@@ -23,14 +23,14 @@ from megatron_ext.core.placement import WHOLE, Opaque, Placement, Replicated
 from megatron_ext.core.plan import check_name
 from megatron_ext.core.tensors import Chain, Flat, InMemory, Stored, Tensor, Value, WeightedSum, merge, shard, with_rows
 from megatron_ext.core.views import View
-from megatron_ext.formats.deepspeed import assemble, belonging
+from megatron_ext.formats.deepspeed import placing, swapped_files
 from megatron_ext.formats.deepspeed.experts import Experts, is_expert
 from megatron_ext.formats.deepspeed.folder import Listing
-from megatron_ext.formats.deepspeed.universal import universal_info
+from megatron_ext.formats.deepspeed.universal import split_rules
 from megatron_ext.formats.deepspeed.universal.contents import Contents
 from megatron_ext.formats.deepspeed.universal.manifest import TensorEntry
-from megatron_ext.formats.deepspeed.universal.universal_groups import ADAM_STATES
-from megatron_ext.formats.deepspeed.zero import read as zero_read
+from megatron_ext.formats.deepspeed.universal.optimizer_groups import ADAM_STATES
+from megatron_ext.formats.deepspeed.zero import saved_optimizer
 from megatron_ext.models import rules
 from megatron_ext.models.rules import MisfitError, Rule
 from megatron_ext.storage import folders
@@ -42,7 +42,7 @@ StateFile = dict[str, Any]  # the tensor under "param", and hints on how it was 
 class TensorFolders:
     """Reads one universal checkpoint's parameters, and keeps a list of the files that they lie in."""
 
-    def __init__(self, listing: Listing, contents: Contents, placer: assemble.Placer, check_crc: bool) -> None:
+    def __init__(self, listing: Listing, contents: Contents, placer: placing.Placer, check_crc: bool) -> None:
         self.files_read: list[Path] = []
         self._listing = listing
         self._contents = contents
@@ -59,11 +59,11 @@ class TensorFolders:
         paths = self._state_paths(self._experts.local(name, ep, ep_rank), entry)
         loaded = {state: torch_read.load(path, self._check_crc) for state, path in paths.items()}
         in_folder_order = sorted(paths.values())
-        belonging.check_states(in_folder_order)
+        swapped_files.check_states(in_folder_order)
         self.files_read.extend(in_folder_order)
 
         scalars: dict[str, Scalar] = {}
-        if "step" in loaded and (step := zero_read.scalar(loaded.pop("step"))):
+        if "step" in loaded and (step := saved_optimizer.scalar(loaded.pop("step"))):
             scalars["step"] = step
         files = {state: _as_state_file(saved) for state, saved in loaded.items()}
         if is_expert(name):
@@ -128,10 +128,10 @@ def _rule_in_hints(file: StateFile) -> Rule | None:
     """The rule by which the file says that its tensor was joined."""
     sub_param_shape = file.get("sub_param_shape")
     if isinstance(sub_param_shape, Record):
-        return universal_info.sub_param_rule(sub_param_shape.state)
+        return split_rules.sub_param_rule(sub_param_shape.state)
     if "cat_dim" not in file:
         return None
-    rule = universal_info.equal_parts_rule(file.get("param_n_sub_params", 1), file["cat_dim"])
+    rule = split_rules.equal_parts_rule(file.get("param_n_sub_params", 1), file["cat_dim"])
     if "vocab_tensor" in file:
         return replace(rule, role="vocabulary")
     return rule
@@ -167,7 +167,7 @@ def _copies(file: StateFile, placement: Placement, shard_shapes: list[Shape], pa
     if joined_by == placement:
         return [value]
     shards = [shard(value, joined_by, tp_rank, tp) for tp_rank in range(tp)]
-    return assemble.replicas(placement, shards)
+    return placing.replicas(placement, shards)
 
 
 def _in_shape(view: View, shape: Shape, is_vocabulary: bool, is_master: bool) -> Tensor | None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import Kind, Scalar
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
-from megatron_ext.formats.deepspeed.universal import universal_groups
-from megatron_ext.formats.deepspeed.universal.universal_groups import ADAM_STATES, all_groups, step_counts
+from megatron_ext.formats.deepspeed.universal import optimizer_groups
+from megatron_ext.formats.deepspeed.universal.optimizer_groups import ADAM_STATES, all_groups, step_counts
 
 
 def shared_step(checkpoint: DeepSpeedCheckpoint) -> Scalar:
@@ -22,8 +22,8 @@ def shared_step(checkpoint: DeepSpeedCheckpoint) -> Scalar:
 
 
 def _takes_an_integer_step(checkpoint: DeepSpeedCheckpoint) -> bool:
-    settings = universal_groups.shared_settings(all_groups(checkpoint))
-    if universal_groups.counts_in_integers(settings):
+    settings = optimizer_groups.shared_settings(all_groups(checkpoint))
+    if optimizer_groups.counts_in_integers(settings):
         return True
     # For these the loader makes each sub-group a tensor of its own from an integer.
     return bool(settings.get("fused") or settings.get("capturable"))
@@ -43,7 +43,7 @@ def silent_flaws(checkpoint: DeepSpeedCheckpoint) -> Note | None:
     """All that the loader would get wrong without a word. It serves as a note, or as the reason for a loss."""
     if checkpoint.optimizer is None:
         return None
-    settings = universal_groups.unrestored_settings(all_groups(checkpoint))
+    settings = optimizer_groups.unrestored_settings(all_groups(checkpoint))
     counts_differ = len({count.value for count in step_counts(checkpoint).values()}) > 1
     shares_step_tensor = shared_step(checkpoint).dtype is not None and _may_have_sub_groups(checkpoint)
 

@@ -18,7 +18,7 @@ from megatron_ext.core.tensors import Chain, Value
 from megatron_ext.core.views import View
 from megatron_ext.formats.deepspeed.experts import Experts, is_expert
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
-from megatron_ext.formats.deepspeed.universal import universal_groups, universal_info
+from megatron_ext.formats.deepspeed.universal import optimizer_groups, split_rules
 from megatron_ext.formats.deepspeed.zero.write import saved_scalar
 
 
@@ -28,7 +28,7 @@ def write(plan: Plan, checkpoint: DeepSpeedCheckpoint) -> None:
     state_file = cache(_state_file)
     step_files: dict[tuple[Scalar, str], Output] = {}
 
-    step_counts = universal_groups.step_counts(checkpoint)
+    step_counts = optimizer_groups.step_counts(checkpoint)
     ep = checkpoint.topology.ep
     experts = Experts(checkpoint.parameters)
     for name in experts.held([*checkpoint.parameters, *checkpoint.aliases], ep, 0):
@@ -125,7 +125,7 @@ def _cutting_hints(placement: Placement) -> dict[str, Any]:
     elif parts_are_equal:
         hints = {"cat_dim": placement.dim, "param_n_sub_params": len(placement.sizes)}
     else:
-        hints = {"sub_param_shape": _sub_param_shape(universal_info.sub_param_fields(placement, []))}
+        hints = {"sub_param_shape": _sub_param_shape(split_rules.sub_param_fields(placement, []))}
     if placement.role == "vocabulary" and placement.dim == 0:
         # If this were true, it would fill a larger vocabulary with zero rows, whose logits can swamp the softmax.
         hints["vocab_tensor"] = False

@@ -21,7 +21,7 @@ from megatron_ext.formats.deepspeed.zero import config
 from megatron_ext.formats.deepspeed.zero.config import BufferOrder
 from megatron_ext.formats.deepspeed.zero.matching.clues import Match, NamedBuffer
 from megatron_ext.formats.deepspeed.zero.order import unshuffled
-from megatron_ext.formats.deepspeed.zero.read import SavedOptimizer
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import SavedOptimizer
 from megatron_ext.trainers.megatron.model import Model
 from megatron_ext.wording.reading_notes import LIST_THE_GROUPS
 

@@ -9,7 +9,7 @@ from megatron_ext.formats.deepspeed import folder
 from megatron_ext.formats.deepspeed.folder import Listing
 from megatron_ext.formats.deepspeed.ranks import ModelRank, Ranks, load_dict
 from megatron_ext.formats.deepspeed.zero import read_partitions, read_stage0
-from megatron_ext.formats.deepspeed.zero.read import INNER, SavedOptimizer
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import INNER, SavedOptimizer
 from megatron_ext.formats.protocol import Hints
 
 SavedByRank = dict[ModelRank, list[SavedOptimizer]]  # a rank has one, or in stage 0 one for each EP rank

@@ -11,11 +11,11 @@ from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import LossScale, Settings
 from megatron_ext.core.parameter import MASTER, Scalar
-from megatron_ext.engine.measure import same_views
-from megatron_ext.formats.deepspeed import belonging, experts
+from megatron_ext.engine.piecewise import same_views
+from megatron_ext.formats.deepspeed import experts, swapped_files
 from megatron_ext.formats.deepspeed.layout import Form
 from megatron_ext.formats.deepspeed.zero import loss_scale
-from megatron_ext.formats.deepspeed.zero.read import (
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import (
     BASE,
     INNER,
     INTERVALS,
@@ -26,8 +26,8 @@ from megatron_ext.formats.deepspeed.zero.read import (
     add_piece,
     entries_by_group,
     master_view,
+    optimizer_without_buffers,
     settings_of,
-    start,
 )
 
 
@@ -47,7 +47,7 @@ def from_states(states: Mapping[str, dict[str, Any]], data_first: bool = False) 
     """
     ranks = [_rank_state(label, state) for label, state in states.items()]
     first = ranks[0]
-    saved = start(_form(first.state), first.state, first.settings)
+    saved = optimizer_without_buffers(_form(first.state), first.state, first.settings)
     _check_one_save(saved, ranks)
     saved.losses += _differing_extras(saved, ranks)
     if saved.form == Form.ZERO3:
@@ -117,7 +117,7 @@ def _add_sub_groups(saved: SavedOptimizer, ranks: Sequence[_RankState]) -> None:
     largest = max(saved.buffers, key=lambda buffer: buffer.numel)
     labels = [rank.label for rank in ranks]
     for partitions in largest.views.values():
-        belonging.check_partitions_differ(partitions, labels)
+        swapped_files.check_partitions_differ(partitions, labels)
 
     # A step that lives in the group advances once for each sub-group.
     for settings in saved.settings:

@@ -8,7 +8,7 @@ from typing import Any
 from megatron_ext.core.views import View
 from megatron_ext.formats.deepspeed.layout import Form
 from megatron_ext.formats.deepspeed.zero import read_partitions
-from megatron_ext.formats.deepspeed.zero.read import (
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import (
     INNER,
     PIECES,
     Buffer,
@@ -16,8 +16,8 @@ from megatron_ext.formats.deepspeed.zero.read import (
     add_piece,
     entries_by_group,
     master_view,
+    optimizer_without_buffers,
     settings_of,
-    start,
 )
 
 
@@ -33,7 +33,7 @@ def from_state(state: dict[str, Any], label: str) -> SavedOptimizer:
 
     form = _form(state)
     torch_state = state if form == Form.PLAIN else state[INNER]
-    saved = start(form, state, settings_of(torch_state["param_groups"]))
+    saved = optimizer_without_buffers(form, state, settings_of(torch_state["param_groups"]))
     saved.zero_stage = 0
     for param_group in torch_state["param_groups"]:
         saved.param_names += param_group.get("param_names", ())

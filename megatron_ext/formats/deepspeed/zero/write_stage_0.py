@@ -9,7 +9,7 @@ from megatron_ext.core.parameter import MASTER
 from megatron_ext.core.tensors import Chain
 from megatron_ext.formats.deepspeed.layout import Form
 from megatron_ext.formats.deepspeed.zero import loss_scale, order
-from megatron_ext.formats.deepspeed.zero.read import INNER
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import INNER
 from megatron_ext.formats.deepspeed.zero.write import Buffer, Entry, RankWriter, trained_names
 
 

@@ -15,7 +15,7 @@ from megatron_ext.core.tensors import Stripes
 from megatron_ext.core.views import View
 from megatron_ext.formats.deepspeed import release
 from megatron_ext.formats.deepspeed.zero import loss_scale
-from megatron_ext.formats.deepspeed.zero.read import INNER
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import INNER
 from megatron_ext.formats.deepspeed.zero.write import Buffer, RankWriter, divide_rounding_up, trained_names
 
 

@@ -17,7 +17,7 @@ from megatron_ext.core.views import View
 from megatron_ext.formats.deepspeed import experts, release
 from megatron_ext.formats.deepspeed.layout import Form
 from megatron_ext.formats.deepspeed.zero import loss_scale, order
-from megatron_ext.formats.deepspeed.zero.read import BASE, PIECES
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import BASE, PIECES
 from megatron_ext.formats.deepspeed.zero.write import Buffer, Entry, RankWriter, divide_rounding_up, trained_names
 
 _ALIGNMENT_BYTES = 16  # where each parameter starts under parameter_alignment

@@ -15,7 +15,7 @@ from megatron_ext.formats.deepspeed.weights import TIED_MODULES, Weights
 from megatron_ext.formats.deepspeed.zero.matching import flat, per_parameter, stage3
 from megatron_ext.formats.deepspeed.zero.matching.clues import Clues, ExpertRank, Match
 from megatron_ext.formats.deepspeed.zero.optimizer_files import SavedByRank
-from megatron_ext.formats.deepspeed.zero.read import SavedOptimizer
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import SavedOptimizer
 from megatron_ext.formats.protocol import Hints
 
 # The first releases whose param_shapes is in the order of the buffers.

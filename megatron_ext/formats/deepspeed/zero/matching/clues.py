@@ -12,7 +12,7 @@ from megatron_ext.core.parameter import Scalar
 from megatron_ext.core.tensors import Tensor
 from megatron_ext.formats.deepspeed.experts import Experts
 from megatron_ext.formats.deepspeed.shards import Shapes
-from megatron_ext.formats.deepspeed.zero.read import Buffer
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import Buffer
 
 
 @dataclass(frozen=True)

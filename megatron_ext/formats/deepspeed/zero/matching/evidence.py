@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from megatron_ext.core.dtypes import is_float
 from megatron_ext.core.parameter import MASTER
 from megatron_ext.core.tensors import Chain, Flat, Stored, Tensor, cast
-from megatron_ext.engine.measure import sampled_gap
+from megatron_ext.engine.piecewise import sampled_gap
 from megatron_ext.engine.reader import Reader
 from megatron_ext.formats.deepspeed.shards import Shapes
 from megatron_ext.formats.deepspeed.zero.matching.orders import Order
 from megatron_ext.formats.deepspeed.zero.order import offsets
-from megatron_ext.formats.deepspeed.zero.read import Buffer
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import Buffer
 
 _SAMPLE_NUMEL = 1024  # at each end of a tensor, and wherever it passes to the next rank
 

@@ -15,7 +15,7 @@ from megatron_ext.formats.deepspeed.zero.matching.clues import Clues, ExpertRank
 from megatron_ext.formats.deepspeed.zero.matching.evidence import Evidence
 from megatron_ext.formats.deepspeed.zero.matching.orders import Order
 from megatron_ext.formats.deepspeed.zero.order import offsets, shuffled
-from megatron_ext.formats.deepspeed.zero.read import SavedOptimizer
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import SavedOptimizer
 
 
 def add_matches(match: Match, saved: SavedOptimizer, clues: Clues, expert_rank: ExpertRank, reader: Reader) -> None:

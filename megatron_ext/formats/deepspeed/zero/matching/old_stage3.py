@@ -17,7 +17,7 @@ from megatron_ext.engine.reader import Reader
 from megatron_ext.formats.deepspeed.shards import Shapes
 from megatron_ext.formats.deepspeed.stage3_weights import partition_numel
 from megatron_ext.formats.deepspeed.zero.matching import orders
-from megatron_ext.formats.deepspeed.zero.read import Buffer
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import Buffer
 
 _MOST_OFFSETS = 20_000  # that the search follows at once
 

@@ -8,7 +8,7 @@ from math import prod
 from megatron_ext.core.geometry import Shape
 from megatron_ext.formats.deepspeed.experts import is_expert
 from megatron_ext.formats.deepspeed.zero.order import offsets
-from megatron_ext.formats.deepspeed.zero.read import Buffer
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import Buffer
 
 Order = list[list[str]]  # the names in each buffer
 

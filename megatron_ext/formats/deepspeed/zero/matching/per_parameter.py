@@ -15,7 +15,7 @@ from megatron_ext.formats.deepspeed.zero.matching import unnamed
 from megatron_ext.formats.deepspeed.zero.matching.clues import Clues, ExpertRank, Match, NamedBuffer
 from megatron_ext.formats.deepspeed.zero.matching.evidence import rounds_to
 from megatron_ext.formats.deepspeed.zero.matching.unnamed import Assignment
-from megatron_ext.formats.deepspeed.zero.read import SavedOptimizer
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import SavedOptimizer
 from megatron_ext.wording.reading_notes import LIST_THE_GROUPS
 
 

@@ -13,7 +13,7 @@ from megatron_ext.formats.deepspeed.stage3_weights import partition_numel
 from megatron_ext.formats.deepspeed.zero.matching import old_stage3, orders
 from megatron_ext.formats.deepspeed.zero.matching.clues import Clues, Match, NamedBuffer
 from megatron_ext.formats.deepspeed.zero.matching.orders import Order
-from megatron_ext.formats.deepspeed.zero.read import Buffer, SavedOptimizer
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import Buffer, SavedOptimizer
 from megatron_ext.wording.reading_notes import LIST_THE_GROUPS
 
 

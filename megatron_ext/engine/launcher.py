@@ -34,7 +34,7 @@ def _is_child_of_a_rank() -> bool:
     return "PMI_FD" in os.environ and not is_socket(environment_number("PMI_FD"))
 
 
-def detect() -> Launch:
+def detect_launch() -> Launch:
     """How this process was launched. The only rank of a launch counts as alone."""
     if _is_child_of_a_rank():
         return Launch()

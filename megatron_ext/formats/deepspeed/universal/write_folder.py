@@ -13,10 +13,10 @@ from megatron_ext.formats.deepspeed import folder, native_write, release, result
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
 from megatron_ext.formats.deepspeed.release import Release
 from megatron_ext.formats.deepspeed.universal import manifest, wrapper_files, write_tensors
+from megatron_ext.formats.deepspeed.universal.optimizer_groups import STAGE_SETTINGS, shared_settings
 from megatron_ext.formats.deepspeed.universal.stage3 import shared_step
-from megatron_ext.formats.deepspeed.universal.universal_groups import STAGE_SETTINGS, shared_settings
 from megatron_ext.formats.deepspeed.zero import loss_scale
-from megatron_ext.formats.deepspeed.zero.read import INNER
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import INNER
 from megatron_ext.formats.deepspeed.zero.write import RankWriter, saved_scalar, saved_settings
 
 

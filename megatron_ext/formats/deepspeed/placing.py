@@ -13,7 +13,7 @@ from megatron_ext.core.tensors import Tensor, Value, merge
 from megatron_ext.formats.deepspeed.experts import is_expert
 from megatron_ext.formats.deepspeed.ranks import Ranks
 from megatron_ext.formats.deepspeed.run_state import UNIVERSAL_INFO, section
-from megatron_ext.formats.deepspeed.universal import universal_info
+from megatron_ext.formats.deepspeed.universal import split_rules
 from megatron_ext.models.custom import Custom
 from megatron_ext.models.module_state import is_module_state
 from megatron_ext.models.rules import MisfitError
@@ -33,7 +33,7 @@ class Placer:
         self._first_shapes = {name: by_tp_rank[0] for name, by_tp_rank in shapes.items()}
         self._model_file = ranks.first
         self._universal_info = section(ranks.first, UNIVERSAL_INFO)
-        self._is_autotp = universal_info.is_autotp(self._universal_info, ranks.config)
+        self._is_autotp = split_rules.is_autotp(self._universal_info, ranks.config)
         self._buffer_names: set[str] = set()
         for rank in ranks.model_ranks:
             self._buffer_names.update(ranks.state_of(rank).get("buffer_names") or ())
@@ -60,11 +60,11 @@ class Placer:
             return rule.place(shapes)
         if self._is_autotp and name in self._buffer_names and len(set(shapes)) == 1:
             return Replicated(shapes[0])
-        return universal_info.placement(self._universal_info, name, shapes, self._is_autotp)
+        return split_rules.placement(self._universal_info, name, shapes, self._is_autotp)
 
     def is_averaged(self, name: str) -> bool:
         """Whether the save itself asks for the mean of a tensor's replicas."""
-        return universal_info.listed(self._universal_info, universal_info.AVERAGE, name)
+        return split_rules.listed(self._universal_info, split_rules.AVERAGE, name)
 
     def untrained_kind(self, name: str, dtype: DType) -> Kind:
         """Whether a tensor that is not trained is a frozen weight or a buffer, as far as the save tells."""

@@ -12,7 +12,7 @@ from megatron_ext.formats.deepspeed import run_state
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
 from megatron_ext.formats.deepspeed.target import launch, local_positions
 from megatron_ext.formats.deepspeed.target.padding import DIVISOR, PAD_TO
-from megatron_ext.formats.deepspeed.universal import for_loader, universal_groups
+from megatron_ext.formats.deepspeed.universal import for_loader, optimizer_groups
 from megatron_ext.formats.deepspeed.universal.for_loader import Degrees
 from megatron_ext.formats.protocol import LaunchAdvice
 from megatron_ext.trainers.megatron.model import BIGSCIENCE, DEEPSPEEDAI, NEOX
@@ -60,7 +60,7 @@ def _advise_on_groups(advice: LaunchAdvice, checkpoint: DeepSpeedCheckpoint, sta
     if checkpoint.native.modules.layers:
         line += ", on every pipeline stage"
     line += "."
-    shared = universal_groups.shared_settings(groups)
+    shared = optimizer_groups.shared_settings(groups)
     if stage3 and any(group.settings and group.settings != shared for group in groups):
         line += " Under stage 3, each keeps the weight decay that the job gives it."
     advice.lines.append(line)

@@ -26,7 +26,9 @@ def with_settings(checkpoint: DeepSpeedCheckpoint, given: Sequence[Settings] | N
     if not checkpoint.optimizer:
         return checkpoint
     saved_settings = checkpoint.settings_by_name()
-    uncounted = {name for name, settings in saved_settings.items() if steps.is_lost(checkpoint, name, settings)}
+    uncounted = {
+        name for name, settings in saved_settings.items() if steps.count_was_not_saved(checkpoint, name, settings)
+    }
     step = max(steps.optimizer_steps(checkpoint).values(), default=0)
 
     checkpoint = _with_group_settings(checkpoint, given, step)

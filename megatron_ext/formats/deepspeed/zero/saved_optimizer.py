@@ -15,7 +15,7 @@ from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import LossScale, Settings
 from megatron_ext.core.parameter import MASTER, WEIGHT, Scalar
 from megatron_ext.core.views import View
-from megatron_ext.engine.measure import read_checked
+from megatron_ext.engine.piecewise import read_checked
 from megatron_ext.formats.deepspeed.layout import Form
 from megatron_ext.formats.deepspeed.zero import loss_scale
 
@@ -172,7 +172,7 @@ def entries_by_group(torch_state: dict[str, Any]) -> list[list[Entry]]:
     return groups
 
 
-def start(form: Form, state: dict[str, Any], settings: list[Settings | None]) -> SavedOptimizer:
+def optimizer_without_buffers(form: Form, state: dict[str, Any], settings: list[Settings | None]) -> SavedOptimizer:
     """All of a saved optimizer but its buffers, which the caller adds."""
     if "ds_zero_partition_groups" in state:
         raise CheckpointError("AutoEP checkpoints are not supported. Use DeepSpeed's ds_to_universal for this one.")

@@ -15,7 +15,7 @@ from megatron_ext.core.dtypes import bits
 from megatron_ext.core.errors import DamagedError
 from megatron_ext.core.tensors import Stored
 from megatron_ext.core.views import View
-from megatron_ext.engine.measure import same_views
+from megatron_ext.engine.piecewise import same_views
 from megatron_ext.engine.reader import Reader
 from megatron_ext.formats.deepspeed import folder, run_state
 from megatron_ext.formats.deepspeed.ranks import Ranks

@@ -10,7 +10,7 @@ from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import Group
 from megatron_ext.core.parameter import Kind
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
-from megatron_ext.formats.deepspeed.universal import for_loader, stage3, universal_groups
+from megatron_ext.formats.deepspeed.universal import for_loader, optimizer_groups, stage3
 from megatron_ext.formats.deepspeed.universal.for_loader import Degrees
 from megatron_ext.models.derived import is_derived
 from megatron_ext.transforms import tensor_parallel
@@ -46,8 +46,8 @@ def _layer_objects_with_tensors(checkpoint: DeepSpeedCheckpoint) -> list[str]:
 
 def refuse_mixed_steps(checkpoint: DeepSpeedCheckpoint) -> None:
     """Refuses a group whose parameters have taken different numbers of steps, which the loader asserts against."""
-    counts = universal_groups.step_counts(checkpoint)
-    for group in universal_groups.all_groups(checkpoint):
+    counts = optimizer_groups.step_counts(checkpoint)
+    for group in optimizer_groups.all_groups(checkpoint):
         name_by_count = {int(counts[name].value): name for name in group.names if name in counts}
         if len(name_by_count) > 1:
             examples = [f"{count} for {name}" for count, name in name_by_count.items()]
@@ -89,7 +89,7 @@ def _skipped_weights(checkpoint: DeepSpeedCheckpoint) -> list[str]:
 def _settings_that_differ_by_stage(positions: list[list[Group]]) -> list[str]:
     keys: set[str] = set()
     for groups in positions:
-        keys.update(universal_groups.unrestored_settings(groups))
+        keys.update(optimizer_groups.unrestored_settings(groups))
     return sorted(keys)
 
 

@@ -13,17 +13,16 @@ from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import Group, OptimizerState
 from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Replicas
 from megatron_ext.core.tensors import Tensor
-from megatron_ext.formats.deepspeed import assemble, native_read
+from megatron_ext.formats.deepspeed import native_read, placing
 from megatron_ext.formats.deepspeed import ranks as rank_files
 from megatron_ext.formats.deepspeed.folder import Listing
 from megatron_ext.formats.deepspeed.layout import UNIVERSAL, DeepSpeedCheckpoint, Form, SaveLayout, ZeroLayout
 from megatron_ext.formats.deepspeed.ranks import Ranks, load_dict
 from megatron_ext.formats.deepspeed.universal import read_groups, wrapper_files
 from megatron_ext.formats.deepspeed.universal.contents import Contents, read_contents
+from megatron_ext.formats.deepspeed.universal.optimizer_groups import AMSGRAD_STATE, STAGE_SETTINGS
 from megatron_ext.formats.deepspeed.universal.read_tensors import TensorFolders
-from megatron_ext.formats.deepspeed.universal.universal_groups import AMSGRAD_STATE, STAGE_SETTINGS
-from megatron_ext.formats.deepspeed.zero import config
-from megatron_ext.formats.deepspeed.zero import read as zero_read
+from megatron_ext.formats.deepspeed.zero import config, saved_optimizer
 from megatron_ext.formats.protocol import Hints
 
 
@@ -35,7 +34,7 @@ def read(location: Location, listing: Listing, hints: Hints) -> DeepSpeedCheckpo
     contents = read_contents(listing, ranks, optimizer_file, hints)
     model_weights = contents.weights
 
-    placer = assemble.Placer(ranks, model_weights.model, hints.custom, _shard_shapes(contents))
+    placer = placing.Placer(ranks, model_weights.model, hints.custom, _shard_shapes(contents))
     tensor_folders = TensorFolders(listing, contents, placer, hints.check_crc)
     parameters = _parameters(contents, tensor_folders, placer)
     if ranks.stage3:
@@ -50,7 +49,7 @@ def read(location: Location, listing: Listing, hints: Hints) -> DeepSpeedCheckpo
     zero = ZeroLayout()
     if contents.form:
         deepspeeds_keys = {key: value for key, value in optimizer_file.items() if key != STAGE_SETTINGS}
-        saved = zero_read.start(contents.form, deepspeeds_keys, [])
+        saved = saved_optimizer.optimizer_without_buffers(contents.form, deepspeeds_keys, [])
         optimizer = OptimizerState(saved.scale, losses=tuple(losses))
         zero = _zero_layout(contents.form, saved.extras, ranks)
 
@@ -79,7 +78,7 @@ def _shard_shapes(contents: Contents) -> dict[str, list[Shape]]:
     return shapes
 
 
-def _parameters(contents: Contents, tensor_folders: TensorFolders, placer: assemble.Placer) -> dict[str, Parameter]:
+def _parameters(contents: Contents, tensor_folders: TensorFolders, placer: placing.Placer) -> dict[str, Parameter]:
     """In the model's order: from their folders or, failing that, from the model files."""
     parameters = {}
     for name in dict.fromkeys([*contents.weights.order, *contents.tensors]):
@@ -90,17 +89,17 @@ def _parameters(contents: Contents, tensor_folders: TensorFolders, placer: assem
     return parameters
 
 
-def _untrained_parameter(name: str, shards: list[Tensor], placer: assemble.Placer) -> Parameter:
+def _untrained_parameter(name: str, shards: list[Tensor], placer: placing.Placer) -> Parameter:
     placement = placer.place(name)
     kind = placer.untrained_kind(name, shards[0].dtype)
-    weight = Replicas([assemble.replicas(placement, shards)])
+    weight = Replicas([placing.replicas(placement, shards)])
     return Parameter(kind, placement, {WEIGHT: weight})
 
 
 def _hand_out_stage3_step(parameters: dict[str, Parameter], optimizer_file: dict[str, Any]) -> None:
     """Stage 3 keeps one count for all trained parameters, in the state of its first sub-group."""
-    first_sub_group = optimizer_file[zero_read.INNER]["state"].get(0, {})
-    step = zero_read.scalar(first_sub_group.get("step"))
+    first_sub_group = optimizer_file[saved_optimizer.INNER]["state"].get(0, {})
+    step = saved_optimizer.scalar(first_sub_group.get("step"))
     if step is None or step.value is None:
         return
     for name, parameter in parameters.items():
@@ -154,7 +153,7 @@ def _save_layout(contents: Contents, ranks: Ranks, groups: list[list[Group]], ze
         modules=contents.weights.modules,
         args=ranks.args,
         model=contents.weights.model,
-        stages=native_read.stage_lists(contents.weights, ranks, trained_by_stage),
+        stages=native_read.names_by_stage(contents.weights, ranks, trained_by_stage),
         zero_stage=contents.zero_stage,
         ranks=ranks.without_layout(),
         zero=zero,
