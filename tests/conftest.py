@@ -6,10 +6,27 @@ import pytest
 os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
 pytest.register_assert_rewrite("support")
 
+SLOW_FILES = ("test_jobs.py", "test_slurm.py", "test_install.py", "test_interruptions.py", "test_cases.py")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the slow tests, and the corpus beside the clone")
+
+
+def pytest_configure(config):
+    if config.getoption("--quick"):
+        os.environ["MEGATRON_EXT_QUICK_TESTS"] = "1"  # for support.corpus, in every worker
+    if config.getoption("--with-mpi"):
+        config.pluginmanager.import_plugin("support.job_fixtures")
+
 
 def pytest_ignore_collect(collection_path, config):
-    """tests/ranks runs under mpirun, which test_ranks.py starts."""
-    return True if collection_path.name == "ranks" and not config.getoption("--with-mpi") else None
+    """The folders named jobs run under mpirun, which test_jobs.py starts."""
+    if collection_path.name == "jobs" and not config.getoption("--with-mpi"):
+        return True
+    if collection_path.name in SLOW_FILES and config.getoption("--quick"):
+        return True
+    return None
 
 
 @pytest.fixture
@@ -19,6 +36,8 @@ def large_folder(tmp_path):
     shutil.rmtree(tmp_path)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The longest tests start first, so that the others run beside them."""
-    items.sort(key=lambda item: item.path.name != "test_ranks.py")
+    items.sort(key=lambda item: item.path.name != "test_jobs.py")
+    if config.getoption("--quick"):
+        items[:] = [item for item in items if not any(map(item.get_closest_marker, ("slow", "hub")))]

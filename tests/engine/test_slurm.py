@@ -98,7 +98,7 @@ def test_a_job_requeues_itself_and_continues(submit, tmp_path):
 
 
 def test_the_four_step_job(submit, tmp_path):
-    """With the offline form of step 2. tests/ranks has the trainer's part."""
+    """With the offline form of step 2. jobs/test_pipeline.py has the trainer's part."""
     (tmp_path / "resave.sh").write_text('megatron-ckpt reshape "$1" "$2" --for-deepspeed current\n')
     (tmp_path / "train.sh").write_text('cp "$1/latest_universal" trained\n')
     scripts = ("work", "resave.sh", "train.sh", "--target_tp", 1, "--target_pp", 1, "--target_dp", 1)

@@ -1,6 +1,7 @@
 """The real checkpoints: those in tests/data, and the whole corpus where it lies beside the clone."""
 
 import json
+import os
 import shutil
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,10 @@ import pytest
 from safetensors.torch import load_file
 
 REPOSITORY = Path(__file__).resolve().parents[2]
-ROOTS = (REPOSITORY / "tests/data", REPOSITORY.parent / "shared")
+SHARED = REPOSITORY.parent / "shared"
+ROOTS = [REPOSITORY / "tests/data"]
+if not os.environ.get("MEGATRON_EXT_QUICK_TESTS"):
+    ROOTS.append(SHARED)
 
 
 def folders(kind):

@@ -1,6 +1,6 @@
 """Saves of unusual kinds, from users' reports: each job is refused, or real DeepSpeed resumes its result exactly.
 
-The cases and the script that resumes them lie in the larger corpus. ranks/test_unusual_jobs.py makes its own.
+The cases and the script that resumes them lie in the larger corpus. jobs/test_unusual_jobs.py makes its own.
 """
 
 import json
@@ -17,7 +17,7 @@ from support.command import run
 from support.corpus import Case
 
 CASES = {name: Case(root) for name, root in corpus.folders("cases").items() if not name.startswith("hf-")}
-RESUME = corpus.ROOTS[1] / "trainers/deepspeed_cases.py"
+RESUME = corpus.SHARED / "trainers/deepspeed_cases.py"
 
 DP3, STAGE_2, STAGE_3 = {"dp": 3}, {"zero_stage": 2}, {"zero_stage": 3}
 RESUMED = {

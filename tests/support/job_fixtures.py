@@ -1,3 +1,5 @@
+"""Fixtures for the tests in the folders named jobs, which run under mpirun."""
+
 import shutil
 
 import pytest

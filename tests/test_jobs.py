@@ -1,4 +1,4 @@
-"""Starts the tests in tests/ranks under mpirun."""
+"""Starts the tests in the folders named jobs under mpirun."""
 
 import sys
 
@@ -7,13 +7,13 @@ import pytest
 from support.command import run
 from support.corpus import REPOSITORY
 
-FILES = sorted(path.name for path in REPOSITORY.glob("tests/ranks/test_*.py"))
+FILES = sorted(str(path.relative_to(REPOSITORY)) for path in REPOSITORY.glob("tests/**/jobs/test_*.py"))
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_real_deepspeed_jobs(name):
+@pytest.mark.parametrize("path", FILES)
+def test_real_deepspeed_jobs(path):
     """One launch for each file: every job leaves gloo threads behind, which slow the later ones."""
-    ranks, path = 12 if name == "test_pipeline.py" else 4, f"tests/ranks/{name}"
+    ranks = 12 if path.endswith("test_pipeline.py") else 4
     words = (sys.executable, "-m", "pytest", "--with-mpi", "-q", "--tb=short", "-p", "no:cacheprovider", path)
     silent = ("sh", "-c", 'exec "$@" > /dev/null 2>&1', "sh")  # every rank gets the same results
     done = run("mpirun", "-n", 1, *words, ":", "-n", ranks - 1, *silent, *words, cwd=REPOSITORY, timeout=3000)
