@@ -13,7 +13,7 @@ from megatron_ext.formats import registry
 from megatron_ext.formats.protocol import Hints, KeptRanks
 from megatron_ext.models import custom, given_settings
 from megatron_ext.options import MergeOptions, PathLike, ReadOptions
-from megatron_ext.storage import rules_file
+from megatron_ext.storage.files import read_rules
 from megatron_ext.transforms import masters, optimizer_state, replicas, vocabulary
 from megatron_ext.wording import sentences
 
@@ -24,7 +24,7 @@ def hints(options: ReadOptions) -> Hints:
     description = custom.Custom()
     rules_path = options.get("rules")
     if rules_path is not None:
-        description = custom.parse(rules_file.read(rules_path), str(rules_path))
+        description = custom.parse(read_rules(rules_path), str(rules_path))
 
     trainer_settings = given_settings.parsed(options.get("args") or {})
     description = replace(description, args=description.args | trainer_settings)

@@ -15,8 +15,7 @@ from megatron_ext.core.differences import Difference, DifferenceKind
 from megatron_ext.core.errors import DamagedError
 from megatron_ext.core.notes import Note
 from megatron_ext.engine.piecewise import same_checked_views
-from megatron_ext.storage.equality import same_bytes
-from megatron_ext.storage.files import read_json
+from megatron_ext.storage.files import read_json, same_bytes
 
 # Trainer and Accelerate restore a run from these, so a side that lacks one resumes differently.
 _RESTORED = (

@@ -18,8 +18,7 @@ from megatron_ext.core import limits
 from megatron_ext.core.dtypes import STORAGE_CLASS, UINT8
 from megatron_ext.core.errors import MalformedError
 from megatron_ext.core.views import Storage
-from megatron_ext.storage.files import opened
-from megatron_ext.storage.peeking import opened_unchecked
+from megatron_ext.storage.files import opened, opened_unchecked
 
 _DTYPE_OF_CLASS = {name: dtype for dtype, name in STORAGE_CLASS.items()}
 _STREAM_MAGIC = 0x1950A86A20F9469CFC6C

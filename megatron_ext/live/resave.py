@@ -19,7 +19,9 @@ from megatron_ext.live.collectives import failing_together, on_rank
 from megatron_ext.live.engine import find_engine
 from megatron_ext.live.save import save_checkpoint
 from megatron_ext.options import PathLike
-from megatron_ext.storage import access, folders, text_files
+from megatron_ext.storage import access, folders
+from megatron_ext.storage.changes import write_text
+from megatron_ext.storage.files import opened
 
 _NEWER_DYNAMIC_SCALER_ATTRIBUTES = {"raise_error_at_min_scale": True, "dtype": torch.float16}
 
@@ -66,7 +68,7 @@ def resave_in_new_format(
         new_tag_folder = save_checkpoint(engine, target, source.tag_folder.name, client_state)
     if source.has_iteration_file:
         iteration = client_state.get("iteration", engine.global_steps)
-        on_rank(0, lambda: text_files.write(target / side_files.ITERATION_FILE, str(iteration)))
+        on_rank(0, lambda: write_text(target / side_files.ITERATION_FILE, str(iteration)))
     if exit_after:
         sys.exit(0)
     return new_tag_folder
@@ -107,7 +109,8 @@ def _load_rank_state(engine: Any, tag_folder: Path) -> _RankState:
         if engine.zero_optimization_stage() == 3:  # only there has each DP rank a model file
             dp_rank = dist.get_rank(engine.optimizer.dp_process_group)
         path = tag_folder / folder.model_file(mp_rank, dp_rank)
-        model_file = torch.load(path, map_location="cpu", weights_only=False)
+        with opened(path) as (file, _):
+            model_file = torch.load(file, map_location="cpu", weights_only=False)
     engine_keys = (*run_state.ENGINE_KEYS, "num_experts")
     client_state = {key: value for key, value in model_file.items() if key not in engine_keys}
     can_nest = hasattr(engine.module, "state_dict_for_save_checkpoint")

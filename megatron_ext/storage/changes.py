@@ -47,3 +47,8 @@ def remove(path: Path) -> None:
 def discard_folder(path: Path) -> None:
     """Removes as much of a folder as can be removed, and never raises."""
     shutil.rmtree(path, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Creates the file, or replaces what it holds. It is neither atomic nor synced."""
+    path.write_text(text)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import json
 import os
 import stat
@@ -12,7 +13,7 @@ from typing import Any, BinaryIO
 
 from megatron_ext.core import limits, output
 from megatron_ext.core.dtypes import UINT8
-from megatron_ext.core.errors import DamagedError, MalformedError
+from megatron_ext.core.errors import CheckpointError, DamagedError, MalformedError
 from megatron_ext.core.plan import Plan
 from megatron_ext.core.views import Storage
 from megatron_ext.storage import first_reads
@@ -100,3 +101,25 @@ def whole_file(path: Path) -> Storage:
 def copy_file(plan: Plan, path: str, source: Path) -> None:
     """Plans the file `path` as a copy of `source`."""
     plan.add(path, output.raw(whole_file(source)))
+
+
+def opened_unchecked(path: Path) -> BinaryIO:
+    """Opens a file to read a few bytes. Unlike `opened`, it takes an empty one, and lets an OSError through."""
+    return open(path, "rb")
+
+
+def same_bytes(a: Path, b: Path) -> bool:
+    """Whether two files are equal, byte for byte."""
+    filecmp.clear_cache()  # it takes a file of the same size and time for the one that it has seen
+    try:
+        return filecmp.cmp(a, b, shallow=False)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
+
+
+def read_rules(path: str | os.PathLike[str]) -> bytes:
+    """The bytes of the file that --rules names. Unlike a checkpoint's file, it is the user's own: it may be empty, or a pipe."""
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise CheckpointError(f"Cannot read the rules file {path}: {error.strerror}. Check the path.") from error

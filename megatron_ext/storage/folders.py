@@ -117,3 +117,8 @@ def allocated_bytes(folder: Path) -> int:
 def free_bytes(folder: Path) -> int:
     """The space that is left in the file system of a folder."""
     return shutil.disk_usage(folder).free
+
+
+def absolute(path: Path) -> Path:
+    """The path from the root, without '..'. Links are not followed, so folders keep the names that the user gave."""
+    return Path(os.path.abspath(path))

@@ -13,8 +13,9 @@ from megatron_ext.core import limits
 from megatron_ext.core.checkpoint import Location
 from megatron_ext.core.errors import CheckpointError, DamagedError, NotFoundError, some
 from megatron_ext.core.notes import Note
-from megatron_ext.storage import folders, peeking
+from megatron_ext.storage import folders
 from megatron_ext.storage.files import RESTORE, read_small
+from megatron_ext.storage.folders import absolute
 from megatron_ext.trainers.wrappers import recognition
 
 LATEST = "latest"
@@ -160,7 +161,7 @@ def locate(path: Path, tag: str | None) -> Location:
     if not folders.is_folder(path):
         problem = "is a file" if folders.exists(path) else "does not exist"
         raise NotFoundError(f"{path} {problem}. Give a save directory or a tag folder.")
-    path = peeking.absolute(path)
+    path = absolute(path)
     if is_tag_folder(path) and tag in (None, path.name):
         if _marker_in(path.parent):
             return Location(path, save=path.parent)

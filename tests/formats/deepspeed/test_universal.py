@@ -1,4 +1,4 @@
-"""What to-universal refuses, advises and carries along. tests/ranks/test_universal.py has DeepSpeed's loader."""
+"""What to-universal refuses, advises and carries along. jobs/test_universal.py has DeepSpeed's loader."""
 
 import json
 import shutil
