@@ -118,7 +118,7 @@ def same_bytes(a: Path, b: Path) -> bool:
 
 
 def read_rules(path: str | os.PathLike[str]) -> bytes:
-    """The bytes of the file that --rules names. Unlike a checkpoint's file, it is the user's own: it may be empty, or a pipe."""
+    """The bytes of the file that --rules names. Unlike a checkpoint's, it may be empty, or a pipe."""
     try:
         return Path(path).read_bytes()
     except OSError as error:
