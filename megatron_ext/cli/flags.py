@@ -40,21 +40,21 @@ def _parameter(option: Option, flag: Flag) -> Parameter:
         metavar=_metavar(option, flag),
         rich_help_panel=None if flag.panel == COMMAND else flag.panel,
         show_default=option.default_text is not None,
-        readable=False,  # the command refuses such a file itself, and says what to do
+        readable=False,  # turns off Typer's check that a path can be read: the command's own refusal says what to do
     )
     return Parameter(_parameter_name(flag), Parameter.KEYWORD_ONLY, default=typer_option, annotation=takes.flag_type)
 
 
-def _parameters_by_panel(kind: type) -> list[Parameter]:
+def _parameters_by_panel(options_type: type) -> list[Parameter]:
     panels: dict[str, list[Parameter]] = {panel: [] for panel in PANELS}
-    for option in declared_in(kind):
+    for option in declared_in(options_type):
         for flag in option.flags:
             panels[flag.panel].append(_parameter(option, flag))
     return [parameter for panel in panels.values() for parameter in panel]
 
 
-def with_flags(kind: type) -> Callable[[Command], Command]:
-    """Gives a command that takes `**typed` the flags that the TypedDict `kind` declares.
+def with_flags(options_type: type) -> Callable[[Command], Command]:
+    """Gives a command that takes `**given` the flags that the TypedDict `options_type` declares.
 
     In --help they come before the command's own keyword-only parameters.
     """
@@ -64,7 +64,7 @@ def with_flags(kind: type) -> Callable[[Command], Command]:
         written = signature.parameters.values()
         before = [parameter for parameter in written if parameter.kind == Parameter.POSITIONAL_OR_KEYWORD]
         after = [parameter for parameter in written if parameter.kind == Parameter.KEYWORD_ONLY]
-        parameters = [*before, *_parameters_by_panel(kind), *after]
+        parameters = [*before, *_parameters_by_panel(options_type), *after]
 
         command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -73,21 +73,21 @@ def with_flags(kind: type) -> Callable[[Command], Command]:
     return decorate
 
 
-def _keyword_value(option: Option, flag: Flag, typed_value: Any) -> Any:
+def _keyword_value(option: Option, flag: Flag, given_value: Any) -> Any:
     takes = flag.takes or option.takes
     if flag.turns_off:
         return False
     if takes.parse:
-        return takes.parse(typed_value, flag.name)
-    return typed_value
+        return takes.parse(given_value, flag.name)
+    return given_value
 
 
-def keywords(typed: Mapping[str, Any], kind: type) -> dict[str, Any]:
-    """The Python API's keyword arguments for the flags that were given."""
+def keywords(given: Mapping[str, Any], options_type: type) -> dict[str, Any]:
+    """The Python API's keyword arguments for the flags that were given, or whose default --help shows."""
     arguments = {}
-    for option in declared_in(kind):
+    for option in declared_in(options_type):
         for flag in option.flags:
-            typed_value = typed.get(_parameter_name(flag))
-            if typed_value is not None and typed_value is not False:  # 0 is a value
-                arguments[option.keyword] = _keyword_value(option, flag, typed_value)
+            given_value = given.get(_parameter_name(flag))
+            if given_value is not None and given_value is not False:  # 0 is a value
+                arguments[option.keyword] = _keyword_value(option, flag, given_value)
     return arguments

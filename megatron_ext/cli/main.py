@@ -52,9 +52,9 @@ def _top(version: Version = False) -> None:
 
 @app.command()
 @with_flags(InspectOptions)
-def inspect(checkpoint: Saved, json: Json = False, **typed: Any) -> None:
+def inspect(checkpoint: Saved, json: Json = False, **given: Any) -> None:
     """Show what a checkpoint is, which degrees it allows, and anything odd."""
-    report = megatron_ext.inspect(checkpoint, **keywords(typed, InspectOptions))
+    report = megatron_ext.inspect(checkpoint, **keywords(given, InspectOptions))
     if json:
         messages.as_json(report)
     else:
@@ -63,47 +63,47 @@ def inspect(checkpoint: Saved, json: Json = False, **typed: Any) -> None:
 
 @app.command()
 @with_flags(ReshapeOptions)
-def reshape(source: Source, target: SaveDirectory, *, quiet: Quiet = False, **typed: Any) -> None:
+def reshape(source: Source, target: SaveDirectory, *, quiet: Quiet = False, **given: Any) -> None:
     """Write an ordinary checkpoint for another TP, PP, DP, EP, ZeRO stage or DeepSpeed release."""
-    running.write(megatron_ext.reshape, source, target, quiet=quiet, **keywords(typed, ReshapeOptions))
+    running.write(megatron_ext.reshape, source, target, quiet=quiet, **keywords(given, ReshapeOptions))
 
 
 @app.command("to-universal")
 @with_flags(UniversalOptions)
-def to_universal(source: Source, target: TagFolder, *, quiet: Quiet = False, **typed: Any) -> None:
+def to_universal(source: Source, target: TagFolder, *, quiet: Quiet = False, **given: Any) -> None:
     """Write a universal checkpoint, and latest_universal beside it."""
-    running.write(megatron_ext.to_universal, source, target, quiet=quiet, **keywords(typed, UniversalOptions))
+    running.write(megatron_ext.to_universal, source, target, quiet=quiet, **keywords(given, UniversalOptions))
 
 
 @app.command()
 @with_flags(ExportOptions)
-def export(source: Source, target: ModelFolder, *, quiet: Quiet = False, **typed: Any) -> None:
+def export(source: Source, target: ModelFolder, *, quiet: Quiet = False, **given: Any) -> None:
     """Write the whole model as a state_dict, or as a folder for transformers."""
-    running.write(megatron_ext.export, source, target, quiet=quiet, **keywords(typed, ExportOptions))
+    running.write(megatron_ext.export, source, target, quiet=quiet, **keywords(given, ExportOptions))
 
 
 @app.command("import")
 @with_flags(ImportOptions)
-def import_model(model: Model, target: SaveDirectory, *, quiet: Quiet = False, **typed: Any) -> None:
+def import_model(model: Model, target: SaveDirectory, *, quiet: Quiet = False, **given: Any) -> None:
     """Write a transformers model as a checkpoint to fine-tune from."""
-    running.write(megatron_ext.import_model, model, target, quiet=quiet, **keywords(typed, ImportOptions))
+    running.write(megatron_ext.import_model, model, target, quiet=quiet, **keywords(given, ImportOptions))
 
 
 @app.command()
 @with_flags(EditOptions)
-def edit(source: Source, target: SaveDirectory, *, quiet: Quiet = False, **typed: Any) -> None:
+def edit(source: Source, target: SaveDirectory, *, quiet: Quiet = False, **given: Any) -> None:
     """Change tensors, names, moments, the step or what is frozen. Reshapes in the same pass if asked."""
-    if typed["reset_moments"] and typed["reset_moments_of"]:
+    if given["reset_moments"] and given["reset_moments_of"]:
         raise megatron_ext.CheckpointError("--reset-moments resets all. Give it or --reset-moments-of, not both.")
-    running.write(megatron_ext.edit, source, target, quiet=quiet, **keywords(typed, EditOptions))
+    running.write(megatron_ext.edit, source, target, quiet=quiet, **keywords(given, EditOptions))
 
 
 @app.command()
 @with_flags(ReadOptions)
-def verify(checkpoint: Saved, json: Json = False, **typed: Any) -> None:
+def verify(checkpoint: Saved, json: Json = False, **given: Any) -> None:
     """Read every byte, and name whatever is missing, damaged or inconsistent. Exits with 1 if anything is."""
     with progress.shown("verifying") as report_progress:
-        verdict = megatron_ext.verify(checkpoint, progress=report_progress, **keywords(typed, ReadOptions))
+        verdict = megatron_ext.verify(checkpoint, progress=report_progress, **keywords(given, ReadOptions))
     if json:
         messages.as_json(verdict)
     else:
@@ -114,10 +114,10 @@ def verify(checkpoint: Saved, json: Json = False, **typed: Any) -> None:
 
 @app.command()
 @with_flags(DiffOptions)
-def diff(a: Path, b: Path, *, json: Json = False, **typed: Any) -> None:
+def diff(a: Path, b: Path, *, json: Json = False, **given: Any) -> None:
     """Compare tensors and run state across topologies and formats. Exits with 1 if they differ."""
     with progress.shown("comparing") as report_progress:
-        comparison = megatron_ext.diff(a, b, progress=report_progress, **keywords(typed, DiffOptions))
+        comparison = megatron_ext.diff(a, b, progress=report_progress, **keywords(given, DiffOptions))
     if json:
         messages.as_json(comparison)
     else:

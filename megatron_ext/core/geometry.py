@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from math import prod
-from operator import mul, sub
+from operator import add, mul, sub
 from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]  # also an index or strides: one number for each dimension
@@ -48,8 +48,8 @@ class Box(NamedTuple):
     @_cached
     def moved(self, old_origin: Shape, new_origin: Shape) -> Box:
         """This box after the shift that takes old_origin to new_origin."""
-        shift = tuple(map(sub, old_origin, new_origin))
-        return Box(tuple(map(sub, self.start, shift)), tuple(map(sub, self.stop, shift)))
+        shift = tuple(map(sub, new_origin, old_origin))
+        return Box(tuple(map(add, self.start, shift)), tuple(map(add, self.stop, shift)))
 
     def along(self, dim: int, start: int, stop: int) -> Box:
         """This box with another range in one dimension."""
@@ -89,8 +89,8 @@ def span_of(shape: Shape, strides: Shape) -> int:
     """How many elements lie from the first to the last of a strided view."""
     if 0 in shape:
         return 0
-    last_offset = offset_of(shape, strides) - sum(strides)
-    return last_offset + 1
+    last_index = tuple(size - 1 for size in shape)
+    return offset_of(last_index, strides) + 1
 
 
 @_cached
@@ -126,10 +126,10 @@ def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
 
 
 def bands(boxes: Mapping[str, Box], max_numel: int, dim: int = 0) -> Iterator[dict[str, Box]]:
-    """Cuts the boxes into sets of at most max_numel elements that together hold each element once.
+    """Cuts the boxes of a tensor's parts into bands of at most max_numel elements, which hold each element once.
 
     All boxes are cut at the same fractions. Tensors that are interleaved in a file (q, k and v) thus stay
-    together, and a set is read and written as one run. Dimensions before `dim` are cut already.
+    together, and a band is read and written as one run. Dimensions before `dim` are cut already.
     """
     boxes = {name: box for name, box in boxes.items() if box.numel}
     if not boxes:

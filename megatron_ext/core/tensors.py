@@ -16,7 +16,7 @@ from typing import Protocol
 
 import numpy as np
 
-from megatron_ext.core.dtypes import FLOAT32, Array, DType, bits
+from megatron_ext.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType, bits
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.geometry import Box, Shape, flat_boxes, offset_of, span_of, strides_of
 from megatron_ext.core.placement import WHOLE, Placement
@@ -24,11 +24,12 @@ from megatron_ext.core.reading import Reader
 from megatron_ext.core.views import View
 
 _LONG_RUN = 1 << 18  # elements
+_HALVES = {FLOAT16, BFLOAT16}
 _FLOAT16_WITHOUT_SIGN = 0x7FFF
 _FLOAT16_INFINITY = 0x7C00
 
 # These are made for every window and rank, so they are plain tuples, which are several times faster to make.
-Ranges = Sequence[tuple[int, int]]  # (start, stop) of flat indices. None is empty
+Ranges = Sequence[tuple[int, int]]  # (start, stop) of flat indices, with start < stop
 Run = tuple[int, int, View, int]  # (start, stop, view, offset): that range of a line lies in the view from offset on
 Move = tuple[Box, Shape]  # (tile, origin): the tile is filled from a source, starting at that index of the source
 
@@ -49,10 +50,10 @@ class Tensor(ABC):
 
     @abstractmethod
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
-        """Fills `out` with the non-empty `box`, now or through the reader's queue. It is valid after a flush."""
+        """Asks the reader to fill `out` with the non-empty `box`. `out` holds the values after `reader.flush()`."""
 
     def seams(self, dim: int) -> set[int]:
-        """The indices at which one shard ends and the next begins. Only speed depends on them."""
+        """The indices along `dim` at which one shard ends and the next begins. Windows cut there read faster."""
         return set()
 
     def read(self, reader: Reader, box: Box | None = None, out: Array | None = None) -> Array:
@@ -67,7 +68,7 @@ class Tensor(ABC):
         return out
 
     def sample(self, reader: Reader, ranges: Ranges) -> Array:
-        """The elements of the ranges, end to end."""
+        """The elements of a few short ranges, end to end, for checks that are made while planning."""
         pieces = []
         for start, stop in ranges:
             for box in flat_boxes(self.shape, start, stop):
@@ -75,7 +76,8 @@ class Tensor(ABC):
         return np.concatenate(pieces)
 
 
-Value = Mapping[str, Tensor]  # the parts of a parameter in one state
+# One state of a parameter, by part: {"q": ..., "k": ..., "v": ...} if it is fused, and otherwise {WHOLE: ...}.
+Value = Mapping[str, Tensor]
 
 
 class Stored(Tensor):
@@ -151,7 +153,10 @@ class Flat(Tensor):
         self.offset = offset
 
     def seams(self, dim: int) -> set[int]:
-        """The rows between storages that hold much of it each. A row that two of them share stands alone."""
+        """The rows at which it passes from one storage to the next, unless its runs are too short for that to pay.
+
+        A row that two storages share has a seam on either side.
+        """
         if dim != 0:
             return set()
         runs = list(self.line.runs(self.offset, self.offset + self.numel))
@@ -210,7 +215,7 @@ def seams_through(tensor: Tensor, moves: Iterable[Move], dim: int) -> Iterator[i
 
 
 class Mosaic(Tensor):
-    """Boxes of other tensors, side by side. Each gather proves that they fill its box."""
+    """Boxes of other tensors, side by side. Each gather checks that they give as many elements as its box has."""
 
     __slots__ = ("sources",)
 
@@ -225,7 +230,7 @@ class Mosaic(Tensor):
         return seams
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
-        has_rows = bool(box.start)
+        has_rows = len(box.start) > 0  # a scalar has none
         covered_numel = 0
         for source, moves in self.sources:
             for tile, origin in moves:
@@ -277,7 +282,7 @@ class Transposed(Tensor):
 class Cast(Tensor):
     """Another tensor in another dtype, rounded to nearest even as torch does.
 
-    With a label, which names it in the refusal, a finite value may not become infinite in float16.
+    If it has a `label`, a finite value that overflows float16 is refused, in a message that names it by that label.
     """
 
     __slots__ = ("label", "source")
@@ -302,7 +307,7 @@ class Cast(Tensor):
         return out
 
     def _convert(self, out: Array, values: Array) -> None:
-        if values.itemsize == out.itemsize:  # float16 and bfloat16 have no direct cast
+        if {values.dtype, out.dtype} == _HALVES:  # these two have no direct cast
             values = values.astype(FLOAT32)
         with np.errstate(all="ignore"):
             np.copyto(out, values, casting="unsafe")
@@ -386,8 +391,8 @@ class Same(Tensor):
             reader.then(check, (), (bits(out), bits(other)))
 
 
-class Rounding(Tensor):
-    """A master that must round to its weight. `complaint` is raised if it does not; NaN stands for any NaN."""
+class CheckedMaster(Tensor):
+    """A master, unchanged. Reading it raises `complaint` unless it rounds to its weight. Any two NaNs match."""
 
     __slots__ = ("complaint", "master", "weight")
 
@@ -425,7 +430,7 @@ def cast(tensor: Tensor, dtype: DType, label: str = "") -> Tensor:
 
 
 def with_rows(tensor: Tensor, rows: int, rest: Tensor | None = None) -> Tensor:
-    """The tensor cut to this many rows, or filled up with the later rows of `rest`, or with zeros."""
+    """The tensor cut or grown to this many rows. New rows are zero, or come from `rest`, which has the new shape."""
     if tensor.shape[0] == rows:
         return tensor
     shape = (rows, *tensor.shape[1:])
@@ -444,7 +449,7 @@ def _moves_into(part: str, placement: Placement, rank: int, tp: int) -> tuple[Mo
 
 
 class Merged(dict[str, Tensor]):
-    """A value that remembers the shards from which its parts come straight."""
+    """A value that remembers the TP shards that it was merged from, for transforms that work shard by shard."""
 
     __slots__ = ("placement", "shards")
     placement: Placement

@@ -10,7 +10,7 @@ from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import MASTER, WEIGHT, Parameter, Replicas
-from megatron_ext.core.tensors import Merged, Rounding, Value, merge
+from megatron_ext.core.tensors import CheckedMaster, Merged, Value, merge
 from megatron_ext.wording import sentences
 
 Trust = Literal["masters", "weights"]
@@ -40,8 +40,10 @@ def saves_both(checkpoint: Checkpoint) -> bool:
 
 def _rounding(masters: Value, weights: Value, complaint: str) -> Value:
     if isinstance(masters, Merged) and isinstance(weights, Merged):  # writers move whole shards faster than parts
-        return merge(masters.placement, [Rounding(*pair, complaint) for pair in zip(masters.shards, weights.shards)])
-    return {part: Rounding(masters[part], weights[part], complaint) for part in masters}
+        return merge(
+            masters.placement, [CheckedMaster(*pair, complaint) for pair in zip(masters.shards, weights.shards)]
+        )
+    return {part: CheckedMaster(masters[part], weights[part], complaint) for part in masters}
 
 
 def _checked_when_read(name: str, parameter: Parameter) -> Parameter:

@@ -36,7 +36,7 @@ class ZeroLayout:
     round_robin: bool = False
     aligned: bool = False
     sub_group_size: int = 10**9
-    merged_order: Loss | None = None  # set if stage 3 cut a group up by dtype, and the group's own order is unknown
+    order_unknown: Loss | None = None  # set if stage 3 cut a group up by dtype, and the group's own order is unknown
     counts_on_last: bool = False  # FusedAdam with an entry for each parameter counts steps in a group's last alone
 
 

@@ -194,7 +194,7 @@ def _saved_optimizer(
     stages = [groups.StageOptimizer(saved[rank][0], matches[rank]) for rank in stage_leaders]
     stage_groups, layout = groups.from_buffers(stages, layout, ranks, position)
     if first.form == Form.ZERO3:
-        stage_groups, layout = groups.with_dtypes_merged(stage_groups, layout, parameters, hints.custom.groups)
+        stage_groups, layout = groups.with_original_order(stage_groups, layout, parameters, hints.custom.groups)
 
     obstacles = [optimizer.obstacle for optimizer in every_saved if optimizer.obstacle]
     assumed_orders = [match.assumed_order for match in matches.values() if match.assumed_order]

@@ -44,8 +44,8 @@ def for_stage(
 
     form = _form(checkpoint, zero_stage, target_release)
     checkpoint = checkpoint.losing(*frozen_weights.left_in_buffers(checkpoint, zero_stage, target_release))
-    if source_zero.merged_order and zero_stage != 3:
-        checkpoint = checkpoint.losing(source_zero.merged_order)
+    if source_zero.order_unknown and zero_stage != 3:
+        checkpoint = checkpoint.losing(source_zero.order_unknown)
     if form != Form.ZERO and lacks_settings(checkpoint):
         raise CheckpointError(
             f"Stage {zero_stage} restores the learning rate and other settings from the checkpoint, and this elastic "

@@ -1,4 +1,8 @@
-"""The ZeRO settings that change the layout, from the config or, where only its path was saved, from the layout."""
+"""The ZeRO settings that change how a save is laid out.
+
+They come from the DeepSpeed config in the model file. Some saves hold only the config's path, or nothing: then they are
+worked out from the optimizer's buffers.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,8 @@ from megatron_ext.formats.deepspeed.ranks import Ranks
 from megatron_ext.formats.deepspeed.run_state import section
 from megatron_ext.formats.deepspeed.zero.order import unshuffled
 
-# Every key of zero_optimization up to the current release. We know what each does to a save, mostly nothing.
+# Every key of zero_optimization up to the current release, less the prefix stage3_ that some of them may have.
+# We know what each does to a save, mostly nothing.
 KNOWN_KEYS = frozenset(
     """
     allgather_bucket_size allgather_partitions allgather_size compute_grad_norm contiguous_gradients cpu_offload
@@ -33,6 +38,7 @@ KNOWN_KEYS = frozenset(
 FIRST_ROUND_ROBIN = (0, 4, 0)  # from here on stages 1 and 2 always shuffle a group
 OPTIONAL_ROUND_ROBIN = (0, 4, 4)  # and from here on only with round_robin_gradients
 _DEFAULT_SUB_GROUP_SIZE = 10**9
+_LARGEST_SUB_GROUP_SIZE = 1e30  # JSON can hold infinity, which is no int
 _POSSIBLE_STAGES = {Form.ZERO: (1, 2), Form.BF16: (0, 1), None: (0, 1, 2)}  # None: no optimizer was saved
 
 
@@ -40,7 +46,7 @@ class BufferOrder(NamedTuple):
     """The names in a flat buffer, and the number of ranks that it is cut over."""
 
     names: Sequence[str]
-    ranks: int
+    piece_count: int
 
 
 def zero_section(ranks: Ranks) -> dict[str, Any]:
@@ -53,7 +59,7 @@ def unknown_settings(ranks: Ranks) -> list[Loss]:
 
     A fork or a later release may lay its save out in another way, as ZenFlow does, under a key of its own.
     """
-    if not ranks.release.since(release.GROUP_PADDINGS):  # older releases pass over keys that they do not know
+    if not ranks.release.since(release.STRICT_ZERO_KEYS):  # an unknown key then did nothing
         return []
     switched_on = [str(key) for key, value in zero_section(ranks).items() if value not in (None, False)]
     unknown = [key for key in switched_on if key.removeprefix("stage3_") not in KNOWN_KEYS]
@@ -69,7 +75,7 @@ def stage(ranks: Ranks, form: Form | None, recorded: int | None) -> int | None:
     """
     if ranks.stage3 or form == Form.ZERO3:
         return 3
-    if recorded is not None and (recorded < 2 or ranks.release.since(release.GROUP_PADDINGS)):
+    if recorded is not None and (recorded < 2 or ranks.release.since(release.STAGE_AS_ENUM)):
         return recorded
     for stated in (zero_section(ranks).get("stage"), ranks.args.get("zero_stage")):
         if type(stated) is int and stated in _POSSIBLE_STAGES.get(form, ()):
@@ -78,7 +84,9 @@ def stage(ranks: Ranks, form: Form | None, recorded: int | None) -> int | None:
     if form is None:
         return None
     if form == Form.ZERO:
-        return 2 if ranks.has_module else 1  # a pipeline cannot run in stage 2
+        is_pipeline = not ranks.has_module  # a pipeline's weights are in layer files
+        return 1 if is_pipeline else 2  # it cannot run in stage 2. Otherwise the two save the same
+    # BF16_Optimizer served stage 0 at first, and later stage 1.
     return 1 if ranks.release.since(release.BF16_AT_STAGE_1) else 0
 
 
@@ -91,7 +99,7 @@ def round_robin(ranks: Ranks, buffers: Sequence[BufferOrder], position: Mapping[
         return False
     if ranks.release.since(FIRST_ROUND_ROBIN) and not is_optional:
         return True
-    return all(_in_model_order(unshuffled(buffer.names, buffer.ranks), position) for buffer in buffers)
+    return all(_in_model_order(unshuffled(buffer.names, buffer.piece_count), position) for buffer in buffers)
 
 
 def _in_model_order(names: Sequence[str], position: Mapping[str, int]) -> bool:
@@ -101,10 +109,11 @@ def _in_model_order(names: Sequence[str], position: Mapping[str, int]) -> bool:
 def sub_group_size(ranks: Ranks, closed: Sequence[int]) -> int:
     """The elements on each rank at which stage 3 closes a sub-group.
 
-    `closed` has the per-rank sizes of the sub-groups that are not the last of their group.
+    `closed` has the per-rank sizes of the sub-groups that are not the last of their group. Without a config, the
+    smallest of them stands in for the setting: each had reached it.
     """
     stated = zero_section(ranks).get("sub_group_size")
-    if isinstance(stated, (int, float)) and 1 <= stated < 1e30:
+    if isinstance(stated, (int, float)) and 1 <= stated < _LARGEST_SUB_GROUP_SIZE:
         return int(stated)
     if ranks.config:
         return _DEFAULT_SUB_GROUP_SIZE

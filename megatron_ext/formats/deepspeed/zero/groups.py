@@ -25,7 +25,7 @@ from megatron_ext.formats.deepspeed.zero.saved_optimizer import SavedOptimizer
 from megatron_ext.trainers.megatron.model import Model
 from megatron_ext.wording.reading_notes import LIST_THE_GROUPS
 
-GroupsByStage = list[list[Group]]
+GroupsByStage = list[list[Group]]  # by pipeline stage. In this file's names, `stage` never means the ZeRO stage
 
 
 class StageOptimizer(NamedTuple):
@@ -45,7 +45,8 @@ def from_buffers(
 ) -> tuple[GroupsByStage, ZeroLayout]:
     """The groups of a saved optimizer, and `layout` with what its buffers show of the ZeRO settings.
 
-    `position` has each name's place in the model, in that order.
+    `position` has each name's place in the model, in that order. An optimizer whose experts are out of that order is
+    marked as having no usable moments.
     """
     buffers = [named for stage in stages for named in stage.match.buffers]
     is_shuffled = False
@@ -104,15 +105,15 @@ def _closed_sub_group_sizes(sub_groups: Sequence[NamedBuffer]) -> list[int]:
     return sizes
 
 
-def with_dtypes_merged(
+def with_original_order(
     stages: GroupsByStage,
     layout: ZeroLayout,
     parameters: Mapping[str, Parameter],
     stated_groups: Sequence[Sequence[str]],
 ) -> tuple[GroupsByStage, ZeroLayout]:
-    """Stage 3's groups in the order that the optimizer was given, which the other stages need.
+    """The groups of a ZeRO-3 save in the order that the optimizer was given, which ZeRO 0 to 2 need.
 
-    Stage 3 lists a group's parameters dtype by dtype. The order given is the user's, or else the model's if every
+    ZeRO-3 lists a group's parameters dtype by dtype. The order given is the user's, or else the model's if every
     dtype's parameters follow it. If they do not, the layout records that it is unknown.
     """
     stated_names = [name for group in stated_groups for name in group]
@@ -130,7 +131,7 @@ def with_dtypes_merged(
         else:
             merged.append(group)
             loss = Loss(LossName.UNKNOWN_LAYOUT, Note.of("group-saved-by-dtype", name=group.names[0]))
-            layout = replace(layout, merged_order=loss)
+            layout = replace(layout, order_unknown=loss)
     return [merged, *stages[1:]], layout
 
 
@@ -142,7 +143,8 @@ def _runs_of_one_dtype(group: Group, parameters: Mapping[str, Parameter]) -> lis
 def check_layer_order(stages: GroupsByStage, model: Model, tag_folder: Path) -> None:
     """Refuses groups whose layers are out of order.
 
-    A known trainer hands its layers to the optimizer in order. An order found by value may instead fit a swap.
+    A known trainer hands its layers to the optimizer in order. Old saves name no buffer, so we find the order by
+    matching masters to weights. If two layer files were swapped, that match succeeds, with those layers out of order.
     """
     for stage in stages:
         for group in stage:

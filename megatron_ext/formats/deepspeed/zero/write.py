@@ -209,6 +209,6 @@ class RankWriter:
     def saved_zero_stage(self) -> int | Record:
         """The value under `zero_stage`. Before it became an enum, stage 1 was recorded as 2."""
         zero_stage = self.checkpoint.native.zero_stage or 0
-        if not self.release.since(release.GROUP_PADDINGS):
+        if not self.release.since(release.STAGE_AS_ENUM):
             return max(zero_stage, 2)
         return Record(Global("deepspeed.runtime.zero.config", "ZeroStageEnum"), (zero_stage,))
