@@ -148,6 +148,9 @@ class ReshapeOptions(WriteOptions, TargetOptions, total=False):
 
     new_rows: Annotated[Literal["zero", "mean"] | None, WORD, Flag(TARGET, "What new vocabulary rows start as.")]
     ep: Annotated[int | None, WHOLE_NUMBER, Flag(TARGET, "Expert-parallel degree.")]
+    expert_group_size: Annotated[
+        int | None, WHOLE_NUMBER, Flag(TARGET, "The max_group_size at which the job splits its groups of experts.")
+    ]
     pipeline_parts: Annotated[
         Sequence[int] | None, BOUNDARIES, Flag(TARGET, "The stage boundaries of a custom pipeline.")
     ]

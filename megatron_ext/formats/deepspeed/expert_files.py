@@ -38,6 +38,14 @@ class ExpertWeights:
         return order
 
 
+def refuse_unsupported(listing: Listing, ranks: Ranks) -> None:
+    """Refuses experts in a layout that we do not read."""
+    if ranks.first.get("ds_autoep_layers") or ranks.first.get("autoep_layers"):
+        raise CheckpointError("AutoEP checkpoints are not supported. Use DeepSpeed's ds_to_universal for this one.")
+    if listing.experts and (ranks.stage3 or ranks.topology.pp > 1):
+        raise CheckpointError("MoE checkpoints are supported without pipeline parallelism, in stages 0 to 2.")
+
+
 def read(listing: Listing, ranks: Ranks, hints: Hints) -> ExpertWeights:
     """The weights of every expert. Refuses a save that lacks one of their files."""
     tp = ranks.topology.tp

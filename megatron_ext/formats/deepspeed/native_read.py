@@ -15,7 +15,14 @@ from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import Group, OptimizerState
 from megatron_ext.core.parameter import Parameter
-from megatron_ext.formats.deepspeed import layer_files, native_parameters, stage_guesses, swapped_files, weights
+from megatron_ext.formats.deepspeed import (
+    expert_files,
+    layer_files,
+    native_parameters,
+    stage_guesses,
+    swapped_files,
+    weights,
+)
 from megatron_ext.formats.deepspeed import ranks as rank_files
 from megatron_ext.formats.deepspeed.folder import Listing
 from megatron_ext.formats.deepspeed.layout import NATIVE, DeepSpeedCheckpoint, Form, SaveLayout, ZeroLayout
@@ -47,7 +54,7 @@ def read(location: Location, listing: Listing, hints: Hints) -> DeepSpeedCheckpo
     """The checkpoint in a tag folder. Of its tensors only samples are read."""
     _refuse_unsupported_folder(listing)
     ranks = rank_files.read(listing, hints)
-    _refuse_unsupported_experts(listing, ranks)
+    expert_files.refuse_unsupported(listing, ranks)
     saved, is_incomplete = optimizer_files.read(listing, ranks, hints)
     zero_stage = _zero_stage(ranks, saved)
 
@@ -133,13 +140,6 @@ def _refuse_unsupported_folder(listing: Listing) -> None:
         )
     if listing.models and listing.stage3_models:
         raise CheckpointError(f"{listing.folder} mixes a stage 3 save with another. Move one's files away.")
-
-
-def _refuse_unsupported_experts(listing: Listing, ranks: Ranks) -> None:
-    if ranks.first.get("ds_autoep_layers") or ranks.first.get("autoep_layers"):
-        raise CheckpointError("AutoEP checkpoints are not supported. Use DeepSpeed's ds_to_universal for this one.")
-    if listing.experts and (ranks.stage3 or ranks.topology.pp > 1):
-        raise CheckpointError("MoE checkpoints are supported without pipeline parallelism, in stages 0 to 2.")
 
 
 def _zero_stage(ranks: Ranks, saved: SavedByRank) -> int | None:
