@@ -8,6 +8,7 @@ from pathlib import Path
 from megatron_ext.containers.state_dicts import StateDict
 from megatron_ext.core.errors import CheckpointError, DamagedError
 from megatron_ext.formats.deepspeed import experts, folder
+from megatron_ext.formats.deepspeed.autoep import metadata
 from megatron_ext.formats.deepspeed.folder import Listing
 from megatron_ext.formats.deepspeed.ranks import Ranks, load_dict
 from megatron_ext.formats.deepspeed.shards import TpShards, shards_by_name
@@ -40,10 +41,34 @@ class ExpertWeights:
 
 def refuse_unsupported(listing: Listing, ranks: Ranks) -> None:
     """Refuses experts in a layout that we do not read."""
-    if ranks.first.get("ds_autoep_layers") or ranks.first.get("autoep_layers"):
-        raise CheckpointError("AutoEP checkpoints are not supported. Use DeepSpeed's ds_to_universal for this one.")
-    if listing.experts and (ranks.stage3 or ranks.topology.pp > 1):
+    if metadata.is_autoep(ranks.first):
+        _refuse_unsupported_autoep(listing, ranks)
+    elif listing.experts and (ranks.stage3 or ranks.topology.pp > 1):
         raise CheckpointError("MoE checkpoints are supported without pipeline parallelism, in stages 0 to 2.")
+
+
+def _refuse_unsupported_autoep(listing: Listing, ranks: Ranks) -> None:
+    recorded = metadata.read(ranks.first)
+    layer_counts = ranks.first.get("num_experts")
+    if ranks.topology.tp > 1:
+        unsupported = "folded with tensor parallelism"
+    elif not ranks.has_module:
+        unsupported = "in a pipeline"
+    elif isinstance(layer_counts, list) and len(layer_counts) > len(recorded):
+        unsupported = "beside DeepSpeed-MoE's own layers"
+    elif any(layer.is_partitioned != ranks.stage3 for layer in recorded):
+        unsupported = "at stage 3 with a file for each expert"
+    else:
+        unsupported = None
+    if unsupported:
+        raise CheckpointError(f"AutoEP {unsupported} is not supported. Use DeepSpeed's ds_to_universal for this one.")
+
+    ep = recorded[0].ep
+    if ranks.topology.dp % ep:
+        raise DamagedError(f"{listing.folder} records EP={ep}, which does not fit DP={ranks.topology.dp}. Restore it.")
+    if listing.expert_optimizers:
+        absent = [ep_rank for ep_rank in range(ep) if (ep_rank, 0) not in listing.expert_optimizers]
+        listing.refuse_missing([folder.expert_optimizer_file(ep_rank, 0) for ep_rank in absent])
 
 
 def read(listing: Listing, ranks: Ranks, hints: Hints) -> ExpertWeights:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_ext.containers.state_dicts import SLOT, StateDict
+from megatron_ext.formats.deepspeed.autoep.layers import StackedLayer
 from megatron_ext.trainers.megatron import naming
 from megatron_ext.trainers.megatron.naming import Naming
 
@@ -20,6 +21,17 @@ class Modules:
     layers: dict[int, StateDict] = field(default_factory=dict)  # a pipeline's layer files
     experts: dict[tuple[int, int], StateDict] = field(default_factory=dict)  # by MoE layer and expert
     tp_in_names: bool = True  # whether layer files are named -model_NN
+    stacked: tuple[StackedLayer, ...] = ()  # AutoEP's layers. `module` has their stacks, as the model does at EP 1
+
+    @property
+    def stacks(self) -> list[str]:
+        """The parameters that hold all the experts of one of AutoEP's layers."""
+        return [name for layer in self.stacked for name in layer.stacks]
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether the model has experts to share out, DeepSpeed-MoE's or AutoEP's."""
+        return bool(self.experts or self.stacked)
 
     @property
     def all(self) -> list[StateDict]:
@@ -42,7 +54,8 @@ class Modules:
         module = None if self.module is None else self.module.renamed(rename)
         layers = {index: layer.renamed(rename) for index, layer in self.layers.items()}
         experts = {key: expert.renamed(rename) for key, expert in self.experts.items()}
-        return Modules(module, layers, experts, self.tp_in_names)
+        stacked = tuple(layer.renamed(rename) for layer in self.stacked)
+        return Modules(module, layers, experts, self.tp_in_names, stacked)
 
 
 def modules_for(names: Sequence[str], spelling: Naming) -> Modules:

@@ -18,7 +18,8 @@ from megatron_ext.core.plan import Plan, blank
 from megatron_ext.core.tensors import Chain, Stripes
 from megatron_ext.core.views import View
 from megatron_ext.formats.deepspeed import folder, release, run_state
-from megatron_ext.formats.deepspeed.experts import is_expert
+from megatron_ext.formats.deepspeed.autoep import metadata, shares, stack_files
+from megatron_ext.formats.deepspeed.experts import is_expert, stack_of
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
 from megatron_ext.formats.deepspeed.zero import order, write_stage_0, write_stage_3, write_stages_1_and_2, zenflow
 from megatron_ext.formats.deepspeed.zero.write import PARTITIONED_FORMS, UNPARTITIONED_FORMS, RankWriter, trained_names
@@ -38,7 +39,7 @@ class _FrozenWeights(NamedTuple):
 
 def write(plan: Plan, checkpoint: DeepSpeedCheckpoint, tag: str) -> None:
     """Plans the tag folder's rank and layer files. Replicas must have been resolved."""
-    checkpoint = zenflow.transposed(checkpoint)
+    checkpoint = shares.cut(zenflow.transposed(checkpoint))
     for stage, tp_rank in checkpoint.native.ranks:
         _write_rank(RankWriter(plan, checkpoint, stage, tp_rank), tag)
     _write_layer_files(plan, checkpoint, tag)
@@ -47,7 +48,8 @@ def write(plan: Plan, checkpoint: DeepSpeedCheckpoint, tag: str) -> None:
 def _write_rank(writer: RankWriter, tag: str) -> None:
     """The files of one model-parallel rank, and of all its DP ranks."""
     checkpoint = writer.checkpoint
-    has_experts = bool(checkpoint.native.modules.experts)
+    has_experts = checkpoint.native.modules.has_experts
+    is_stage_3 = checkpoint.native.zero_stage == 3
 
     embedded_optimizer = None
     if writer.zero.form in PARTITIONED_FORMS:
@@ -55,11 +57,10 @@ def _write_rank(writer: RankWriter, tag: str) -> None:
     elif checkpoint.optimizer and not has_experts:
         embedded_optimizer = write_stage_0.optimizer_state(writer)
 
-    if has_experts:
+    if has_experts and not is_stage_3:
         _write_expert_files(writer, tag)
         _write_expert_optimizer_files(writer, tag)
 
-    is_stage_3 = checkpoint.native.zero_stage == 3
     for dp_rank, state in enumerate(model_files(writer, embedded_optimizer)):
         name = folder.model_file(writer.mp_rank, dp_rank if is_stage_3 else None)
         torch_write.save(writer.plan, f"{tag}/{name}", state)
@@ -83,6 +84,7 @@ def _write_optimizer_files(writer: RankWriter, tag: str) -> None:
 
 
 def _write_expert_files(writer: RankWriter, tag: str) -> None:
+    stack_files.write(writer.plan, writer.checkpoint, tag)
     for (layer, expert), state_dict in writer.checkpoint.native.modules.experts.items():
         weights = filled(writer.plan, writer.checkpoint, state_dict, writer.tp_rank, {})
         name = folder.expert_file(layer, expert, writer.tp_rank)
@@ -136,6 +138,9 @@ def model_files(writer: RankWriter, embedded: dict[str, Any] | None) -> list[dic
         state = {key: layout.get(key, value) for key, value in saved.items()}
         if not _has_all_frozen_weights(checkpoint):
             state[run_state.EXCLUDED_FROZEN] = checkpoint.missing
+        if checkpoint.native.modules.stacked:
+            shapes = shares.whole_shapes(checkpoint)
+            state = metadata.written(state, shapes, writer.topology, dp_rank, checkpoint.native.zero_stage == 3)
         files.append(state)
     return files
 
@@ -155,7 +160,7 @@ def _param_shapes(writer: RankWriter) -> list[OrderedDict[str, Size]] | None:
         buffers = write_stages_1_and_2.names_by_buffer(writer)
     param_shapes = []
     for names in buffers:
-        param_shapes.append(OrderedDict((name, Size(writer.shapes[name])) for name in names))
+        param_shapes.append(OrderedDict((stack_of(name), Size(writer.shapes[name])) for name in names))
     return param_shapes
 
 
@@ -176,7 +181,7 @@ def _module(writer: RankWriter, dp_rank: int) -> Any:
         return None
     if checkpoint.native.zero_stage == 3:
         given = placeholders(checkpoint)
-    elif checkpoint.optimizer and writer.zero.form == Form.FLAT and not modules.experts:
+    elif checkpoint.optimizer and writer.zero.form == Form.FLAT and not modules.has_experts:
         given = _flat_weights(writer)
     else:
         given = {}
@@ -250,12 +255,12 @@ def _frozen_weights(writer: RankWriter) -> _FrozenWeights:
     have_no_other_place = zero_stage == 3 and bool(frozen)
     if not _has_all_frozen_weights(checkpoint) and not have_no_other_place:
         return _FrozenWeights()
-    shapes = OrderedDict((name, Size(writer.shape_of(parameter))) for name, parameter in frozen.items())
+    shapes = OrderedDict((stack_of(name), Size(writer.shape_of(parameter))) for name, parameter in frozen.items())
 
     # It finds fragments by local names, so every EP rank would get the first one's experts.
     if writer.topology.ep > 1 and any(is_expert(name) for name in frozen):
         return _FrozenWeights(shapes)
-    fragments = {name: _fragments(writer, parameter) for name, parameter in frozen.items()}
+    fragments = {stack_of(name): _fragments(writer, parameter) for name, parameter in frozen.items()}
     return _FrozenWeights(shapes, fragments)
 
 

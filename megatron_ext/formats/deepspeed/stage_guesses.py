@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from megatron_ext.core.errors import CheckpointError
-from megatron_ext.formats.deepspeed import release, stages
+from megatron_ext.formats.deepspeed import experts, release, stages
 from megatron_ext.formats.deepspeed.ranks import Ranks
 from megatron_ext.formats.deepspeed.release import Release
 from megatron_ext.formats.deepspeed.weights import Weights
@@ -16,6 +16,8 @@ NamesByStage = list[list[str]]
 def likeliest_first(weights: Weights, ranks: Ranks) -> list[NamesByStage]:
     """Each way in which the trainer may have shared out the layers. Empty if we do not know the trainer."""
     pp = ranks.topology.pp
+    if weights.modules.stacked:
+        return [[weights.order], [_replaced_last(weights)]]
     if pp == 1:
         return [[weights.order]]
     model = weights.model
@@ -35,3 +37,9 @@ def likeliest_first(weights: Weights, ranks: Ranks) -> list[NamesByStage]:
                 if guess not in guesses:
                     guesses.append(guess)
     return guesses
+
+
+def _replaced_last(weights: Weights) -> list[str]:
+    """If the parameters were listed before AutoEP replaced its layers, the new routers and experts come last."""
+    routers = tuple(layer.router for layer in weights.modules.stacked)
+    return sorted(weights.order, key=lambda name: name.startswith(routers) or experts.is_expert(name))

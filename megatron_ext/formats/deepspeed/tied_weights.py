@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from megatron_ext.core.geometry import Shape
 from megatron_ext.core.views import Storage
+from megatron_ext.engine.piecewise import same_saved
+from megatron_ext.formats.deepspeed.autoep import metadata
 from megatron_ext.formats.deepspeed.ranks import Ranks
 from megatron_ext.formats.deepspeed.run_state import section
 from megatron_ext.formats.deepspeed.shards import TpShards, stored_view
@@ -30,6 +32,7 @@ def aliases(shards: Mapping[str, TpShards], ranks: Ranks, listed: set[str]) -> d
     `listed` are the names under which the engine lists its parameters, trained or frozen.
     """
     owners = _by_shared_bytes(shards, listed, ranks.stage3)
+    owners.update(_router_aliases(shards, ranks, listed))
     for alias, owner in section(ranks.first, "shared_params").items():
         if alias not in shards or owner not in shards:
             continue
@@ -39,6 +42,22 @@ def aliases(shards: Mapping[str, TpShards], ranks: Ranks, listed: set[str]) -> d
         if shards[alias][0].shape == tensor.shape and (ranks.stage3 or tensor.numel):
             owners[alias] = owner
     return {alias: owner for alias, owner in owners.items() if owner not in owners}
+
+
+def _router_aliases(shards: Mapping[str, TpShards], ranks: Ranks, listed: set[str]) -> dict[str, str]:
+    """AutoEP keeps a router under its former name too. That is saved as a copy, and shared_params leaves it out."""
+    owners = {}
+    for recorded in metadata.read(ranks.first):
+        layer = recorded.layer
+        inside = layer.inside("")
+        for name in shards:
+            if not name.startswith(inside) or name.startswith(layer.router) or name in listed:
+                continue
+            _, _, key = name.removeprefix(inside).partition(".")
+            owner = layer.router + key
+            if owner in shards and same_saved(stored_view(shards[name][0]), stored_view(shards[owner][0])):
+                owners[name] = owner
+    return owners
 
 
 def _by_shared_bytes(shards: Mapping[str, TpShards], listed: set[str], stage3: bool) -> dict[str, str]:

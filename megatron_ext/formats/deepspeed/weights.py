@@ -5,16 +5,21 @@ A pipeline keeps them in layer files instead: see layer_files.py.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from math import prod
+from statistics import mode
 from typing import Any
 
-from megatron_ext.containers.state_dicts import StateDict
+from megatron_ext.containers.state_dicts import SLOT, StateDict
 from megatron_ext.containers.torch_objects import as_view, checked_shape
 from megatron_ext.core.dtypes import FLOAT16, DType, is_float
 from megatron_ext.engine.piecewise import same_saved
 from megatron_ext.formats.deepspeed import expert_files, experts, folder, never_saved, stage3_weights, tied_weights
+from megatron_ext.formats.deepspeed.autoep import metadata, stack_files
+from megatron_ext.formats.deepspeed.autoep.layers import StackedLayer
+from megatron_ext.formats.deepspeed.autoep.metadata import RecordedLayer
 from megatron_ext.formats.deepspeed.folder import Listing
 from megatron_ext.formats.deepspeed.modules import Modules
 from megatron_ext.formats.deepspeed.ranks import ModelRank, Ranks
@@ -79,10 +84,12 @@ def read(listing: Listing, ranks: Ranks, recorded: Shapes, zero_stage: int | Non
     module = StateDict.emptied(state_dicts[0])
 
     weights = _under_optimizer_names(module, shards, ranks, recorded)
-    expert_weights = expert_files.read(listing, ranks, hints)
-    weights.modules = Modules(module, experts=expert_weights.state_dicts)
-    weights.shards.update(expert_weights.shards)
-    weights.order = expert_weights.placed_in(weights.order)
+    autoep_layers = metadata.read(ranks.first)
+    if not autoep_layers:
+        expert_weights = expert_files.read(listing, ranks, hints)
+        weights.modules = Modules(module, experts=expert_weights.state_dicts)
+        weights.shards.update(expert_weights.shards)
+        weights.order = expert_weights.placed_in(weights.order)
 
     if ranks.stage3:
         for name in stage3_weights.placeholder_names(weights.shards, ranks, recorded):
@@ -95,9 +102,45 @@ def read(listing: Listing, ranks: Ranks, recorded: Shapes, zero_stage: int | Non
         for name in never_saved.saved_in_part(shapes):
             weights.mark_as_placeholder(name)
 
+    if autoep_layers:
+        _add_stacks(weights, module, autoep_layers, listing, hints)
+
     saved_names = {*weights.order, *module.names}
     weights.excluded = never_saved.excluded(saved_names, module.module_names, ranks, zero_stage)
     return weights
+
+
+def _add_stacks(
+    weights: Weights, module: StateDict, layers: list[RecordedLayer], listing: Listing, hints: Hints
+) -> None:
+    """Adds the EP ranks' shares of AutoEP's stacks. At stage 3 only their masters were saved."""
+    stacked = tuple(recorded.layer for recorded in layers)
+    tree = copy(module.tree)  # with torch's _metadata
+    tree.clear()
+    for key in _with_stacks(list(module.tree), stacked):
+        tree[key] = module.tree.get(key, SLOT)
+    weights.modules = Modules(StateDict(module.prefix, tree), stacked=stacked)
+    stacks = set(weights.modules.stacks)
+    weights.order = experts.with_shares(_with_stacks(weights.order, stacked), stacks, layers[0].ep)
+
+    usual_dtype = mode(weights.placeholders.values()) if weights.placeholders else weights.float_dtype
+    for recorded in layers:
+        if recorded.is_partitioned:
+            shares = experts.with_shares(recorded.layer.stacks, stacks, recorded.ep)
+            weights.placeholders.update(dict.fromkeys(shares, usual_dtype))
+            continue
+        for name, share in stack_files.read_shares(listing, recorded, hints).items():
+            weights.shards[name] = [share]
+
+
+def _with_stacks(names: list[str], layers: Sequence[StackedLayer]) -> list[str]:
+    """The model's order with the stacks in it: each layer's follow its router."""
+    order = list(names)
+    for layer in layers:
+        ends = [index + 1 for index, name in enumerate(order) if name.startswith(layer.router)]
+        after_router = max(ends, default=len(order))
+        order[after_router:after_router] = layer.stacks
+    return order
 
 
 def _under_optimizer_names(module: StateDict, shards: dict[str, TpShards], ranks: Ranks, recorded: Shapes) -> Weights:

@@ -47,6 +47,10 @@ class ExpertRank:
         """The names without those of other ranks' experts."""
         return self.experts.held(names, self.ep, self.ep_rank)
 
+    def own(self, buffers: Iterable[Buffer]) -> list[Buffer]:
+        """The buffers without those of other ranks' experts."""
+        return [buffer for buffer in buffers if self.ep_rank % buffer.ep == buffer.ep_rank]
+
     def global_names(self, local_names: Iterable[str]) -> list[str]:
         """From the optimizer's names, which count this rank's experts from 0, to the model's."""
         return [self.experts.overall(name, self.ep, self.ep_rank) for name in local_names]

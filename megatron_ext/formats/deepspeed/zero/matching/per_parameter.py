@@ -10,12 +10,13 @@ from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import MASTER
 from megatron_ext.core.tensors import Stored, Tensor
 from megatron_ext.engine.reader import Reader
+from megatron_ext.formats.deepspeed.experts import is_expert
 from megatron_ext.formats.deepspeed.layout import Form
 from megatron_ext.formats.deepspeed.zero.matching import unnamed
 from megatron_ext.formats.deepspeed.zero.matching.clues import Clues, ExpertRank, Match, NamedBuffer
 from megatron_ext.formats.deepspeed.zero.matching.evidence import rounds_to
 from megatron_ext.formats.deepspeed.zero.matching.unnamed import Assignment
-from megatron_ext.formats.deepspeed.zero.saved_optimizer import SavedOptimizer
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import Buffer, SavedOptimizer
 from megatron_ext.wording.reading_notes import LIST_THE_GROUPS
 
 
@@ -53,6 +54,25 @@ def add_matches(match: Match, saved: SavedOptimizer, clues: Clues, expert_rank: 
         match.add(name, buffer, entries.states_of(entry, name))
 
 
+def fits_in_shape(buffer: Buffer, shape: Shape | None, weight: Tensor | None) -> bool:
+    """Whether an entry can be that of a parameter with this shape, and with this weight if one was saved."""
+    if any(views[0].shape != shape for views in buffer.views.values()):
+        return False
+    return weight is None or is_float(weight.dtype)
+
+
+def described(saved: SavedOptimizer) -> unnamed.OptimizerEntries:
+    """An optimizer's entries, as the search for their names needs them."""
+    groups: unnamed.OptimizerEntries = [[] for _ in saved.settings]
+    for buffer in saved.buffers:
+        settings = saved.settings[buffer.group] or {}
+        is_vector = None
+        if buffer.views:
+            is_vector = all(len(views[0].shape) == 1 for views in buffer.views.values())
+        groups[buffer.group].append(unnamed.Entry(bool(settings.get("weight_decay")), is_vector))
+    return groups
+
+
 class _Entries:
     """One optimizer's entries, by their numbers, and the ways to tell whose they are."""
 
@@ -63,6 +83,8 @@ class _Entries:
         self._expert_rank = expert_rank
         self._reader = reader
         self._has_any_tensors = any(buffer.views for buffer in saved.buffers)
+        self._is_moe_group = [bool(settings and settings.get("moe")) for settings in saved.settings]
+        self._marks_experts = any(self._is_moe_group) and bool(clues.experts.counts)
         self._verdicts: dict[tuple[int, str], bool] = {}
 
     def fits(self, entry: int, name: str) -> bool:
@@ -78,46 +100,74 @@ class _Entries:
         return self._verdicts[entry, name]
 
     def _fits_in_shape(self, entry: int, name: str) -> bool:
-        shape = self._clues.shapes.get(name)
-        if any(views[0].shape != shape for views in self._buffers[entry].views.values()):
+        """Where groups are marked 'moe', they hold the experts and nothing else."""
+        buffer = self._buffers[entry]
+        if self._marks_experts and self._is_moe_group[buffer.group] != is_expert(name):
             return False
-        weight = self._clues.weights.get(name)
-        return weight is None or is_float(weight.dtype)
+        return fits_in_shape(buffer, self._clues.shapes.get(name), self._clues.weights.get(name))
 
     def by_listed_names(self) -> Assignment | None:
         """The names that the user's rules file lists, or else those that torch saved, if they fit the shapes."""
-        clues = self._clues
-        stated = [name for name in clues.stated_names if any(name in pool for pool in clues.pools)]
-        listed = self._expert_rank.among(stated)
-        if not listed:
-            listed = self._expert_rank.global_names(self._saved.param_names)
-
-        names = dict(enumerate(listed))
-        one_for_each = len(set(listed)) == len(self._buffers)
-        if one_for_each and all(self._fits_in_shape(entry, name) for entry, name in names.items()):
-            return Assignment(names)
+        stated = self._stated_lists()
+        for listed in stated or [self._expert_rank.global_names(self._saved.param_names)]:
+            names = dict(enumerate(listed))
+            one_for_each = len(set(listed)) == len(listed) == len(self._buffers)
+            if one_for_each and all(self._fits_in_shape(entry, name) for entry, name in names.items()):
+                return Assignment(names)
         if stated and self._saved.form == Form.PLAIN:
             raise CheckpointError(
-                f"The rules file's groups do not fit {clues.label}: its optimizer has {len(self._buffers)} entries, "
-                f"and they list {len(listed)} parameters, or some in another order than the shapes allow. Mend them."
+                f"The rules file's groups do not fit {self._clues.label}: its optimizer has {len(self._buffers)} "
+                f"entries, and they list {len(stated[0])} parameters, or some in another order than the shapes "
+                "allow. Mend them."
             )
         return None
 
+    def _stated_lists(self) -> list[list[str]]:
+        """This rank's part of the user's groups, which list the experts of all EP ranks or those of one."""
+        stated_names = self._clues.stated_names
+        readings = [self._expert_rank.among(stated_names), self._expert_rank.global_names(stated_names)]
+        pools = [set(pool) for pool in self._clues.pools]
+        lists = []
+        for pool in (set[str]().union(*pools), *pools):
+            for names in readings:
+                if listed := [name for name in names if name in pool]:
+                    lists.append(listed)
+        return lists
+
     def by_model_order(self) -> Assignment | None:
         """The only assignment that keeps the model's order within each group, if there is just one."""
-        groups: list[list[int]] = [[] for _ in self._saved.settings]
-        decayed = set()
-        for entry, buffer in enumerate(self._buffers):
-            groups[buffer.group].append(entry)
-            settings = self._saved.settings[buffer.group]
-            if settings and settings.get("weight_decay"):
-                decayed.add(entry)
-
-        for pool in self._clues.pools:
-            assignment = unnamed.assign(groups, decayed, self._expert_rank.among(pool), self.fits)
-            if assignment is not None:
-                return assignment
+        for entries in self._groupings():
+            for pool in self._clues.pools:
+                shapes = {name: self._clues.shapes[name] for name in self._expert_rank.among(pool)}
+                assignment = unnamed.assign([entries], shapes, self.fits)
+                if assignment is not None:
+                    return assignment
         return None
+
+    def _groupings(self) -> list[unnamed.OptimizerEntries]:
+        """The groups as saved, and as they may have been before DeepSpeed split the experts at max_group_size."""
+        groupings = [described(self._saved)]
+        for keeps_vectors_apart in (False, True):
+            joined = self._with_experts_joined(groupings[0], keeps_vectors_apart)
+            if joined not in groupings:
+                groupings.append(joined)
+        return groupings
+
+    def _with_experts_joined(
+        self, groups: unnamed.OptimizerEntries, keeps_vectors_apart: bool
+    ) -> unnamed.OptimizerEntries:
+        settings = self._saved.settings
+        joined = groups[:1]
+        for index, group in enumerate(groups[1:], start=1):
+            goes_on = self._is_moe_group[index] and settings[index] == settings[index - 1]
+            kinds_before = {entry.is_vector for entry in joined[-1]}
+            if keeps_vectors_apart and kinds_before.isdisjoint(entry.is_vector for entry in group):
+                goes_on = False
+            if goes_on:
+                joined[-1] = joined[-1] + group
+            else:
+                joined.append(group)
+        return joined
 
     def by_masters_alone(self) -> Assignment | None:
         """An assignment in any order, if the masters' values leave no doubt."""
@@ -136,7 +186,7 @@ class _Entries:
         shapes = self._clues.shapes
         any_pool = dict.fromkeys(name for pool in self._clues.pools for name in pool)
         names_by_shape: dict[Shape, list[str]] = {}
-        for name in any_pool:
+        for name in self._expert_rank.among(any_pool):
             names_by_shape.setdefault(shapes[name], []).append(name)
 
         for entry, name in assignment.names.items():
