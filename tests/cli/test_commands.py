@@ -219,7 +219,7 @@ def test_optimizers_are_discovered_and_those_that_cannot_be_cut_are_named(tmp_pa
     cli("export", tmp_path / "save", tmp_path / "out")
 
 
-def test_an_autoep_save_is_refused_by_name(tmp_path):
+def test_an_autoep_save_with_damaged_records_is_refused(tmp_path):
     save, folder = corpus.STAGE_2.copy(tmp_path / "save")
     with changing(folder / "mp_rank_00_model_states.pt") as saved:
         saved["ds_autoep_layers"] = [{"module_path": "blocks.0"}]
