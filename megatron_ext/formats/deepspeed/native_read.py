@@ -24,6 +24,7 @@ from megatron_ext.formats.deepspeed import (
     weights,
 )
 from megatron_ext.formats.deepspeed import ranks as rank_files
+from megatron_ext.formats.deepspeed.autoep import shares
 from megatron_ext.formats.deepspeed.folder import Listing
 from megatron_ext.formats.deepspeed.layout import NATIVE, DeepSpeedCheckpoint, Form, SaveLayout, ZeroLayout
 from megatron_ext.formats.deepspeed.ranks import FIRST_RANK, ModelRank, Ranks
@@ -106,6 +107,7 @@ def read(location: Location, listing: Listing, hints: Hints) -> DeepSpeedCheckpo
     if is_incomplete:
         why = Note.of("one-rank-of-optimizer-saved", release=str(ranks.release))
         checkpoint = replace(checkpoint, unusable_optimizer=Loss(LossName.OPTIMIZER_STATE, why))
+    checkpoint = shares.joined(checkpoint, has_stated_groups=bool(hints.custom.groups))
     return zenflow.transposed(checkpoint).noting(*ranks.notes, *optimizer.notes)
 
 
@@ -206,7 +208,7 @@ def _saved_optimizer(
     )
 
     notes = [note for match in matches.values() for note in match.notes]
-    if first.form == Form.ZERO3 and first.buffers and first.buffers[0].piece_count < ranks.topology.dp:
+    if first.form == Form.ZERO3 and any(buffer.piece_count * buffer.ep < ranks.topology.dp for buffer in first.buffers):
         notes.append(Note.of("mics-save"))
     last_match = list(matches.values())[-1]
     return _Optimizer(stage_groups, last_match.ep, state, layout, notes)

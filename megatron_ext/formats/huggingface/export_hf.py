@@ -15,7 +15,7 @@ from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import Kind
 from megatron_ext.core.placement import WHOLE
 from megatron_ext.core.plan import Plan
-from megatron_ext.formats.huggingface import config_template, hf_files, name_checks
+from megatron_ext.formats.huggingface import autoep_names, config_template, hf_files, name_checks
 from megatron_ext.formats.huggingface.hf_files import TOKEN_IDS, Files
 from megatron_ext.formats.huggingface.name_checks import HEAD
 from megatron_ext.models import hf_config, hf_names, hf_slots, roles
@@ -132,6 +132,7 @@ def from_transformers(
     entries = {name.replace("_orig_mod.", ""): entry for name, entry in named.items()}  # torch.compile's wrapper
     if not _is_under_own_names(checkpoint, changes):
         name_checks.refuse_wrapper_prefix(entries, config, checkpoint.wrapper, changes)
+    entries = autoep_names.restored(entries, config)
 
     notes = []
     lacking = hf_names.lacking_weights(config, entries)

@@ -18,6 +18,8 @@ def for_target(saved: Any, source: DeepSpeedCheckpoint, target: DeepSpeedCheckpo
         config["data_types"] = {**section(saved, "data_types"), "grad_accum_dtype": "fp32"}
     if target.topology.tp == 1 and source.topology.tp > 1:
         config.pop("tensor_parallel", None)
+    if target.native.modules.stacked and "expert_parallel" in saved:
+        config["expert_parallel"] = {**section(saved, "expert_parallel"), "autoep_size": target.topology.ep}
     for key, value in _batch_settings(source, target).items():
         if type(config.get(key)) is int:
             config[key] = value

@@ -80,12 +80,12 @@ def _bytes_on_one_gpu(checkpoint: DeepSpeedCheckpoint, name: str) -> float:
     topology = checkpoint.topology
     form = checkpoint.native.zero.form
     parameter = checkpoint.parameters[name]
-    ep = topology.ep if is_expert(name) else 1
+    ep = topology.ep if is_expert(name) or name in checkpoint.native.modules.stacks else 1
     numel = prod(parameter.placement.shard_shape(0, topology.tp)) / ep
 
     weight_bytes: float = parameter.dtype().itemsize
     if checkpoint.native.zero_stage == 3 and parameter.kind != Kind.BUFFER:
-        weight_bytes /= topology.dp
+        weight_bytes /= topology.dp / ep
     optimizer_bytes: float = sum(parameter.dtype(state).itemsize for state in parameter.moments)
     if MASTER in parameter.states and form != Form.PLAIN:
         optimizer_bytes += parameter.dtype(MASTER).itemsize
@@ -184,6 +184,8 @@ def _deepspeed_config(target: DeepSpeedCheckpoint) -> dict[str, Any]:
     config = {"zero_optimization": zero}
     if layout.form == Form.BF16 and target.native.zero_stage == 1:
         config["data_types"] = {"grad_accum_dtype": "fp32"}
+    if target.native.modules.stacked:
+        config["expert_parallel"] = {"autoep_size": target.topology.ep}
     return config
 
 

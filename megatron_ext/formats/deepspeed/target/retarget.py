@@ -10,11 +10,15 @@ from megatron_ext.core.errors import CheckpointError, choices, some
 from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.notes import Note
 from megatron_ext.formats.deepspeed import release
+from megatron_ext.formats.deepspeed.autoep import limits as autoep_limits
 from megatron_ext.formats.deepspeed.experts import Experts
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.release import Release
 from megatron_ext.formats.deepspeed.target import (
     continuation,
+    empty_parameters,
+    entry_order,
+    expert_groups,
     fp32_weights,
     loadable,
     local_positions,
@@ -23,7 +27,6 @@ from megatron_ext.formats.deepspeed.target import (
     pipeline,
     qkv,
     rank_state,
-    regroup,
     validation_logits,
     zero_stages,
 )
@@ -44,7 +47,7 @@ def retarget(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> DeepSpeedC
         zero_stage = zero_stages.default_stage(source, topology.pp, target_release)
 
     # Until the end of this block, `target` still has the source's topology and release. The steps rely on that.
-    target = optimizer_state.carried_over(source, keeps_entries=_keeps_entries(source, topology, zero_stage))
+    target = optimizer_state.carried_over(source, keeps_entries=True)  # entry_order looks into that below
     target = _noting_defaults(target, options, zero_stage, target_release)
     target = local_positions.for_degree(target, topology.tp)
     target = qkv.with_qkv_layout(target, options.get("qkv_layout"))
@@ -55,11 +58,14 @@ def retarget(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> DeepSpeedC
     )
     target = pipeline.for_zero_stage(target, topology.pp, zero_stage)
     _check_experts_train_alike(target, topology.ep)
-    target = regroup.for_experts(target, topology.tp, topology.ep)
+    target = expert_groups.regrouped(target, topology.tp, topology.ep, options.get("expert_group_size"))
     target = fp32_weights.kept(target, options.get("keep_fp32"), zero_stage, target_release)
     target = zero_stages.for_stage(target, zero_stage, target_release, options.get("sub_group_size"))
     target = replace(target, topology=topology).with_native(release=target_release)
     loadable.check(source, target)
+    target = autoep_limits.checked(source, target)
+    target = empty_parameters.listed_for_job(source, target)
+    target = entry_order.checked(source, target)
 
     # The tensors are in place. What is left is the run state of each rank.
     if not _has_same_logits(source, target):
@@ -82,7 +88,7 @@ def for_universal(checkpoint: DeepSpeedCheckpoint, qkv_layout: str | None) -> De
     topology = replace(source.topology, ep=1)
     target = qkv.with_qkv_layout(source, qkv_layout)
     target = with_settings(target, None)
-    target = regroup.for_experts(target, topology.tp, topology.ep)
+    target = expert_groups.regrouped(target, topology.tp, topology.ep)
     target = _without_untrained_groups(target)
     target = replace(target, topology=topology).with_native(release=release_for(source, None))
     target = with_run_state(source, target)
@@ -119,6 +125,8 @@ def topology_for(checkpoint: DeepSpeedCheckpoint, options: ReshapeOptions) -> To
 
 def valid_expert_degrees(checkpoint: DeepSpeedCheckpoint, dp: int) -> list[int]:
     """The EP degrees at which the model runs with this DP."""
+    if checkpoint.native.modules.stacked:
+        return autoep_limits.valid_degrees(checkpoint, dp)
     if not checkpoint.native.modules.experts:
         return [1]
     expert_counts = Experts(checkpoint.parameters).counts.values()
@@ -150,7 +158,7 @@ def _check_expert_degree(checkpoint: DeepSpeedCheckpoint, topology: Topology) ->
     valid = valid_expert_degrees(checkpoint, topology.dp)
     if topology.ep in valid:
         return
-    if checkpoint.native.modules.experts:
+    if checkpoint.native.modules.has_experts:
         reason = f"it must divide DP={topology.dp} and the experts"
     else:
         reason = "there are no experts"
@@ -174,12 +182,6 @@ def _check_experts_train_alike(checkpoint: DeepSpeedCheckpoint, ep: int) -> None
             f"Only some EP ranks would train their {some(sorted(differing), 2)}, and DeepSpeed saves one layout for "
             "all. Freeze the same experts on every rank, or choose --ep 1."
         )
-
-
-def _keeps_entries(source: DeepSpeedCheckpoint, topology: Topology, zero_stage: int | None) -> bool:
-    """Whether the target's optimizer lists the parameters as the source's does, whatever that order is."""
-    only_dp_changes = replace(topology, dp=source.topology.dp) == source.topology
-    return only_dp_changes and zero_stage == source.native.zero_stage
 
 
 def _noting_defaults(

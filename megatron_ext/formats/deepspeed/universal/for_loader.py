@@ -14,7 +14,7 @@ from megatron_ext.core.tensors import Zeros
 from megatron_ext.formats.deepspeed import run_state
 from megatron_ext.formats.deepspeed.experts import Experts
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
-from megatron_ext.formats.deepspeed.target import padding, regroup
+from megatron_ext.formats.deepspeed.target import expert_groups, padding
 from megatron_ext.formats.deepspeed.target.run_state_writer import with_run_state
 from megatron_ext.formats.deepspeed.universal import optimizer_groups, split_rules
 from megatron_ext.formats.deepspeed.universal.optimizer_groups import ADAM_STATES, AMSGRAD_STATE
@@ -126,7 +126,7 @@ def at_degrees(source: DeepSpeedCheckpoint, degrees: Degrees, trim_vocab: bool) 
 
     _check_ep_ranks_are_alike(source, degrees.ep)
     target = padding.repad(source, tp, _vocabulary_rows(source, tp, trims), None)
-    target = regroup.for_experts(target, tp, degrees.ep)
+    target = expert_groups.regrouped(target, tp, degrees.ep)
     target = replicas.divide_sums(target, tp)
     return with_run_state(source, replace(target, topology=topology))
 

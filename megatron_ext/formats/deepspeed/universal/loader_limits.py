@@ -20,6 +20,8 @@ def refuse_unwritable(checkpoint: DeepSpeedCheckpoint) -> None:
     """Refuses what the format has no place for."""
     if not checkpoint.native.ranks:
         raise CheckpointError("A universal checkpoint needs the mp_rank_* files, and there are none. Use reshape.")
+    if checkpoint.native.modules.stacked:
+        raise CheckpointError("AutoEP is not written as a universal checkpoint. Use reshape, which takes any EP.")
     if scalars := _scalars_besides_step(checkpoint):
         raise CheckpointError(f"The universal format has no place for the optimizer's {some(scalars)}. Use reshape.")
     if objects := _layer_objects_with_tensors(checkpoint):

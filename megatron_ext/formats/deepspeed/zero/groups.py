@@ -13,7 +13,7 @@ from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import Group
 from megatron_ext.core.parameter import MASTER, Parameter
-from megatron_ext.formats.deepspeed.experts import Experts, is_expert
+from megatron_ext.formats.deepspeed.experts import Experts, is_expert, is_numbered_expert
 from megatron_ext.formats.deepspeed.layout import Form, ZeroLayout
 from megatron_ext.formats.deepspeed.ranks import Ranks
 from megatron_ext.formats.deepspeed.shards import Shapes
@@ -72,7 +72,7 @@ def _groups_of(stage: StageOptimizer, is_shuffled: bool, position: Mapping[str, 
     groups = []
     for index, settings in enumerate(stage.saved.settings):
         names = _names_in_group(stage.match, index, is_shuffled)
-        if any(is_expert(name) for name in names):
+        if any(is_numbered_expert(name) for name in names):
             if not _is_sorted(names, position):
                 stage.saved.give_up_moments(Note.of("experts-out-of-order"))
             names = [name for name in position if stage.match.group_of.get(name) == index]  # those of all EP ranks

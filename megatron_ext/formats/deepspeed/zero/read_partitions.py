@@ -13,6 +13,7 @@ from megatron_ext.core.optimizer import LossScale, Settings
 from megatron_ext.core.parameter import MASTER, Scalar
 from megatron_ext.engine.piecewise import same_views
 from megatron_ext.formats.deepspeed import experts, swapped_files
+from megatron_ext.formats.deepspeed.autoep import partitions
 from megatron_ext.formats.deepspeed.layout import Form
 from megatron_ext.formats.deepspeed.zero import loss_scale
 from megatron_ext.formats.deepspeed.zero.saved_optimizer import (
@@ -51,7 +52,7 @@ def from_states(states: Mapping[str, dict[str, Any]], data_first: bool = False) 
     _check_one_save(saved, ranks)
     saved.losses += _differing_extras(saved, ranks)
     if saved.form == Form.ZERO3:
-        _add_sub_groups(saved, ranks)
+        _add_sub_groups(saved, ranks, data_first)
     else:
         _add_flat_groups(saved, ranks, data_first)
     return saved
@@ -104,33 +105,38 @@ def _differing_extras(saved: SavedOptimizer, ranks: Sequence[_RankState]) -> lis
     return losses
 
 
-def _add_sub_groups(saved: SavedOptimizer, ranks: Sequence[_RankState]) -> None:
-    """Stage 3 has a buffer for each sub-group, with an equal piece on every rank."""
-    for group, entries in enumerate(ranks[0].entries):
-        saved.buffers += [Buffer(group) for _ in entries]
+def _add_sub_groups(saved: SavedOptimizer, ranks: Sequence[_RankState], data_first: bool) -> None:
+    """Stage 3 has a buffer for each sub-group, with an equal piece on every rank. Experts have one for each EP rank."""
+    groups = [group for group, entries in enumerate(ranks[0].entries) for _ in entries]
+    degrees = partitions.ep_by_sub_group({rank.label: rank.state for rank in ranks}, len(groups), data_first)
+    sub_groups = []
+    for group, ep in zip(groups, degrees):
+        sub_groups.append([Buffer(group, ep=ep, ep_rank=ep_rank) for ep_rank in range(ep)])
+        saved.buffers += sub_groups[-1]
     partition_count = ranks[0].state["partition_count"]  # below DP under MiCS, whose other ranks are replicas
-    for rank in ranks[:partition_count]:
-        _add_rank_to_sub_groups(saved, rank)
+    for dp_rank, rank in enumerate(ranks[:partition_count]):
+        own = [buffers[experts.ep_rank_of(dp_rank, len(ranks), len(buffers), data_first)] for buffers in sub_groups]
+        _add_rank_to_sub_groups(saved, rank, own)
     if not saved.buffers:
         return
 
     largest = max(saved.buffers, key=lambda buffer: buffer.numel)
-    labels = [rank.label for rank in ranks]
-    for partitions in largest.views.values():
-        swapped_files.check_partitions_differ(partitions, labels)
+    labels = [ranks[dp_rank].label for dp_rank in experts.holders(len(ranks), largest.ep, largest.ep_rank, data_first)]
+    for pieces in largest.views.values():
+        swapped_files.check_partitions_differ(pieces, labels)
 
     # A step that lives in the group advances once for each sub-group.
     for settings in saved.settings:
-        if settings and type(settings.get("step")) is int and settings["step"] % len(saved.buffers) == 0:
-            settings["step"] //= len(saved.buffers)
+        if settings and type(settings.get("step")) is int and settings["step"] % len(sub_groups) == 0:
+            settings["step"] //= len(sub_groups)
 
 
-def _add_rank_to_sub_groups(saved: SavedOptimizer, rank: _RankState) -> None:
+def _add_rank_to_sub_groups(saved: SavedOptimizer, rank: _RankState, buffers: Sequence[Buffer]) -> None:
     entries = [entry for group in rank.entries for entry in group]
     masters = rank.state["fp32_flat_groups"]
-    if not len(entries) == len(masters) == len(saved.buffers):
+    if not len(entries) == len(masters) == len(buffers):
         raise DamagedError(f"{rank.label} has other sub-groups than the other ranks. Restore one whole save.")
-    for buffer, saved_master, entry in zip(saved.buffers, masters, entries):
+    for buffer, saved_master, entry in zip(buffers, masters, entries):
         master = master_view(saved_master, rank.label)
         add_piece(saved, buffer, master, entry, rank.label)
         if master.numel != buffer.views[MASTER][0].numel:

@@ -34,6 +34,7 @@ _UNDERSTOOD_KEYS = {
     INNER,
     "base_optimizer_state_step",
     "ds_version",
+    "ds_zero_partition_groups",
     "fp32_flat_groups",
     "fp32_groups",
     "fp32_groups_flat",
@@ -174,8 +175,6 @@ def entries_by_group(torch_state: dict[str, Any]) -> list[list[Entry]]:
 
 def optimizer_without_buffers(form: Form, state: dict[str, Any], settings: list[Settings | None]) -> SavedOptimizer:
     """All of a saved optimizer but its buffers, which the caller adds."""
-    if "ds_zero_partition_groups" in state:
-        raise CheckpointError("AutoEP checkpoints are not supported. Use DeepSpeed's ds_to_universal for this one.")
     saved = SavedOptimizer(
         form=form,
         settings=settings,

@@ -98,7 +98,7 @@ class RankWriter:
         self.release = checkpoint.native.release
         self.zero = checkpoint.native.zero
         self.config = run_state.config_of(checkpoint.native.run)
-        self.experts = Experts(checkpoint.parameters if checkpoint.native.modules.experts else ())
+        self.experts = Experts(checkpoint.parameters if checkpoint.native.modules.has_experts else ())
         self.groups = checkpoint.groups[stage] if checkpoint.groups else []
         self.shapes: dict[str, Shape] = {}  # of this rank's shards of the groups' parameters
         for group in self.groups:

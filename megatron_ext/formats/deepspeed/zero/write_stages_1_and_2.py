@@ -85,7 +85,7 @@ def _is_elastic(writer: RankWriter) -> bool:
     return any(group.settings is None for group in writer.groups)
 
 
-def _ranks_sharing(writer: RankWriter, group: Group) -> list[list[int]]:
+def _ranks_sharing(writer: RankWriter, group: Group) -> list[range]:
     """The DP ranks that share the group's buffer, for each EP rank that has one."""
     expert_counts = []
     if writer.experts.counts:

@@ -12,7 +12,7 @@ from megatron_ext.formats.deepspeed.layout import Form
 from megatron_ext.formats.deepspeed.ranks import ModelRank, Ranks
 from megatron_ext.formats.deepspeed.shards import Shapes
 from megatron_ext.formats.deepspeed.weights import TIED_MODULES, Weights
-from megatron_ext.formats.deepspeed.zero.matching import flat, per_parameter, stage3
+from megatron_ext.formats.deepspeed.zero.matching import custom_stages, flat, per_parameter, stage3
 from megatron_ext.formats.deepspeed.zero.matching.clues import Clues, ExpertRank, Match
 from megatron_ext.formats.deepspeed.zero.optimizer_files import SavedByRank
 from megatron_ext.formats.deepspeed.zero.saved_optimizer import SavedOptimizer
@@ -27,7 +27,7 @@ def match(
     saved: SavedByRank, param_shapes: Mapping[ModelRank, list[Shapes]], weights: Weights, ranks: Ranks, hints: Hints
 ) -> dict[ModelRank, Match]:
     """Each rank's optimizer state, by parameter. Empty if no optimizer was saved."""
-    finder = _ClueFinder(weights, ranks, hints)
+    finder = _ClueFinder(saved, weights, ranks, hints)
     matches: dict[ModelRank, Match] = {}
     has_checked_crcs = False
     for rank, optimizers in saved.items():
@@ -45,11 +45,13 @@ def match(
 class _ClueFinder:
     """Gathers for one rank after another what the weights, the model files and the user tell of it."""
 
-    def __init__(self, weights: Weights, ranks: Ranks, hints: Hints) -> None:
+    def __init__(self, saved: SavedByRank, weights: Weights, ranks: Ranks, hints: Hints) -> None:
         self._weights = weights
         self._ranks = ranks
         self._stated_names = [name for group in hints.custom.groups for name in group]
         self._stage_guesses = stage_guesses.likeliest_first(weights, ranks)
+        if not self._stage_guesses:
+            self._stage_guesses = custom_stages.guesses(saved, weights, ranks, set(self._stated_names))
         self._experts = Experts(weights.order)
 
     def clues_for(self, rank: ModelRank, param_shapes: list[Shapes], trained_before: set[str]) -> Clues:
@@ -110,15 +112,14 @@ def _check_same_shapes(recorded: Shapes, weight_shapes: Shapes) -> None:
 def _match_rank(optimizers: Sequence[SavedOptimizer], clues: Clues, reader: Reader) -> Match:
     """`optimizers` has one item, or in stage 0 one for each EP rank."""
     first = optimizers[0]
-    if first.form == Form.ZERO3:
-        return stage3.match(first, clues, reader)
-
     ep = max([len(optimizers), *(buffer.ep for buffer in first.buffers)])
     result = Match(ep)
     for ep_rank in range(ep):
         saved = optimizers[ep_rank % len(optimizers)]
         expert_rank = ExpertRank(clues.experts, ep, ep_rank)
-        if first.is_flat:
+        if first.form == Form.ZERO3:
+            stage3.add_matches(result, saved, clues, expert_rank, reader)
+        elif first.is_flat:
             flat.add_matches(result, saved, clues, expert_rank, reader)
         else:
             per_parameter.add_matches(result, saved, clues, expert_rank, reader)

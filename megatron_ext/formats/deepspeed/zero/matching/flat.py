@@ -20,7 +20,7 @@ from megatron_ext.formats.deepspeed.zero.saved_optimizer import SavedOptimizer
 
 def add_matches(match: Match, saved: SavedOptimizer, clues: Clues, expert_rank: ExpertRank, reader: Reader) -> None:
     """Adds to `match` the state of every parameter that one EP rank trains."""
-    buffers = [buffer for buffer in saved.buffers if expert_rank.ep_rank % buffer.ep == buffer.ep_rank]
+    buffers = expert_rank.own(saved.buffers)
     evidence = Evidence(buffers, clues.shapes, clues.weights, reader)
     is_recorded = clues.lists_buffer_order and len(clues.param_shapes) == len(buffers)
     if is_recorded and buffers:

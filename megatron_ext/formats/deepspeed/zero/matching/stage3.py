@@ -11,28 +11,31 @@ from megatron_ext.engine.reader import Reader
 from megatron_ext.formats.deepspeed.shards import Shapes
 from megatron_ext.formats.deepspeed.stage3_weights import partition_numel
 from megatron_ext.formats.deepspeed.zero.matching import old_stage3, orders
-from megatron_ext.formats.deepspeed.zero.matching.clues import Clues, Match, NamedBuffer
+from megatron_ext.formats.deepspeed.zero.matching.clues import Clues, ExpertRank, Match, NamedBuffer
 from megatron_ext.formats.deepspeed.zero.matching.orders import Order
 from megatron_ext.formats.deepspeed.zero.saved_optimizer import Buffer, SavedOptimizer
 from megatron_ext.wording.reading_notes import LIST_THE_GROUPS
 
 
-def match(saved: SavedOptimizer, clues: Clues, reader: Reader) -> Match:
-    """The state of every parameter that one model-parallel rank trains."""
-    result = Match()
-    for buffer, names in zip(saved.buffers, _order(saved.buffers, clues, reader)):
-        result.buffers.append(NamedBuffer(buffer, names))
+def add_matches(match: Match, saved: SavedOptimizer, clues: Clues, expert_rank: ExpertRank, reader: Reader) -> None:
+    """Adds to `match` the state of every parameter that one EP rank trains."""
+    buffers = expert_rank.own(saved.buffers)
+    for buffer, local_names in zip(buffers, _order(buffers, clues, reader)):
+        if expert_rank.ep_rank > 0 and buffer.ep == 1:  # the first EP rank has it too
+            continue
+        names = expert_rank.global_names(local_names)
+        if expert_rank.ep_rank == 0:
+            match.buffers.append(NamedBuffer(buffer, names))
         views_by_state = saved.usable_views(buffer)
         offset = 0
-        for name in names:
-            shape = clues.shapes[name]
+        for name, local_name in zip(names, local_names):
+            shape = clues.shapes[local_name]
             width = partition_numel(shape, buffer.piece_count)
             states: dict[str, Tensor] = {}
             for state, views in views_by_state.items():
                 states[state] = Flat(shape, views[0].dtype, Stripes(views, offset, width))
-            result.add(name, buffer, states)
+            match.add(name, buffer, states)
             offset += width
-    return result
 
 
 def _order(buffers: Sequence[Buffer], clues: Clues, reader: Reader) -> Order:
@@ -42,6 +45,10 @@ def _order(buffers: Sequence[Buffer], clues: Clues, reader: Reader) -> Order:
         shapes.update(sub_group_shapes)
     ranks = buffers[0].piece_count if buffers else 1
     stripe_shapes: Shapes = {name: (partition_numel(shape, ranks),) for name, shape in shapes.items()}
+    for buffer, sub_group_shapes in zip(buffers, clues.param_shapes):
+        if buffer.piece_count != ranks:  # AutoEP cuts its experts over fewer ranks than the rest
+            for name, shape in sub_group_shapes.items():
+                stripe_shapes[name] = (partition_numel(shape, buffer.piece_count),)
     first_pieces = [Buffer(buffer.group, {MASTER: buffer.views[MASTER][:1]}) for buffer in buffers]
 
     if clues.lists_buffer_order:
