@@ -14,9 +14,11 @@ from megatron_ext.core.errors import plain, size_text
 if TYPE_CHECKING:
     from megatron_ext import Comparison, Report, Result, Verdict
     from megatron_ext.formats.description import Fit, StageSummary
+    from megatron_ext.trainers.run_summary import RunSummary
 
 _MOST_LISTED = 40  # lines
 _LABEL_WIDTH = 11  # of the left column of a report
+_UNNAMED_FAMILIES = {"plain": "a PyTorch module", "pipeline": "a PipelineModule"}
 
 
 def say(*lines: str) -> None:
@@ -122,6 +124,33 @@ def _topology_text(inspected: Report) -> str:
     return text
 
 
+def _run_words(run: RunSummary) -> list[str]:
+    """Such as 'Qwen3', 'LoRA r=16' and 'base weights not saved'."""
+    words = []
+    if run["model"]:
+        words.append(run["model"])
+    if adapter := run["adapter"]:
+        words.append(f"{adapter['method']} r={'/'.join(map(str, adapter['ranks']))}")
+    elif run["quantised_weights"]:
+        words.append("quantised frozen weights")
+    if not run["frozen_weights_saved"]:
+        words.append("base weights not saved" if run["adapter"] else "frozen weights not saved")
+    return words
+
+
+def _model_text(inspected: Report) -> str:
+    """The sizes of a Megatron trainer's model. Any other is named as its user would name it."""
+    words = _run_words(inspected.run) if inspected.run else []
+    family = inspected.model["family"]
+    if family not in _UNNAMED_FAMILIES:
+        return ", ".join([*words, _known_facts(inspected.model)])
+    if not inspected.run or not inspected.run["model"]:
+        words.insert(0, _UNNAMED_FAMILIES[family])
+    if trainer := inspected.writer["trainer"]:
+        words.insert(0, trainer)
+    return ", ".join(words)
+
+
 def _step_text(inspected: Report) -> str:
     if inspected.step is None:
         return "not recorded"
@@ -174,7 +203,7 @@ def report(inspected: Report) -> None:
     _say_row("Checkpoint", f"{inspected.path} ({inspected.format})")
     _say_row("Writer", _writer_text(inspected))
     _say_row("Topology", _topology_text(inspected))
-    _say_row("Model", _known_facts(inspected.model))
+    _say_row("Model", _model_text(inspected))
     _say_row("Precision", inspected.precision)
     _say_row("Step", _step_text(inspected))
     _say_row("Batch", _batch_text(inspected))

@@ -15,6 +15,8 @@ from megatron_ext.formats import registry
 from megatron_ext.formats.description import Description, Fit, StageSummary, finite_number
 from megatron_ext.options import PathLike, ReadOptions, check
 from megatron_ext.storage import folders
+from megatron_ext.trainers import run_summary
+from megatron_ext.trainers.run_summary import RunSummary
 from megatron_ext.transforms import masters, replicas, tensor_parallel, whole_model
 from megatron_ext.wording import sentences
 from megatron_ext.wording.drifts import Drifts
@@ -42,6 +44,7 @@ class OptimizerSummary(TypedDict):
 
     wrapper: str | None  # the class that the trainer put around it
     states: list[str]  # the names of its moments
+    bits: int | None  # 8 if any of them is kept in blocks of 8-bit codes
     step: int | None
     loss_scale: float | None
     groups: list[GroupSummary]
@@ -79,6 +82,7 @@ class Report:
     fits: list[Fit] | None = None
     version: int = 1
     global_batch: int | None = None
+    run: RunSummary | None = None
 
 
 def _writer(checkpoint: Checkpoint, description: Description) -> Writer:
@@ -104,6 +108,7 @@ def _optimizer(checkpoint: Checkpoint, description: Description) -> OptimizerSum
     return OptimizerSummary(
         wrapper=description.optimizer_wrapper,
         states=sorted(moments),
+        bits=8 if any(parameter.encodings for parameter in checkpoint.parameters.values()) else None,
         step=description.optimizer_step,
         loss_scale=finite_number(loss_scale.value) if loss_scale else None,
         groups=[_group(group) for group in groups_of_fullest_stage],
@@ -193,4 +198,5 @@ def inspect(checkpoint: PathLike, *, gpus: int | None = None, **options: Unpack[
             warnings=_warnings(source, description),
             fits=description.fits,
             global_batch=source.progress.global_batch,
+            run=run_summary.summary(source),
         )

@@ -103,6 +103,7 @@ def loss_notes(checkpoint: Checkpoint) -> list[str]:
     losses = list(checkpoint.losses)
     if checkpoint.optimizer:
         losses += checkpoint.optimizer.losses
+        losses += checkpoint.optimizer.losses_if_cut
         if checkpoint.optimizer.assumed_order:
             losses.append(checkpoint.optimizer.assumed_order)
     if checkpoint.unusable_optimizer:

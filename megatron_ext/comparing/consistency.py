@@ -57,13 +57,13 @@ def _gap_to_masters(parameter: Parameter, reader: Reader) -> piecewise.Gap:
     return gap
 
 
-def _faults_of_parameter(name: str, parameter: Parameter, reader: Reader) -> list[Fault]:
+def _faults_of_parameter(name: str, parameter: Parameter, masters_moved: bool, reader: Reader) -> list[Fault]:
     faults = []
     for state in parameter.states:
         if count := _count_not_finite(parameter, state, reader):
             why = Note.of("values-not-finite", name=name, state=state, count=count)
             faults.append(Fault(FaultKind.NOT_FINITE, name, why))
-    gap = _gap_to_masters(parameter, reader)
+    gap = piecewise.Gap() if masters_moved else _gap_to_masters(parameter, reader)
     if gap.count:
         why = Note.of("masters-disagree-in-full", name=name, count=gap.count, largest_gap=gap.largest)
         faults.append(Fault(FaultKind.MISMATCH, name, why))
@@ -76,8 +76,10 @@ def _faults_of_parameter(name: str, parameter: Parameter, reader: Reader) -> lis
 def faults_in_values(checkpoint: Checkpoint, scan: Scan, progress: ReportProgress | None) -> list[Fault]:
     """Reads every value as part of `scan`, for those that are not finite or that disagree with a copy."""
 
+    masters_moved = checkpoint.optimizer is not None and checkpoint.optimizer.masters_moved
+
     def examine(name: str, reader: Reader) -> list[Fault]:
-        return _faults_of_parameter(name, checkpoint.parameters[name], reader)
+        return _faults_of_parameter(name, checkpoint.parameters[name], masters_moved, reader)
 
     nbytes_by_name = {}
     for name, parameter in checkpoint.parameters.items():

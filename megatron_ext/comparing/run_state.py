@@ -166,4 +166,5 @@ def optimizer_differences(a: Run, b: Run, pairs: list[Pair]) -> list[Difference]
     if optimizer_a is None or optimizer_b is None:
         return [Difference(DifferenceKind.ONE_SIDED_OPTIMIZER, side=side_name(optimizer_a is not None))]
     in_loss_scale = _loss_scale_differences(optimizer_a.loss_scale, optimizer_b.loss_scale)
-    return in_loss_scale + _parameter_differences(a, b, pairs)
+    in_uncut_state = _entry_differences(a.state.uncut_state, b.state.uncut_state, "optimizer")
+    return in_loss_scale + _parameter_differences(a, b, pairs) + in_uncut_state

@@ -35,7 +35,10 @@ class OptimizerState:
     loss_scale: LossScale | None = None
     has_masters: bool = True  # False if it updates the model's own weights
     has_weights: bool = True  # False if only its masters were saved, and the weights are rounded from them
-    obstacle: Note | None = None  # why the moments cannot be carried over
+    masters_moved: bool = False  # a schedule-free optimizer's eval() has moved them away from the weights
+    obstacle: Note | None = None  # why it is unknown whose the moments are
+    incomplete: bool = False  # some state is tied to the source's own partitions, and no parameter has it
+    losses_if_cut: tuple[Loss, ...] = ()  # what is lost unless the target has the source's own partitions
     conflict: Note | None = None  # what shows that it is from another save than the model
     losses: tuple[Loss, ...] = ()  # what any job that carries the state over would lose
     assumed_order: Loss | None = None  # set if the files do not prove which entry is which parameter's

@@ -8,6 +8,7 @@ from enum import Enum
 from itertools import chain
 from typing import Any
 
+from megatron_ext.core.block_codes import BlockCode
 from megatron_ext.core.dtypes import DType, is_float
 from megatron_ext.core.geometry import with_dim
 from megatron_ext.core.placement import Placement, Sliced
@@ -75,6 +76,7 @@ class Parameter:
     placement: Placement
     states: dict[str, Replicas]  # WEIGHT, MASTER and the optimizer's own
     scalars: dict[str, Scalar] = field(default_factory=dict)
+    encodings: Mapping[str, BlockCode] = field(default_factory=dict)  # of the states that are saved in 8 bits
     averaged: bool = False  # the checkpoint itself asks for the mean of its replicas
     by_dp_rank: bool = False  # a stage 3 buffer that differs between DP ranks: its replicas are theirs, not TP's
     packed: bool = False  # its bytes are not numbers of its dtype, or only its module knows: never cast

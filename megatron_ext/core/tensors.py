@@ -1,7 +1,7 @@
 """Tensors that exist only as a recipe: where their elements lie, and what to do to them.
 
-The operations are a closed set: copy, cast, fill, weighted sum, reduce and check equal. Any box of any tensor can be
-gathered on its own, which is what bounds memory.
+The operations are a closed set: copy, cast, fill, weighted sum, reduce and check equal, and in block_codes.py decode
+and encode. Any box of any tensor can be gathered on its own, which is what bounds memory.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from math import prod
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -242,6 +242,42 @@ class Mosaic(Tensor):
                     covered_numel += piece.numel
         if covered_numel != box.numel:
             raise CheckpointError(f"The shards of a tensor of shape {list(self.shape)} do not cover it once.")
+
+
+class Stretch(NamedTuple):
+    """A flat range of one tensor, and its place in another."""
+
+    start: int  # in the other
+    stop: int
+    source: Tensor
+    source_start: int
+
+
+class EndToEnd(Tensor):
+    """Flat ranges of other tensors, in order and without overlap, in one flat tensor. It is zero between them."""
+
+    __slots__ = ("stretches",)
+
+    def __init__(self, numel: int, dtype: DType, stretches: Sequence[Stretch]) -> None:
+        super().__init__((numel,), dtype)
+        self.stretches = stretches
+
+    def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        (box_start,), (box_stop,) = box
+        first = bisect_right(self.stretches, box_start, key=lambda stretch: stretch.stop)
+        position = box_start
+        for stretch in islice(self.stretches, first, None):
+            if stretch.start >= box_stop:
+                break
+            start = max(box_start, stretch.start)
+            out[position - box_start : start - box_start] = 0
+            position = start
+            shift = stretch.source_start - stretch.start
+            for piece in flat_boxes(stretch.source.shape, start + shift, min(box_stop, stretch.stop) + shift):
+                piece_out = out[position - box_start :][: piece.numel]
+                stretch.source.gather(piece, piece_out.reshape(piece.shape), reader)
+                position += piece.numel
+        out[position - box_start :] = 0
 
 
 class Zeros(Tensor):

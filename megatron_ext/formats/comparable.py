@@ -30,5 +30,6 @@ class RunState:
     private_keys: Collection[str] = ()  # of the entries that each rank keeps for itself, such as its generators
     keys_by_dp_rank: Collection[str] = ()  # of the entries that are lists with an item for each DP rank
     optimizer_steps: Mapping[str, int] = field(default_factory=dict)  # by parameter
+    uncut_state: Entries = field(default_factory=dict)  # optimizer state that is tied to the ranks that saved it
     settings: Entries | None = None  # the trainer's, if it records them in files of their own
     side_files: Mapping[str, Path] = field(default_factory=dict)  # by names that do not depend on the tag

@@ -85,7 +85,7 @@ def _with_vocabulary_of_job(
 
 
 def _with_optimizer_state_for_job(model: LiveModel, source: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
-    source = optimizer_state.carried_over(source)
+    source = optimizer_state.cut_anew(optimizer_state.carried_over(source))
     source = optimizer_settings.with_settings(source, None)
     source = loss_scale.with_moments_for(model.engine, source)
     return source.losing(*restore.never_saved(model, source))

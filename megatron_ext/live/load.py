@@ -16,6 +16,7 @@ from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.parameter import Kind
 from megatron_ext.formats.deepspeed import neutral, run_state
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.formats.deepspeed.target import special_state
 from megatron_ext.live import for_job, read_parts, restore
 from megatron_ext.live.changes import Changes
 from megatron_ext.live.collectives import failing_together, from_all_ranks
@@ -113,8 +114,15 @@ def load_checkpoint(
 
 def _read_index(model: LiveModel, path: PathLike, options: MergeOptions, weights_only: bool) -> DeepSpeedCheckpoint:
     source = neutral.as_deepspeed(reading.read(path, options, other_names=model.entries))
-    if source.optimizer and source.optimizer.obstacle and not weights_only:
-        raise CheckpointError(f"{sentences.sentence(source.optimizer.obstacle)} So does weights_only=True.")
+    if weights_only or source.optimizer is None:
+        return source
+    if source.optimizer.obstacle:
+        raise CheckpointError(f"{sentences.sentence(source.optimizer.obstacle)} Or pass weights_only=True.")
+    if optimizer := special_state.owner_of_own_layout(source):
+        raise CheckpointError(
+            f"The state of {optimizer} cannot be put into a running engine. Reshape the checkpoint for this job and "
+            "use engine.load_checkpoint, or pass weights_only=True."
+        )
     return source
 
 

@@ -46,18 +46,17 @@ def with_moments_for(engine: Any, source: DeepSpeedCheckpoint) -> DeepSpeedCheck
     if optimizer is None or engine.optimizer is None:
         return source
     if not _divides_by_unapplied_scale(engine):
-        return moment_scale.rescaled(source, unscaled_target=False)
+        return moment_scale.at_true_size(source)
 
     job_scale = _scaler(engine).cur_scale
     saved = optimizer.loss_scale
     if saved and (_goes_on_from(engine, saved) or saved.value == job_scale):
-        return moment_scale.rescaled(source, unscaled_target=True)
+        return moment_scale.rescaled(source, moment_scale.has_unscaled_moments(source), unscaled_target=True)
 
     # The job keeps its own scale. So: to the true size, as under ZeRO, and from there to the job's.
-    at_true_size = moment_scale.rescaled(source, unscaled_target=False).with_native(zero_stage=1)
     with_job_scale = replace(optimizer, loss_scale=LossScale(job_scale, dynamic=False))
-    at_job_size = moment_scale.rescaled(replace(at_true_size, optimizer=with_job_scale), unscaled_target=True)
-    return at_job_size.with_native(zero_stage=source.native.zero_stage)
+    at_true_size = replace(moment_scale.at_true_size(source), optimizer=with_job_scale)
+    return moment_scale.rescaled(at_true_size, unscaled_source=False, unscaled_target=True)
 
 
 def _divides_by_unapplied_scale(engine: Any) -> bool:

@@ -146,6 +146,7 @@ class ImportOptions(TargetOptions, RunOptions, total=False):
 class ReshapeOptions(WriteOptions, TargetOptions, total=False):
     """The options of `reshape`."""
 
+    dtype: Annotated[DTypeName | None, WORD, Flag(TARGET, "Move the run between float16 and bfloat16.")]
     new_rows: Annotated[Literal["zero", "mean"] | None, WORD, Flag(TARGET, "What new vocabulary rows start as.")]
     ep: Annotated[int | None, WHOLE_NUMBER, Flag(TARGET, "Expert-parallel degree.")]
     expert_group_size: Annotated[

@@ -16,6 +16,18 @@ from megatron_ext.core.placement import WHOLE, Opaque
 from megatron_ext.core.tensors import Same, Tensor, Value, Zeros, merge, with_rows
 from megatron_ext.transforms import vocabulary
 
+# These states are no averages of gradients but earlier values of the weight, and an optimizer starts them at it:
+# the iterate of a schedule-free optimizer, and the starting point of Prodigy, D-Adaptation and MADGRAD.
+_WEIGHT_LIKE_STATES = ("z", "p0", "x0")
+
+
+def _with_weight_like_states_restarted(parameter: Parameter) -> Parameter:
+    values = {}
+    for state in parameter.moments:
+        if state in _WEIGHT_LIKE_STATES:
+            values[state] = cast_value(parameter.value(parameter.best), parameter.dtype(state))
+    return parameter.with_values(values)
+
 
 def _for_placeholder(name: str, tensor: Tensor, dtype: DType) -> Parameter:
     """A frozen weight that was never saved, with the values that it now gets."""
@@ -59,7 +71,7 @@ def _replaced(checkpoint: Checkpoint, name: str, tensor: Tensor) -> Parameter:
     parts = merge(parameter.placement, [tensor])
     best = cast_value(parts, parameter.dtype(parameter.best), name)
     weight = cast_value(best, parameter.dtype(), name)
-    return parameter.with_values({WEIGHT: weight, parameter.best: best})
+    return _with_weight_like_states_restarted(parameter.with_values({WEIGHT: weight, parameter.best: best}))
 
 
 def _agreed(name: str, copies: Sequence[Tensor]) -> Tensor:
@@ -96,12 +108,13 @@ def with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Check
 
 
 def with_zero_moments_like(parameter: Parameter, example: Parameter) -> Parameter:
-    """With the moments that `example` has, in the same dtypes, and all zero."""
+    """With the moments that `example` has, in the same dtypes, and as they are before the first step."""
     moments: dict[str, Value] = {}
     for state in example.moments:
         dtype = example.dtype(state)
         moments[state] = {part: Zeros(shape, dtype) for part, shape in parameter.placement.parts.items()}
-    return parameter.with_values(moments)
+    parameter = replace(parameter.with_values(moments), encodings=example.encodings)
+    return _with_weight_like_states_restarted(parameter)
 
 
 def with_zero_moments(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from megatron_ext.core.checkpoint import Checkpoint, NativeT
 from megatron_ext.core.errors import CheckpointError
+from megatron_ext.core.parameter import Parameter
 from megatron_ext.wording import sentences
 
 
@@ -19,19 +20,40 @@ def carried_over(checkpoint: Checkpoint[NativeT], keeps_entries: bool = False) -
     optimizer = checkpoint.optimizer
     if optimizer is None:
         return checkpoint
-    if optimizer.obstacle:
+    if optimizer.obstacle and not keeps_entries:
         raise CheckpointError(sentences.sentence(optimizer.obstacle))
     if optimizer.assumed_order and not keeps_entries:
         checkpoint = checkpoint.losing(optimizer.assumed_order)
     return checkpoint.losing(*optimizer.losses)
 
 
+def cut_anew(checkpoint: Checkpoint[NativeT]) -> Checkpoint[NativeT]:
+    """For a target that gets each parameter's state, and not a copy of each rank's: records what that loses."""
+    optimizer = checkpoint.optimizer
+    if optimizer is None:
+        return checkpoint
+    if optimizer.obstacle:
+        raise CheckpointError(sentences.sentence(optimizer.obstacle))
+    if not optimizer.incomplete:
+        return checkpoint.losing(*optimizer.losses_if_cut)
+
+    # An optimizer starts an entry afresh only if it is empty, so the counts go with the moments.
+    parameters = dict(checkpoint.parameters)
+    for name, parameter in checkpoint.parameters.items():
+        if not parameter.moments:
+            parameters[name] = replace(parameter, scalars={})
+    return replace(checkpoint, parameters=parameters).losing(*optimizer.losses_if_cut)
+
+
+def values_alone(parameter: Parameter) -> Parameter:
+    """With only its weight and its master."""
+    states = dict(parameter.states)
+    for state in parameter.moments:
+        del states[state]
+    return replace(parameter, states=states)
+
+
 def without_moments(checkpoint: Checkpoint[NativeT]) -> Checkpoint[NativeT]:
     """For a job that wants only the model: each parameter keeps its weight and its master."""
-    parameters = {}
-    for name, parameter in checkpoint.parameters.items():
-        states = dict(parameter.states)
-        for state in parameter.moments:
-            del states[state]
-        parameters[name] = replace(parameter, states=states)
+    parameters = {name: values_alone(parameter) for name, parameter in checkpoint.parameters.items()}
     return replace(checkpoint, parameters=parameters)

@@ -1,9 +1,6 @@
 """Notes and losses: reading DeepSpeed's own saves."""
 
 LIST_THE_GROUPS = "List the optimizer's groups in a --rules file."
-_NOT_PER_ELEMENT = (
-    "so it cannot be cut anew. Only per-element optimizers are supported. 'export' still gives the weights."
-)
 _BOTH_STEPS = "The optimizer is at step {optimizer_step}, and the model files at {engine_step}"
 _ONE_MATCH = "The optimizer's entries have no names. They match in one way only"
 
@@ -24,12 +21,7 @@ NOTES: dict[str, str] = {
     "entries-matched-by-layer-and-decay": (
         _ONE_MATCH + ", if a layer's weight and bias are frozen together, and biases are not decayed."
     ),
-    # Why the moments cannot be carried over
-    "state-of-muon": "The optimizer's 'use_muon' (Muon) orthogonalises whole matrices, " + _NOT_PER_ELEMENT,
-    "state-of-whole-tensor": "The optimizer's '{key}' ({algorithm}) depends on the whole tensor, " + _NOT_PER_ELEMENT,
-    "state-not-per-element": "The optimizer's '{key}' is not one value per element, " + _NOT_PER_ELEMENT,
-    "state-of-unknown-type": "The optimizer's '{key}' is neither a tensor nor a number, " + _NOT_PER_ELEMENT,
-    "state-differs-by-rank": "The optimizer's '{key}' differs from rank to rank, " + _NOT_PER_ELEMENT,
+    # Why it is unknown whose the moments are
     "entries-not-matched": (
         "mp_rank_{mp_rank:02d} of the checkpoint numbers its optimizer's entries, "
         "and they match the parameters in no one way. " + LIST_THE_GROUPS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
@@ -38,6 +39,11 @@ class ZeroLayout:
     sub_group_size: int = 10**9
     order_unknown: Loss | None = None  # set if stage 3 cut a group up by dtype, and the group's own order is unknown
     counts_on_last: bool = False  # FusedAdam with an entry for each parameter counts steps in a group's last alone
+    nested_entries: bool = False  # bitsandbytes keeps an entry's tensors in a dict of their own
+    offloaded: bool = False  # the optimizer runs on the CPU, which changes how Muon keeps its momentum
+    # The state_dict of each rank's torch optimizer, by model-parallel rank and then by DP rank or, in stage 0, EP rank.
+    # Kept only where cutting the state anew would change it. A target that still has them writes them as they are.
+    as_saved: Mapping[int, Sequence[dict[str, Any]]] = field(default_factory=dict, compare=False)
 
 
 RankStates = dict[tuple[int, int], list[dict[str, Any]]]  # (pp, tp) -> model files by DP rank, less the weights

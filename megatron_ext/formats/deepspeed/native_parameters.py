@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from megatron_ext.core.block_codes import BlockCode
 from megatron_ext.core.geometry import Shape
 from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter, Replicas, Scalar
 from megatron_ext.core.placement import Opaque, Placement, Replicated
@@ -26,6 +27,7 @@ class _SavedParameter:
 
     states: dict[str, list[TpShards]] = field(default_factory=dict)  # a copy for each pipeline stage that has one
     scalars: dict[str, Scalar] = field(default_factory=dict)
+    encodings: dict[str, BlockCode] = field(default_factory=dict)
 
     @property
     def shard_shapes(self) -> list[Shape]:
@@ -65,6 +67,7 @@ def join(weights: Weights, matches: Mapping[ModelRank, Match], ranks: Ranks, hin
             placement,
             states,
             saved_parameter.scalars,
+            saved_parameter.encodings,
             averaged=placer.is_averaged(name),
             packed=name in packed,
             needs_gradient=kind == Kind.FROZEN and placer.needs_gradient(name),
@@ -104,6 +107,7 @@ def _gather(name: str, weights: Weights, trainers: Sequence[_StageMatches]) -> _
 
     first_match = trainers[0][0]
     saved.scalars = first_match.scalars[name]
+    saved.encodings = first_match.encodings.get(name, {})
     every_match = [match for stage_matches in trainers for match in stage_matches]
     for state in first_match.states[name]:
         if all(state in match.states[name] for match in every_match):

@@ -29,7 +29,7 @@ from megatron_ext.formats.deepspeed.layout import NATIVE, DeepSpeedCheckpoint, F
 from megatron_ext.formats.deepspeed.ranks import FIRST_RANK, ModelRank, Ranks
 from megatron_ext.formats.deepspeed.shards import Shapes
 from megatron_ext.formats.deepspeed.weights import TIED_MODULES, Weights
-from megatron_ext.formats.deepspeed.zero import config, groups, optimizer_files, zenflow
+from megatron_ext.formats.deepspeed.zero import config, groups, optimizer_files, whole_optimizer, zenflow
 from megatron_ext.formats.deepspeed.zero.matching import all_ranks
 from megatron_ext.formats.deepspeed.zero.matching.clues import Match
 from megatron_ext.formats.deepspeed.zero.optimizer_files import SavedByRank
@@ -186,9 +186,7 @@ def _saved_optimizer(
     hints: Hints,
 ) -> _Optimizer:
     first = saved[FIRST_RANK][0]
-    every_saved = [optimizer for by_ep_rank in saved.values() for optimizer in by_ep_rank]
-    counts_on_last = any(optimizer.counts_on_last for optimizer in every_saved)
-    layout = ZeroLayout(first.form, first.extras, counts_on_last=counts_on_last)
+    layout = whole_optimizer.layout(saved)
 
     stage_leaders = [rank for rank in saved if rank.tp_rank == 0]
     stages = [groups.StageOptimizer(saved[rank][0], matches[rank]) for rank in stage_leaders]
@@ -196,14 +194,9 @@ def _saved_optimizer(
     if first.form == Form.ZERO3:
         stage_groups, layout = groups.with_original_order(stage_groups, layout, parameters, hints.custom.groups)
 
-    obstacles = [optimizer.obstacle for optimizer in every_saved if optimizer.obstacle]
-    assumed_orders = [match.assumed_order for match in matches.values() if match.assumed_order]
-    state = OptimizerState(
-        first.scale,
-        obstacle=obstacles[0] if obstacles else None,
-        losses=tuple(loss for optimizer in every_saved for loss in optimizer.losses),
-        assumed_order=assumed_orders[0] if assumed_orders else None,
-    )
+    # Only now is it known whether the experts are in order.
+    layout = replace(layout, as_saved=whole_optimizer.as_saved(saved, ranks))
+    state = whole_optimizer.state(saved, matches)
 
     notes = [note for match in matches.values() for note in match.notes]
     if first.form == Form.ZERO3 and first.buffers and first.buffers[0].piece_count < ranks.topology.dp:

@@ -146,7 +146,7 @@ def with_moment_losses(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
     Under partial offload a second optimizer updates the sub-groups that stay on the GPU, and it is not saved.
     """
     optimizer = checkpoint.optimizer
-    if optimizer is None or checkpoint.native.zero.form != Form.ZERO3 or optimizer.obstacle:
+    if optimizer is None or checkpoint.native.zero.form != Form.ZERO3 or optimizer.incomplete:
         return checkpoint
 
     ran_partly_offloaded = _ran_partly_offloaded(checkpoint)

@@ -129,6 +129,7 @@ def _is_unchanged(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> b
     return (
         source.edited == Edited.NOTHING
         and source.topology == target.topology
+        and source.dtype == target.dtype
         and source.native.zero_stage == target.native.zero_stage
         and source.native.release == target.native.release
         and source.native.zero.sub_group_size == target.native.zero.sub_group_size

@@ -65,7 +65,7 @@ def _has_scaled_moments(checkpoint: DeepSpeedCheckpoint) -> bool:
 
 
 def _with_true_moments(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
-    return moment_scale.rescaled(checkpoint, unscaled_target=False)
+    return moment_scale.at_true_size(checkpoint)
 
 
 def comparable(checkpoint: DeepSpeedCheckpoint) -> Comparable:
@@ -116,6 +116,14 @@ def _side_files(location: Location) -> dict[str, Path]:
     return {name: path for name, path in files.items() if not re.fullmatch(_PASSED_OVER, name)}
 
 
+def _uncut_state(checkpoint: DeepSpeedCheckpoint) -> Entries:
+    """Each rank's optimizer as it was saved, if the parameters do not show all of it."""
+    optimizer = checkpoint.optimizer
+    if optimizer is None or not (optimizer.incomplete or optimizer.losses_if_cut):
+        return {}
+    return {f"mp_rank_{rank:02d}": list(states) for rank, states in checkpoint.native.zero.as_saved.items()}
+
+
 def run_state_of(checkpoint: DeepSpeedCheckpoint) -> RunState:
     """The model files' entries, the optimizer's counts, and the files around them."""
     ranks = {}
@@ -126,6 +134,7 @@ def run_state_of(checkpoint: DeepSpeedCheckpoint) -> RunState:
         private_keys=_PRIVATE_KEYS,
         keys_by_dp_rank=("rng_state",),
         optimizer_steps=steps.optimizer_steps(checkpoint),
+        uncut_state=_uncut_state(checkpoint),
         settings=_neox_settings(checkpoint),
         side_files=_side_files(checkpoint.location),
     )

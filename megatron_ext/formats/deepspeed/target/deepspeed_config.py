@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
 from megatron_ext.formats.deepspeed.run_state import section
-from megatron_ext.formats.deepspeed.target import continuation
+from megatron_ext.formats.deepspeed.target import continuation, precision
 
 
 def for_target(saved: Any, source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> Any:
@@ -14,6 +14,8 @@ def for_target(saved: Any, source: DeepSpeedCheckpoint, target: DeepSpeedCheckpo
     if not isinstance(saved, dict):
         return saved
     config = dict(saved)
+    if target.dtype != source.dtype:
+        config = precision.in_config(config, target.dtype)
     if _changes_stage(source, target) and target.native.zero.form == Form.BF16:
         config["data_types"] = {**section(saved, "data_types"), "grad_accum_dtype": "fp32"}
     if target.topology.tp == 1 and source.topology.tp > 1:

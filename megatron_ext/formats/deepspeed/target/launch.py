@@ -16,8 +16,8 @@ from megatron_ext.formats.deepspeed import batch as batches
 from megatron_ext.formats.deepspeed import release
 from megatron_ext.formats.deepspeed.batch import Batch
 from megatron_ext.formats.deepspeed.experts import is_expert
-from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
-from megatron_ext.formats.deepspeed.target import continuation, local_positions, padding
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form, ZeroLayout
+from megatron_ext.formats.deepspeed.target import continuation, local_positions, padding, precision, special_state
 from megatron_ext.formats.deepspeed.zero.write import PARTITIONED_FORMS
 from megatron_ext.formats.protocol import LaunchAdvice
 from megatron_ext.trainers.megatron.model import DEEPSPEEDAI, NEOX, Model
@@ -40,10 +40,12 @@ def advice_for(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, path: P
     if batch:
         advice.lines.append(_batch_advice(batch, target.wrapper))
     if target.optimizer:
-        advice.lines.append(f"DeepSpeed config: {json.dumps(_deepspeed_config(target))}")
+        advice.lines.append(f"DeepSpeed config: {json.dumps(_deepspeed_config(source, target))}")
     if trainer_advice := _trainer_advice(target, path):
         advice.lines.append(trainer_advice)
 
+    if target.dtype != source.dtype and (target.wrapper == Wrapper.TRAINER or _is_megatron(target)):
+        advice.add_flags(f"--{precision.SHORT_NAMES[target.dtype]}")
     if batch and target.wrapper == Wrapper.TRAINER:
         advice.add_flags("--per_device_train_batch_size", batch.micro)
         advice.add_flags("--gradient_accumulation_steps", batch.accumulation)
@@ -86,7 +88,9 @@ def _bytes_on_one_gpu(checkpoint: DeepSpeedCheckpoint, name: str) -> float:
     weight_bytes: float = parameter.dtype().itemsize
     if checkpoint.native.zero_stage == 3 and parameter.kind != Kind.BUFFER:
         weight_bytes /= topology.dp
-    optimizer_bytes: float = sum(parameter.dtype(state).itemsize for state in parameter.moments)
+    optimizer_bytes: float = 0
+    for state in parameter.moments:
+        optimizer_bytes += 1 if state in parameter.encodings else parameter.dtype(state).itemsize
     if MASTER in parameter.states and form != Form.PLAIN:
         optimizer_bytes += parameter.dtype(MASTER).itemsize
     if form in PARTITIONED_FORMS:
@@ -171,7 +175,7 @@ def _batch_advice(batch: Batch, wrapper: Wrapper | None) -> str:
     return f"{start}, use a micro batch of {batch.micro} and {batch.accumulation} as gradient_accumulation_steps."
 
 
-def _deepspeed_config(target: DeepSpeedCheckpoint) -> dict[str, Any]:
+def _deepspeed_config(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> dict[str, Any]:
     """The settings on which the layout of the optimizer depends."""
     layout = target.native.zero
     zero: dict[str, Any] = {"stage": target.native.zero_stage}
@@ -181,10 +185,25 @@ def _deepspeed_config(target: DeepSpeedCheckpoint) -> dict[str, Any]:
             zero["parameter_alignment"] = True
     if layout.form == Form.ZERO3:
         zero["sub_group_size"] = layout.sub_group_size
-    config = {"zero_optimization": zero}
+    if special_state.uses_muon(target):
+        zero.update(_muon_settings(layout))
+    config: dict[str, Any] = {"zero_optimization": zero}
+    if target.dtype != source.dtype:
+        config.update(precision.config_sections(target.dtype))
     if layout.form == Form.BF16 and target.native.zero_stage == 1:
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     return config
+
+
+def _muon_settings(layout: ZeroLayout) -> dict[str, Any]:
+    """The settings under which Muon finds its momentum as we have written it."""
+    if layout.form not in (Form.ZERO, Form.ZERO3):
+        return {}
+    settings: dict[str, Any] = {"offload_optimizer": {"device": "cpu" if layout.offloaded else "none"}}
+    if layout.form == Form.ZERO3:
+        settings["reduce_scatter"] = False  # it refuses to start otherwise
+        settings["save_muon_momentum_buffer_in_memory"] = False  # loading does not fill that buffer
+    return settings
 
 
 def _trainer_advice(target: DeepSpeedCheckpoint, path: Path) -> str | None:

@@ -20,6 +20,7 @@ from megatron_ext.formats.deepspeed.release import Release
 
 # The power of the gradient that each state averages.
 _POWERS = {"exp_avg": 1, "exp_avg_sq": 2, "max_exp_avg_sq": 2, "exp_inf": 1, "sum": 2, "momentum_buffer": 1}
+_POWERS |= {"state1": 1, "state2": 2, "z": 0}  # bitsandbytes' two moments, and a schedule-free optimizer's iterate
 _NEGLIGIBLE_SHARE = 0.01  # of a moment, from gradients under another scale
 
 
@@ -28,19 +29,25 @@ def is_unscaled(checkpoint: DeepSpeedCheckpoint, zero_stage: int | None, target_
     return checkpoint.dtype == FLOAT16 and zero_stage == 0 and target_release.since(release.UNSCALED_STAGE_0)
 
 
-def rescaled(checkpoint: DeepSpeedCheckpoint, unscaled_target: bool) -> DeepSpeedCheckpoint:
-    """Gives the moments the size of the gradients that the target job will see.
-
-    Replicas must have been resolved, and the checkpoint must still have its own stage and release.
-    """
+def has_unscaled_moments(checkpoint: DeepSpeedCheckpoint) -> bool:
+    """Whether a checkpoint, which must still have its own stage and release, was saved by such a job."""
     native = checkpoint.native
-    unscaled_source = checkpoint.format == NATIVE and is_unscaled(checkpoint, native.zero_stage, native.release)
+    return checkpoint.format == NATIVE and is_unscaled(checkpoint, native.zero_stage, native.release)
+
+
+def at_true_size(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
+    """With the moments that any other job would have. It must still have its own stage and release."""
+    return rescaled(checkpoint, has_unscaled_moments(checkpoint), unscaled_target=False)
+
+
+def rescaled(checkpoint: DeepSpeedCheckpoint, unscaled_source: bool, unscaled_target: bool) -> DeepSpeedCheckpoint:
+    """Gives the moments the size of the gradients that the target job will see. Replicas must have been resolved."""
     scale = checkpoint.optimizer.loss_scale if checkpoint.optimizer else None
     if unscaled_source == unscaled_target or scale is None:
         return checkpoint
     if all(_has_zero_moments(parameter) for parameter in checkpoint.parameters.values()):
         return checkpoint
-    if unscaled_source and native.release.guessed and scale.value != 1:
+    if unscaled_source and checkpoint.native.release.guessed and scale.value != 1:
         return checkpoint.losing(Loss(LossName.OPTIMIZER_STATE, Note.of("moment-scale-release-unknown")))
     if why := _why_inexact(checkpoint, scale, unscaled_source):
         checkpoint = checkpoint.losing(Loss(LossName.OPTIMIZER_STATE, why))

@@ -21,9 +21,11 @@ from megatron_ext.formats.deepspeed.target import (
     moment_scale,
     padding,
     pipeline,
+    precision,
     qkv,
     rank_state,
     regroup,
+    special_state,
     validation_logits,
     zero_stages,
 )
@@ -41,11 +43,15 @@ def retarget(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> DeepSpeedC
     target_release = release_for(source, options.get("for_deepspeed"))
     zero_stage = options.get("zero_stage")
     if zero_stage is None:
-        zero_stage = zero_stages.default_stage(source, topology.pp, target_release)
+        zero_stage = zero_stages.default_stage(
+            source, topology.pp, precision.dtype_for(source, options.get("dtype")), target_release
+        )
 
     # Until the end of this block, `target` still has the source's topology and release. The steps rely on that.
     target = optimizer_state.carried_over(source, keeps_entries=_keeps_entries(source, topology, zero_stage))
     target = _noting_defaults(target, options, zero_stage, target_release)
+    target = precision.with_dtype(target, options.get("dtype"))
+    has_unscaled_moments = target.dtype == source.dtype and moment_scale.has_unscaled_moments(source)
     target = local_positions.for_degree(target, topology.tp)
     target = qkv.with_qkv_layout(target, options.get("qkv_layout"))
     target = padding.repad(target, topology.tp, options.get("padded_vocab_size"), options.get("new_rows"))
@@ -58,7 +64,10 @@ def retarget(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> DeepSpeedC
     target = regroup.for_experts(target, topology.tp, topology.ep)
     target = fp32_weights.kept(target, options.get("keep_fp32"), zero_stage, target_release)
     target = zero_stages.for_stage(target, zero_stage, target_release, options.get("sub_group_size"))
+    needs_unscaled_moments = moment_scale.is_unscaled(target, zero_stage, target_release)
+    target = moment_scale.rescaled(target, has_unscaled_moments, needs_unscaled_moments)
     target = replace(target, topology=topology).with_native(release=target_release)
+    target = special_state.for_target(source, target, may_copy=not options.get("replicas"))
     loadable.check(source, target)
 
     # The tensors are in place. What is left is the run state of each rank.
@@ -74,8 +83,8 @@ def for_universal(checkpoint: DeepSpeedCheckpoint, qkv_layout: str | None) -> De
 
     The model files keep the source's topology, as DeepSpeed's converter has them. Experts are all listed.
     """
-    source = optimizer_state.carried_over(checkpoint)
-    source = moment_scale.rescaled(source, unscaled_target=False)
+    source = special_state.for_universal(optimizer_state.carried_over(checkpoint))
+    source = moment_scale.at_true_size(source)
     if zenflow.is_configured(source):
         source = source.losing(Loss(LossName.UNKNOWN_LAYOUT, Note.of("zenflow-loaded-untransposed")))
 
@@ -203,7 +212,8 @@ def _noting_defaults(
 def _has_same_logits(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> bool:
     """Whether each rank of the target computes the logits that the source's rank of that number did."""
     return (
-        source.topology.tp == target.topology.tp
+        source.dtype == target.dtype
+        and source.topology.tp == target.topology.tp
         and source.topology.pp == target.topology.pp
         and vocabulary.padded_size(source) == vocabulary.padded_size(target)
     )

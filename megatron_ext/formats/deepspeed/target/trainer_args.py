@@ -15,7 +15,7 @@ from megatron_ext.containers.records import Record
 from megatron_ext.formats.deepspeed import run_state
 from megatron_ext.formats.deepspeed.batch import sequence_parallel
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
-from megatron_ext.formats.deepspeed.target import deepspeed_config
+from megatron_ext.formats.deepspeed.target import deepspeed_config, precision
 from megatron_ext.trainers.megatron.model import FPDT
 
 COUNTERS = ("iteration", "curr_iteration", "consumed_train_samples", "consumed_valid_samples", "consumed_train_tokens")
@@ -73,6 +73,8 @@ def _job_arguments(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> 
     }
     if target.native.zero_stage != source.native.zero_stage:
         args["zero_stage"] = target.native.zero_stage
+    if target.dtype != source.dtype:
+        args.update(precision.trainer_arguments(target.dtype))
     if target.native.modules.experts:
         args["moe_expert_parallel_size"] = topology.ep
         if topology.tp > 1:

@@ -4,29 +4,28 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from megatron_ext.core.dtypes import BFLOAT16, FLOAT16
+from megatron_ext.core.dtypes import BFLOAT16, FLOAT16, DType
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import Group, LossScale
 from megatron_ext.formats.deepspeed import release, run_state
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
 from megatron_ext.formats.deepspeed.release import Release
-from megatron_ext.formats.deepspeed.target import frozen_weights, moment_scale, step_counts
+from megatron_ext.formats.deepspeed.target import frozen_weights, step_counts
 from megatron_ext.formats.deepspeed.target.optimizer_settings import all_groups, lacks_settings
 from megatron_ext.formats.deepspeed.zero import loss_scale
 from megatron_ext.formats.deepspeed.zero.write import trained_names
 
 
-def default_stage(source: DeepSpeedCheckpoint, pp: int, target_release: Release) -> int | None:
+def default_stage(source: DeepSpeedCheckpoint, pp: int, dtype: DType, target_release: Release) -> int | None:
     """The source's ZeRO stage, unless the target cannot run or save it."""
     zero_stage = source.native.zero_stage
     if zero_stage is None:
         return None
     if zero_stage > 1 and pp > 1:
         return 1
-    if zero_stage == 0 and target_release.since(release.NO_BF16_FILES_AT_STAGE_0):
-        is_bf16_pipeline = pp > 1 and source.dtype == BFLOAT16
-        if is_bf16_pipeline or source.native.zero.form == Form.BF16:
+    if zero_stage == 0 and dtype == BFLOAT16 and target_release.since(release.NO_BF16_FILES_AT_STAGE_0):
+        if pp > 1 or source.native.zero.form == Form.BF16:
             return 1
     return zero_stage
 
@@ -59,7 +58,6 @@ def for_stage(
 
     scale = _loss_scale(checkpoint, optimizer.loss_scale, zero_stage, form)
     checkpoint = replace(checkpoint, optimizer=replace(optimizer, loss_scale=scale))
-    checkpoint = moment_scale.rescaled(checkpoint, moment_scale.is_unscaled(checkpoint, zero_stage, target_release))
 
     zero = replace(
         source_zero,
@@ -81,7 +79,8 @@ def _form(checkpoint: DeepSpeedCheckpoint, zero_stage: int, target_release: Rele
     source_form = checkpoint.native.zero.form
     if zero_stage == 3:
         return Form.ZERO3
-    if zero_stage == 1 and source_form == Form.BF16 and target_release.since(release.BF16_AT_STAGE_1):
+    keeps_bf16_optimizer = source_form == Form.BF16 and checkpoint.dtype == BFLOAT16
+    if zero_stage == 1 and keeps_bf16_optimizer and target_release.since(release.BF16_AT_STAGE_1):
         return Form.BF16
     if zero_stage > 0:
         return Form.ZERO

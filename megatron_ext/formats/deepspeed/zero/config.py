@@ -54,6 +54,12 @@ def zero_section(ranks: Ranks) -> dict[str, Any]:
     return section(ranks.config, "zero_optimization")
 
 
+def is_offloaded(ranks: Ranks) -> bool:
+    """Whether the config has the optimizer on the CPU."""
+    zero = zero_section(ranks)
+    return section(zero, "offload_optimizer").get("device") == "cpu" or zero.get("cpu_offload") is True
+
+
 def unknown_settings(ranks: Ranks) -> list[Loss]:
     """A loss if the run switched on a ZeRO setting that we do not know.
 

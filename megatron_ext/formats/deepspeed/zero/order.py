@@ -27,6 +27,11 @@ def _round_robin_positions(count: int, ranks: int) -> list[int]:
     return positions
 
 
+def piece_numel(used_numel: int, ranks: int) -> int:
+    """The elements that each rank has of a buffer in stages 1 and 2. It is padded until that number is even."""
+    return 2 * -(-used_numel // (2 * ranks))
+
+
 def offsets(names: Sequence[str], shapes: Mapping[str, Shape], gaps: Sequence[int] = ()) -> list[int]:
     """The element at which each parameter starts, and last the one at which the padding does.
 

@@ -30,6 +30,11 @@ from megatron_ext.formats.deepspeed.zero.saved_optimizer import (
     settings_of,
 )
 
+# These are the same on all ranks of one save. Other numbers in a group may be a rank's own estimates.
+_COMMON_SETTINGS = ("lr", "initial_lr", "weight_decay", "eps", "momentum")
+# Prodigy and D-Adaptation add these up over the rank's partition, unless fsdp_in_use has them do so over all ranks.
+_PARTITION_SUMS = ("d_numerator", "numerator_weighted", "gsq_weighted", "running_d_numerator")
+
 
 class _RankState(NamedTuple):
     """What one DP rank saved of the optimizer."""
@@ -50,6 +55,10 @@ def from_states(states: Mapping[str, dict[str, Any]], data_first: bool = False) 
     saved = optimizer_without_buffers(_form(first.state), first.state, first.settings)
     _check_one_save(saved, ranks)
     saved.losses += _differing_extras(saved, ranks)
+    if keys := _settings_of_own_partition(ranks):
+        saved.losses_if_cut.append(Loss(LossName.RANK_STATE, Note.of("settings-of-own-partition", keys=keys)))
+    if isinstance(_torch_state(first.state), dict):
+        saved.torch_states = [_torch_state(rank.state) for rank in ranks]
     if saved.form == Form.ZERO3:
         _add_sub_groups(saved, ranks)
     else:
@@ -57,8 +66,12 @@ def from_states(states: Mapping[str, dict[str, Any]], data_first: bool = False) 
     return saved
 
 
+def _torch_state(state: dict[str, Any]) -> Any:
+    return state[BASE] if BASE in state else state[INNER]
+
+
 def _rank_state(label: str, state: dict[str, Any]) -> _RankState:
-    torch_state = state[BASE] if BASE in state else state[INNER]
+    torch_state = _torch_state(state)
     if isinstance(torch_state, dict):
         return _RankState(label, state, settings_of(torch_state["param_groups"]), entries_by_group(torch_state))
     # The elastic form has no settings, and for each group one entry or, in the original stage 1, a list of them.
@@ -82,11 +95,39 @@ def _as_data(scale: LossScale | None) -> dict[str, Any] | None:
     return vars(scale) if scale else None
 
 
+def _may_be_estimate(key: str, value: Any) -> bool:
+    number = value.value if isinstance(value, Scalar) else value
+    return isinstance(number, float) and key != "step" and key not in _COMMON_SETTINGS
+
+
+def _without_estimates(groups: list[Settings | None]) -> list[Settings]:
+    stripped = []
+    for settings in groups:
+        stripped.append({key: value for key, value in (settings or {}).items() if not _may_be_estimate(key, value)})
+    return stripped
+
+
+def _settings_of_own_partition(ranks: Sequence[_RankState]) -> list[str]:
+    """The settings that each rank works out from its own partition, as Prodigy does its step size."""
+    keys = []
+    for group, settings in enumerate(ranks[0].settings):
+        for key, value in (settings or {}).items():
+            others = [rank.settings[group] or {} for rank in ranks[1:]]
+            differs = any(_differ(value, other.get(key)) for other in others)
+            if differs or _is_partition_sum(key, settings or {}):
+                keys.append(key)
+    return list(dict.fromkeys(keys))
+
+
+def _is_partition_sum(key: str, settings: Settings) -> bool:
+    return key in _PARTITION_SUMS and bool(settings[key]) and not settings.get("fsdp_in_use")
+
+
 def _check_one_save(saved: SavedOptimizer, ranks: Sequence[_RankState]) -> None:
     first = ranks[0]
-    expected = [saved.settings, _as_data(saved.scale)]
+    expected = [_without_estimates(first.settings), _as_data(saved.scale)]
     for rank in ranks[1:]:
-        actual = [rank.settings, _as_data(loss_scale.read(rank.state))]
+        actual = [_without_estimates(rank.settings), _as_data(loss_scale.read(rank.state))]
         if rank.state["partition_count"] != first.state["partition_count"] or _differ(expected, actual):
             raise DamagedError(
                 f"{rank.label} and {first.label} are from different steps or saves. Restore one whole save."
@@ -116,7 +157,7 @@ def _add_sub_groups(saved: SavedOptimizer, ranks: Sequence[_RankState]) -> None:
 
     largest = max(saved.buffers, key=lambda buffer: buffer.numel)
     labels = [rank.label for rank in ranks]
-    for partitions in largest.views.values():
+    for partitions in saved.usable_views(largest).values():
         swapped_files.check_partitions_differ(partitions, labels)
 
     # A step that lives in the group advances once for each sub-group.

@@ -35,6 +35,7 @@ def from_state(state: dict[str, Any], label: str) -> SavedOptimizer:
     torch_state = state if form == Form.PLAIN else state[INNER]
     saved = optimizer_without_buffers(form, state, settings_of(torch_state["param_groups"]))
     saved.zero_stage = 0
+    saved.torch_states = [torch_state]
     for param_group in torch_state["param_groups"]:
         saved.param_names += param_group.get("param_names", ())
 

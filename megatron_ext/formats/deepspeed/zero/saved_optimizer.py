@@ -8,16 +8,18 @@ from typing import Any
 
 from megatron_ext.containers.records import Record
 from megatron_ext.containers.torch_objects import as_view
+from megatron_ext.core.block_codes import SavedBlocks
+from megatron_ext.core.dtypes import is_float
 from megatron_ext.core.errors import CheckpointError, DamagedError
 from megatron_ext.core.geometry import Shape
 from megatron_ext.core.losses import Loss
 from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import LossScale, Settings
 from megatron_ext.core.parameter import MASTER, WEIGHT, Scalar
-from megatron_ext.core.views import View
+from megatron_ext.core.views import Storage, View
 from megatron_ext.engine.piecewise import read_checked
 from megatron_ext.formats.deepspeed.layout import Form
-from megatron_ext.formats.deepspeed.zero import loss_scale
+from megatron_ext.formats.deepspeed.zero import bitsandbytes, loss_scale, muon
 
 # Keys of the saved state.
 PIECES = "single_partition_of_fp32_groups"  # stages 1 and 2: the rank's partition of each group's masters
@@ -49,16 +51,10 @@ _UNDERSTOOD_KEYS = {
     "zero_stage",
 }
 
-# State that depends on a whole tensor, and the algorithm that each key gives away.
-_WHOLE_TENSOR_KEYS = {
-    "absmax1": "an 8-bit optimizer",
-    "exp_avg_sq_row": "Adafactor",
-    "RMS": "Adafactor",
-    "row_var": "Adafactor",
-    "worker_error": "a 1-bit optimizer",
-    "lamb_coeff_freeze": "1-bit LAMB",
-    "use_muon": "Muon",
-}
+# The 1-bit optimizers' state belongs to the rank that compressed the gradients, whatever its shape.
+_RANKS_OWN_KEYS = ("worker_error", "lamb_coeff_freeze")
+# Adafactor and bitsandbytes work these norms out anew in each step, before they use them.
+_RECOMPUTED_NORMS = ("RMS", "unorm_vec")
 
 Entry = dict[str, Any]  # what a torch optimizer keeps for one tensor: its moments and its step
 
@@ -72,6 +68,7 @@ class Buffer:
     scalars: dict[str, Scalar] = field(default_factory=dict)
     ep: int = 1  # above 1 for a group of experts, which has a buffer for each EP rank
     ep_rank: int = 0
+    momenta: list[View | None] = field(default_factory=list)  # Muon's in stages 1 and 2, by rank. See muon.py
     gaps: Sequence[int] = ()  # the elements after each parameter that align the next
     mapped_names: list[str] = field(default_factory=list)  # those in param_slice_mappings
     padding_limit: int = 1  # it ends in fewer elements of padding than this
@@ -99,8 +96,14 @@ class SavedOptimizer:
     buffers: list[Buffer] = field(default_factory=list)
     param_names: list[str] = field(default_factory=list)  # torch 2.6 and later can save them
     param_shapes: Any = None  # up to 0.5.10 it is in the optimizer files
-    obstacle: Note | None = None  # why the moments cannot be carried over
+    obstacle: Note | None = None  # why it is unknown whose the moments are
+    uncut_groups: dict[int, Note] = field(default_factory=dict)  # why each one's state cannot be cut anew
     losses: list[Loss] = field(default_factory=list)
+    losses_if_cut: list[Loss] = field(default_factory=list)  # besides the state of `uncut_groups`
+    torch_states: list[dict[str, Any]] = field(default_factory=list)  # by DP rank. Empty in the elastic form
+    blocks: dict[Storage, SavedBlocks] = field(default_factory=dict)  # for each saved tensor of 8-bit codes
+    nested_entries: bool = False
+    offloaded: bool = False
     counts_on_last: bool = False  # steps were counted in the last entry of each group alone
 
     @property
@@ -108,14 +111,25 @@ class SavedOptimizer:
         """Whether a buffer holds many parameters end to end, and not just one in its own shape."""
         return self.form not in (Form.SHAPED, Form.PLAIN)
 
+    @property
+    def changes_if_cut(self) -> bool:
+        """Whether its state cannot be taken apart by parameter and put together again bit for bit."""
+        return bool(self.obstacle or self.uncut_groups or self.losses_if_cut or self.blocks)
+
     def give_up_moments(self, obstacle: Note) -> None:
-        """Records why the moments cannot be carried over. The first reason counts."""
+        """Records why it is unknown whose the moments are. The first reason counts."""
         if self.obstacle is None:
             self.obstacle = obstacle
 
+    def cannot_cut(self, buffer: Buffer, why: Note) -> None:
+        """Records that the state of a buffer's group is tied to the saved partitions. The first reason counts."""
+        self.uncut_groups.setdefault(buffer.group, why)
+
     def usable_views(self, buffer: Buffer) -> dict[str, list[View]]:
-        """A buffer's masters, and its moments too if they can be carried over."""
-        return {state: views for state, views in buffer.views.items() if state == MASTER or not self.obstacle}
+        """A buffer's masters, and its moments too if they can be given to its parameters."""
+        if self.obstacle or buffer.group in self.uncut_groups:
+            return {state: views for state, views in buffer.views.items() if state == MASTER}
+        return buffer.views
 
 
 @dataclass
@@ -137,6 +151,8 @@ def stage_number(value: Any) -> int | None:
 
 def scalar(value: Any) -> Scalar | None:
     """A saved value as a Scalar, if it is a plain one or a tensor of one element."""
+    if isinstance(value, Scalar):
+        return value
     if view := as_view(value):
         if view.numel != 1:
             return None
@@ -176,16 +192,13 @@ def optimizer_without_buffers(form: Form, state: dict[str, Any], settings: list[
     """All of a saved optimizer but its buffers, which the caller adds."""
     if "ds_zero_partition_groups" in state:
         raise CheckpointError("AutoEP checkpoints are not supported. Use DeepSpeed's ds_to_universal for this one.")
-    saved = SavedOptimizer(
+    return SavedOptimizer(
         form=form,
         settings=settings,
         scale=loss_scale.read(state),
         extras={key: value for key, value in state.items() if key not in _UNDERSTOOD_KEYS},
         zero_stage=stage_number(state.get("zero_stage")),
     )
-    if any(group and group.get("use_muon") for group in settings):
-        saved.give_up_moments(Note.of("state-of-muon"))
-    return saved
 
 
 def master_view(value: Any, label: str) -> View:
@@ -201,6 +214,16 @@ def master_view(value: Any, label: str) -> View:
 
 def add_piece(saved: SavedOptimizer, buffer: Buffer, master: View | None, entry: Entry, label: str) -> None:
     """Appends one piece to a buffer: some masters and the entry that goes with them. `label` names their file."""
+    saved.nested_entries |= bitsandbytes.is_nested(entry)
+    entry = bitsandbytes.unnested(entry)
+    for blocks in bitsandbytes.take_blocks(entry).values():
+        saved.blocks[blocks.codes.storage] = blocks
+    if saved.form == Form.ZERO and muon.is_muon(saved.settings[buffer.group]):
+        buffer.momenta.append(as_view(entry.pop(muon.MOMENTUM, None)))
+    for key in _RECOMPUTED_NORMS:
+        if key in entry:
+            entry[key] = _zero_like(entry[key])
+
     piece = _read_piece(saved, buffer, master, entry)
     if saved.is_flat:
         for view in piece.views.values():
@@ -215,8 +238,15 @@ def add_piece(saved: SavedOptimizer, buffer: Buffer, master: View | None, entry:
         buffer.views.setdefault(state, []).append(view)
 
 
+def _zero_like(number: Any) -> Scalar:
+    view = as_view(number)
+    if view is None or not view.shape:  # Adafactor starts from the number 0, and goes on with a tensor
+        return Scalar(0)
+    return Scalar(0.0, view.dtype, view.shape)
+
+
 def _read_piece(saved: SavedOptimizer, buffer: Buffer, master: View | None, entry: Entry) -> _Piece:
-    """Sorts an entry into moments and numbers. Anything else in it is an obstacle."""
+    """Sorts an entry into moments and numbers. Anything else in it cannot be cut anew."""
     tensors = {}
     for key, value in entry.items():
         if key != "step" and (view := as_view(value)):
@@ -230,8 +260,8 @@ def _read_piece(saved: SavedOptimizer, buffer: Buffer, master: View | None, entr
         shape = max((view.shape for view in tensors.values()), key=len, default=())
 
     for key, value in entry.items():
-        if key in _WHOLE_TENSOR_KEYS:
-            saved.give_up_moments(Note.of("state-of-whole-tensor", key=key, algorithm=_WHOLE_TENSOR_KEYS[key]))
+        if key in _RANKS_OWN_KEYS:
+            saved.cannot_cut(buffer, Note.of("state-differs-by-rank", key=key))
         view = tensors.get(key)
         # A tensor without dimensions is a number, unless the parameter has none either.
         if view and (view.shape or not shape):
@@ -239,16 +269,18 @@ def _read_piece(saved: SavedOptimizer, buffer: Buffer, master: View | None, entr
             if _is_per_element(view, shape, saved, buffer) and has_usable_name:
                 piece.views[key] = view
             else:
-                saved.give_up_moments(Note.of("state-not-per-element", key=key))
+                saved.cannot_cut(buffer, Note.of("state-not-per-element", key=key))
         elif (number := scalar(value)) is not None:
             piece.scalars[key] = number
         else:
-            saved.give_up_moments(Note.of("state-of-unknown-type", key=key))
+            saved.cannot_cut(buffer, Note.of("state-of-unknown-type", key=key))
     return piece
 
 
 def _is_per_element(moment: View, master_shape: Shape, saved: SavedOptimizer, buffer: Buffer) -> bool:
-    if not saved.is_flat:
+    if not is_float(moment.dtype) and moment.storage not in saved.blocks:  # codes that we cannot decode
+        return False
+    if not saved.is_flat or len(moment.shape) != 1:
         return moment.shape == master_shape
     padding = moment.numel - master_shape[0]  # moments may keep the padding that the master lost
     return 0 <= padding < buffer.padding_limit
@@ -259,8 +291,8 @@ def _check_like_earlier_pieces(saved: SavedOptimizer, buffer: Buffer, piece: _Pi
         raise DamagedError(f"{label} is from another step than the other ranks' files. Restore one whole save.")
     for key in piece.scalars | buffer.scalars:
         if piece.scalars.get(key) != buffer.scalars.get(key):
-            saved.give_up_moments(Note.of("state-differs-by-rank", key=key))
-    if saved.obstacle:
+            saved.cannot_cut(buffer, Note.of("state-differs-by-rank", key=key))
+    if buffer.group in saved.uncut_groups:
         return
     earlier_dtypes = {state: views[0].dtype for state, views in buffer.views.items()}
     dtypes = {state: view.dtype for state, view in piece.views.items()}

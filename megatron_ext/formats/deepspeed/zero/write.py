@@ -5,26 +5,28 @@ The stages themselves are in write_stage_0, write_stages_1_and_2 and write_stage
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from megatron_ext.containers.records import Global, Record
-from megatron_ext.core.dtypes import DType
+from megatron_ext.core.block_codes import BlockCode
+from megatron_ext.core.dtypes import FLOAT32, UINT8, DType
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.geometry import Shape
 from megatron_ext.core.optimizer import Group, OptimizerState, Settings
 from megatron_ext.core.parameter import MASTER, Kind, Parameter, Scalar, cast_value
 from megatron_ext.core.placement import Block
 from megatron_ext.core.plan import Plan, blank
-from megatron_ext.core.tensors import Chain, Line
+from megatron_ext.core.tensors import Chain, Line, Stretch, shard
 from megatron_ext.core.views import View
 from megatron_ext.formats.deepspeed import release, run_state
 from megatron_ext.formats.deepspeed.experts import Experts
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
+from megatron_ext.formats.deepspeed.zero import bitsandbytes
 
 PARTITIONED_FORMS = (Form.ZERO, Form.BF16, Form.ZERO3)  # each DP rank has a piece, in an optimizer file of its own
 UNPARTITIONED_FORMS = (Form.FLAT, Form.SHAPED, Form.PLAIN)  # each DP rank has the whole, and only one saves it
@@ -58,12 +60,25 @@ def divide_rounding_up(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
+class Slot(NamedTuple):
+    """Where a parameter goes in a line of a buffer's pieces. Padding follows it up to `stop`."""
+
+    name: str
+    line: Line
+    start: int
+    stop: int
+
+
+SlotsIn = Callable[[Sequence[View]], Iterator[Slot]]  # the slots of a buffer's parameters, in one state's pieces
+
+
 @dataclass
 class Buffer:
     """One of the tensors that the optimizer updates, with its moments and counts. It may hold many parameters."""
 
     pieces: dict[str, list[View]]  # for the master and each moment, the piece of each rank that shares the buffer
     scalars: dict[str, Scalar]
+    others: list[Entry]  # what each of those ranks keeps besides, in another shape than its piece
 
     def entry(self, rank: int, numel: int | None = None) -> Entry:
         """One rank's counts and moments. With `numel`, the moments are trimmed to that length."""
@@ -71,7 +86,7 @@ class Buffer:
         for state in self.pieces:
             if state != MASTER:
                 entry[state] = self._piece(state, rank, numel)
-        return entry
+        return entry | self.others[rank]
 
     def master(self, rank: int, numel: int | None = None) -> View:
         """One rank's piece of the master. With `numel`, it is trimmed to that length."""
@@ -119,19 +134,58 @@ class RankWriter:
         """The blocks of the whole tensor that make up this rank's shard."""
         return parameter.placement.blocks(self.tp_rank, self.topology.tp)
 
-    def empty_buffer(self, names: Sequence[str], piece_shape: Shape, rank_count: int) -> Buffer:
-        """A buffer, still to be filled, with every state that any of these parameters has."""
+    def filled_buffer(
+        self, names: Sequence[str], piece_shape: Shape, rank_count: int, slots_in: SlotsIn, without: str | None = None
+    ) -> Buffer:
+        """A buffer with every state that any of these parameters has, but for the one that it is `without`."""
+        scalars = {} if self.zero.as_saved else self._common_scalars(names)
+        buffer = Buffer({}, scalars, [{} for _ in range(rank_count)])
+        for state, dtype in self.state_dtypes(names).items():
+            if state == without:
+                continue
+            code = self._encoding(names, state)
+            saved_dtype = UINT8 if code else dtype
+            pieces = [blank(piece_shape, saved_dtype, requires_grad=state == MASTER) for _ in range(rank_count)]
+            buffer.pieces[state] = pieces
+            if code:
+                self._encode(buffer, state, code, slots_in(pieces))
+                continue
+            for name, line, start, stop in slots_in(pieces):
+                self.place(name, state, dtype, line, start)
+                self.plan.pad(dtype, line, start + prod(self.shapes[name]), stop)
+        return buffer
+
+    def state_dtypes(self, names: Sequence[str]) -> dict[str, DType]:
+        """The states that are to be laid out for these parameters."""
         dtypes: dict[str, DType] = {}
         for name in names:
             parameter = self.checkpoint.parameters[name]
-            for state in (*parameter.moments, MASTER):
+            moments = [] if self.zero.as_saved else parameter.moments
+            for state in (*moments, MASTER):
                 if state in parameter.states and state not in dtypes:
                     dtypes[state] = parameter.dtype(state)
-        scalars = self._common_scalars(names)
-        pieces = {}
-        for state, dtype in dtypes.items():
-            pieces[state] = [blank(piece_shape, dtype, requires_grad=state == MASTER) for _ in range(rank_count)]
-        return Buffer(pieces, scalars)
+        return dtypes
+
+    def _encoding(self, names: Sequence[str], state: str) -> BlockCode | None:
+        """A buffer is in 8 bits if any of its parameters was."""
+        for name in names:
+            if code := self.checkpoint.parameters[name].encodings.get(state):
+                return code
+        return None
+
+    def _encode(self, buffer: Buffer, state: str, code: BlockCode, slots: Iterable[Slot]) -> None:
+        """Each rank's piece is encoded by itself, across the parameters in it."""
+        stretches: dict[View, list[Stretch]] = {piece: [] for piece in buffer.pieces[state]}
+        for name, line, start, _ in slots:
+            parameter = self.checkpoint.parameters[name]
+            if state not in parameter.states:
+                continue
+            value = cast_value(parameter.value(state), FLOAT32)
+            values = shard(value, parameter.placement, self.tp_rank, self.topology.tp)
+            for run_start, run_stop, piece, offset in line.runs(start, start + values.numel):
+                stretches[piece].append(Stretch(offset, offset + run_stop - run_start, values, run_start - start))
+        for piece, others in zip(buffer.pieces[state], buffer.others):
+            others.update(bitsandbytes.encode(self.plan, state, piece, stretches[piece], code))
 
     def _common_scalars(self, names: Sequence[str]) -> dict[str, Scalar]:
         """The one set of counts that a buffer has for all its parameters."""
@@ -158,23 +212,29 @@ class RankWriter:
         else:
             self.plan.pad(dtype, line, offset, offset + prod(shape))
 
-    def flat_buffer(self, names: Sequence[str], starts: Sequence[int], piece_numel: int, rank_count: int) -> Buffer:
+    def flat_buffer(
+        self, names: Sequence[str], starts: Sequence[int], piece_numel: int, rank_count: int, without: str | None = None
+    ) -> Buffer:
         """A buffer that has the parameters end to end and is cut into equal pieces. What lies between them is zero.
 
         `starts` is as `order.offsets` gives it.
         """
-        buffer = self.empty_buffer(names, (piece_numel,), rank_count)
         next_starts = [*starts[1:-1], piece_numel * rank_count]
-        for state, pieces in buffer.pieces.items():
-            dtype = pieces[0].dtype
+
+        def slots_in(pieces: Sequence[View]) -> Iterator[Slot]:
             line = Chain(pieces)
             for name, start, next_start in zip(names, starts, next_starts):
-                self.place(name, state, dtype, line, start)
-                self.plan.pad(dtype, line, start + prod(self.shapes[name]), next_start)
-        return buffer
+                yield Slot(name, line, start, next_start)
 
-    def torch_state_dict(self, entries_by_group: list[list[Entry]], step_factor: int = 1) -> dict[str, Any]:
-        """The state_dict of the torch optimizer inside DeepSpeed's. A group's step is multiplied by `step_factor`."""
+        return self.filled_buffer(names, (piece_numel,), rank_count, slots_in, without)
+
+    def torch_state_dict(self, entries_by_group: list[list[Entry]], rank: int, step_factor: int = 1) -> dict[str, Any]:
+        """The state_dict of the torch optimizer inside DeepSpeed's, for a DP rank or, in stage 0, an EP rank.
+
+        A group's step is multiplied by `step_factor`.
+        """
+        if self.zero.as_saved:
+            return self.zero.as_saved[self.mp_rank][rank]
         state: dict[int, Entry] = {}
         param_groups = []
         first_index = 0
@@ -184,7 +244,7 @@ class RankWriter:
             first_index += len(entries)
             for index, entry in zip(indices, entries):
                 if entry:
-                    state[index] = entry
+                    state[index] = bitsandbytes.nested(entry) if self.zero.nested_entries else entry
             param_group = saved_settings(group.settings)
             param_group["params"] = indices
             if type(group.settings.get("step")) is int:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from math import prod
 from typing import Any
 
 from megatron_ext.core.optimizer import Group
 from megatron_ext.core.parameter import MASTER
 from megatron_ext.core.tensors import Chain
+from megatron_ext.core.views import View
 from megatron_ext.formats.deepspeed.layout import Form
 from megatron_ext.formats.deepspeed.zero import loss_scale, order
 from megatron_ext.formats.deepspeed.zero.saved_optimizer import INNER
-from megatron_ext.formats.deepspeed.zero.write import Buffer, Entry, RankWriter, trained_names
+from megatron_ext.formats.deepspeed.zero.write import Buffer, Entry, RankWriter, Slot, trained_names
 
 
 def optimizer_state(writer: RankWriter, ep_rank: int = 0) -> dict[str, Any]:
@@ -18,11 +21,11 @@ def optimizer_state(writer: RankWriter, ep_rank: int = 0) -> dict[str, Any]:
     names_by_group = [_names_on_rank(writer, group, ep_rank) for group in writer.groups]
     buffers_by_group = [_buffers(writer, names) for names in names_by_group]
     entries_by_group = [_entries(writer, buffers) for buffers in buffers_by_group]
-    torch_state = writer.torch_state_dict(entries_by_group)
+    torch_state = writer.torch_state_dict(entries_by_group, ep_rank)
     if writer.zero.form != Form.PLAIN:
         return _wrapped(writer, torch_state, buffers_by_group)
 
-    if not writer.optimizer.assumed_order:
+    if not writer.optimizer.assumed_order and not writer.zero.as_saved:
         # As torch 2.6 does: nothing else names them.
         for param_group, names in zip(torch_state["param_groups"], names_by_group):
             param_group["param_names"] = [writer.experts.local(name, writer.topology.ep, ep_rank) for name in names]
@@ -44,12 +47,13 @@ def _buffers(writer: RankWriter, names: list[str]) -> list[Buffer]:
 
 
 def _shaped_buffer(writer: RankWriter, name: str) -> Buffer:
-    buffer = writer.empty_buffer([name], writer.shapes[name], rank_count=1)
-    if writer.zero.form == Form.PLAIN:  # it updates the model's own weights
-        buffer.pieces.pop(MASTER, None)
-    for state, pieces in buffer.pieces.items():
-        writer.place(name, state, pieces[0].dtype, Chain(pieces), 0)
-    return buffer
+    shape = writer.shapes[name]
+
+    def slots_in(pieces: Sequence[View]) -> Iterator[Slot]:
+        yield Slot(name, Chain(pieces), 0, prod(shape))
+
+    without = MASTER if writer.zero.form == Form.PLAIN else None  # it updates the model's own weights
+    return writer.filled_buffer([name], shape, 1, slots_in, without)
 
 
 def _entries(writer: RankWriter, buffers: list[Buffer]) -> list[Entry]:

@@ -6,6 +6,7 @@ buffer for a sub-group has its pieces of those parameters end to end.
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -16,7 +17,7 @@ from megatron_ext.core.views import View
 from megatron_ext.formats.deepspeed import release
 from megatron_ext.formats.deepspeed.zero import loss_scale
 from megatron_ext.formats.deepspeed.zero.saved_optimizer import INNER
-from megatron_ext.formats.deepspeed.zero.write import Buffer, RankWriter, divide_rounding_up, trained_names
+from megatron_ext.formats.deepspeed.zero.write import Buffer, RankWriter, Slot, divide_rounding_up, trained_names
 
 
 def optimizer_states(writer: RankWriter) -> list[dict[str, Any]]:
@@ -69,16 +70,14 @@ def _split_by_dtype(writer: RankWriter, names: list[str]) -> list[list[str]]:
 def _buffer(writer: RankWriter, names: list[str]) -> Buffer:
     dp = writer.topology.dp
     piece_numels = [piece_numel(writer.shapes[name], dp) for name in names]
-    buffer = writer.empty_buffer(names, (sum(piece_numels),), dp)
-    for state, pieces in buffer.pieces.items():
-        dtype = pieces[0].dtype
+
+    def slots_in(pieces: Sequence[View]) -> Iterator[Slot]:
         offset = 0
         for name, numel in zip(names, piece_numels):
-            line = Stripes(pieces, offset, numel)
-            writer.place(name, state, dtype, line, 0)
-            writer.plan.pad(dtype, line, prod(writer.shapes[name]), dp * numel)
+            yield Slot(name, Stripes(pieces, offset, numel), 0, dp * numel)
             offset += numel
-    return buffer
+
+    return writer.filled_buffer(names, (sum(piece_numels),), dp, slots_in)
 
 
 def _state(writer: RankWriter, buffers_by_group: list[list[Buffer]], dp_rank: int) -> dict[str, Any]:
@@ -88,7 +87,7 @@ def _state(writer: RankWriter, buffers_by_group: list[list[Buffer]], dp_rank: in
         entries_by_group.append([buffer.entry(dp_rank) for buffer in buffers])
         masters.extend(buffer.master(dp_rank) for buffer in buffers)
     # The optimizer is stepped once for each sub-group, so a count that it keeps in its groups runs that much faster.
-    torch_state = writer.torch_state_dict(entries_by_group, step_factor=len(masters))
+    torch_state = writer.torch_state_dict(entries_by_group, dp_rank, step_factor=len(masters))
     return {
         "zero_stage": writer.saved_zero_stage(),
         **loss_scale.as_object(writer.optimizer.loss_scale, writer.config, writer.release),

@@ -13,10 +13,12 @@ from typing import Any
 
 from megatron_ext.containers.records import Record, instance
 from megatron_ext.core.optimizer import Group
+from megatron_ext.core.plan import blank
+from megatron_ext.core.tensors import Chain
 from megatron_ext.core.views import View
 from megatron_ext.formats.deepspeed import experts, release
 from megatron_ext.formats.deepspeed.layout import Form
-from megatron_ext.formats.deepspeed.zero import loss_scale, order
+from megatron_ext.formats.deepspeed.zero import loss_scale, muon, order
 from megatron_ext.formats.deepspeed.zero.saved_optimizer import BASE, PIECES
 from megatron_ext.formats.deepspeed.zero.write import Buffer, Entry, RankWriter, divide_rounding_up, trained_names
 
@@ -38,8 +40,7 @@ class _Cut:
 
     @property
     def piece_numel(self) -> int:
-        """DeepSpeed pads the buffer until every piece has an even length."""
-        return 2 * divide_rounding_up(self.used_numel, 2 * self.rank_count)
+        return order.piece_numel(self.used_numel, self.rank_count)
 
 
 @dataclass(frozen=True)
@@ -60,15 +61,33 @@ def optimizer_states(writer: RankWriter) -> list[dict[str, Any]]:
     for group in writer.groups:
         for ep_rank, dp_ranks in enumerate(_ranks_sharing(writer, group)):
             cut = _cut(writer, group, ep_rank, len(dp_ranks))
-            buffer = writer.flat_buffer(cut.names, cut.starts, cut.piece_numel, cut.rank_count)
+            buffer = _buffer(writer, group, cut)
             if "step" in buffer.scalars:
                 step = int(buffer.scalars["step"].value)
             for dp_rank, partition in zip(dp_ranks, _partitions(writer, buffer, cut, ep_rank)):
                 partitions_by_rank[dp_rank].append(partition)
 
-    if writer.zero.form == Form.ZERO:
-        return [_zero_optimizer_state(writer, partitions, step) for partitions in partitions_by_rank]
-    return [_bf16_optimizer_state(writer, partitions, step) for partitions in partitions_by_rank]
+    state_of = _zero_optimizer_state if writer.zero.form == Form.ZERO else _bf16_optimizer_state
+    return [state_of(writer, partitions, step, dp_rank) for dp_rank, partitions in enumerate(partitions_by_rank)]
+
+
+def _buffer(writer: RankWriter, group: Group, cut: _Cut) -> Buffer:
+    keeps_whole_matrices = muon.is_muon(group.settings) and writer.zero.form == Form.ZERO and not writer.zero.offloaded
+    dtype = writer.state_dtypes(cut.names).get(muon.MOMENTUM)
+    if not keeps_whole_matrices or dtype is None:
+        return writer.flat_buffer(cut.names, cut.starts, cut.piece_numel, cut.rank_count)
+
+    buffer = writer.flat_buffer(cut.names, cut.starts, cut.piece_numel, cut.rank_count, without=muon.MOMENTUM)
+    matrices = [muon.Matrix(name, writer.shapes[name], start) for name, start in zip(cut.names, cut.starts)]
+    for others, held in zip(buffer.others, muon.matrices_by_rank(matrices, cut.rank_count)):
+        if not held:
+            continue
+        starts = order.offsets([matrix.name for matrix in held], writer.shapes)
+        others[muon.MOMENTUM] = blank((starts[-1],), dtype)
+        line = Chain([others[muon.MOMENTUM]])
+        for matrix, start in zip(held, starts):
+            writer.place(matrix.name, muon.MOMENTUM, dtype, line, start)
+    return buffer
 
 
 def names_by_buffer(writer: RankWriter) -> list[list[str]]:
@@ -173,7 +192,7 @@ def _fragments_by_rank(writer: RankWriter, cut: _Cut, ep_rank: int) -> list[Orde
     return fragments
 
 
-def _tensors(writer: RankWriter, partitions: list[_Partition], step: int) -> dict[str, Any]:
+def _tensors(writer: RankWriter, partitions: list[_Partition], step: int, dp_rank: int) -> dict[str, Any]:
     """The keys with the moments and masters, which both optimizers save alike."""
     state: dict[str, Any] = {}
     if _is_elastic(writer):
@@ -181,18 +200,18 @@ def _tensors(writer: RankWriter, partitions: list[_Partition], step: int) -> dic
         if writer.release.since(release.ELASTIC_STEP):
             state["base_optimizer_state_step"] = step
     else:
-        state[BASE] = writer.torch_state_dict([[partition.entry] for partition in partitions])
+        state[BASE] = writer.torch_state_dict([[partition.entry] for partition in partitions], dp_rank)
     state[PIECES] = [partition.master for partition in partitions]
     return state
 
 
-def _zero_optimizer_state(writer: RankWriter, partitions: list[_Partition], step: int) -> dict[str, Any]:
+def _zero_optimizer_state(writer: RankWriter, partitions: list[_Partition], step: int, dp_rank: int) -> dict[str, Any]:
     since = writer.release.since
     saves_clip_grad = since(release.BF16_OPTIMIZER) or "clip_grad" in writer.zero.extras
     state = {
         **loss_scale.as_object(writer.optimizer.loss_scale, writer.config, writer.release),
         **writer.extras(overflow=True, clip_grad=saves_clip_grad),
-        **_tensors(writer, partitions, step),
+        **_tensors(writer, partitions, step, dp_rank),
         "zero_stage": writer.saved_zero_stage(),
     }
     if since(release.GROUP_PADDINGS):
@@ -206,12 +225,12 @@ def _zero_optimizer_state(writer: RankWriter, partitions: list[_Partition], step
     return state
 
 
-def _bf16_optimizer_state(writer: RankWriter, partitions: list[_Partition], step: int) -> dict[str, Any]:
+def _bf16_optimizer_state(writer: RankWriter, partitions: list[_Partition], step: int, dp_rank: int) -> dict[str, Any]:
     since = writer.release.since
     paddings_key = "group_paddings" if since(release.GROUP_PADDINGS) else "groups_padding"
     state = {
         **writer.extras(clip_grad=True),
-        **_tensors(writer, partitions, step),
+        **_tensors(writer, partitions, step, dp_rank),
         paddings_key: [partition.padding_numel for partition in partitions],
         "partition_count": [partition.cut.rank_count for partition in partitions],
         "ds_version": writer.release.text,

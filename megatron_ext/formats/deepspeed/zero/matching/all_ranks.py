@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from megatron_ext.core.block_codes import Decoded, SavedBlocks
+from megatron_ext.core.dtypes import UINT8
 from megatron_ext.core.errors import CheckpointError, DamagedError, some
+from megatron_ext.core.tensors import Chain, Flat, Stored
+from megatron_ext.core.views import Storage
 from megatron_ext.engine.reader import Reader
 from megatron_ext.formats.deepspeed import stage_guesses
 from megatron_ext.formats.deepspeed.experts import Experts, is_expert
@@ -12,6 +17,7 @@ from megatron_ext.formats.deepspeed.layout import Form
 from megatron_ext.formats.deepspeed.ranks import ModelRank, Ranks
 from megatron_ext.formats.deepspeed.shards import Shapes
 from megatron_ext.formats.deepspeed.weights import TIED_MODULES, Weights
+from megatron_ext.formats.deepspeed.zero import config
 from megatron_ext.formats.deepspeed.zero.matching import flat, per_parameter, stage3
 from megatron_ext.formats.deepspeed.zero.matching.clues import Clues, ExpertRank, Match
 from megatron_ext.formats.deepspeed.zero.optimizer_files import SavedByRank
@@ -32,14 +38,43 @@ def match(
     has_checked_crcs = False
     for rank, optimizers in saved.items():
         clues = finder.clues_for(rank, param_shapes[rank], _trained_before(rank.stage, matches))
+        if masters_moved(optimizers[0]):
+            clues = replace(clues, weights={})  # the masters do not round to them
+        for optimizer in optimizers:
+            optimizer.offloaded = config.is_offloaded(ranks)
         with Reader() as reader:
             matches[rank] = _match_rank(optimizers, clues, reader)
             if matches[rank].mismatched and not has_checked_crcs:
                 reader.check_touched()  # a wrong CRC says more than a mismatch
                 has_checked_crcs = True
+        _decode_moments(matches[rank], optimizers)
         if not optimizers[0].obstacle:
             _check_like_first_tp_rank(matches[rank], matches[ModelRank(rank.stage, 0)], clues.label)
     return matches
+
+
+def masters_moved(saved: SavedOptimizer) -> bool:
+    """Whether a schedule-free optimizer was saved after eval(), which moves the masters and leaves the weights."""
+    if saved.form == Form.PLAIN:  # the weights are its masters
+        return False
+    return any(settings and settings.get("train_mode") is False for settings in saved.settings)
+
+
+def _decode_moments(match: Match, optimizers: Sequence[SavedOptimizer]) -> None:
+    """Puts their values in the place of 8-bit codes."""
+    blocks: dict[Storage, SavedBlocks] = {}
+    for optimizer in optimizers:
+        blocks.update(optimizer.blocks)
+    for name, states in match.states.items():
+        for state, codes in states.items():
+            if codes.dtype != UINT8:
+                continue
+            if isinstance(codes, Stored):
+                codes = Flat(codes.shape, UINT8, Chain([codes.view]))
+            assert isinstance(codes, Flat)
+            states[state] = Decoded(codes, blocks)
+            for _, _, view, _ in codes.line.runs(codes.offset, codes.offset + min(1, codes.numel)):
+                match.encodings.setdefault(name, {})[state] = blocks[view.storage].code
 
 
 class _ClueFinder:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from megatron_ext.core.block_codes import BlockCode
 from megatron_ext.core.losses import Loss
 from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import Scalar
@@ -66,6 +67,7 @@ class Match:
     ep: int = 1
     states: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # each parameter's masters and moments
     scalars: dict[str, dict[str, Scalar]] = field(default_factory=dict)
+    encodings: dict[str, dict[str, BlockCode]] = field(default_factory=dict)  # of the states saved in 8 bits
     group_of: dict[str, int] = field(default_factory=dict)
     buffers: list[NamedBuffer] = field(default_factory=list)  # those of the first EP rank
     mismatched: list[str] = field(default_factory=list)  # weights that their masters do not round to

@@ -8,14 +8,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from megatron_ext.core.errors import DamagedError, some
+from megatron_ext.core.losses import Loss, LossName
+from megatron_ext.core.notes import Note
 from megatron_ext.core.tensors import Chain, Flat, Tensor
 from megatron_ext.engine.reader import Reader
+from megatron_ext.formats.deepspeed.zero import muon
 from megatron_ext.formats.deepspeed.zero.matching import orders
 from megatron_ext.formats.deepspeed.zero.matching.clues import Clues, ExpertRank, Match, NamedBuffer
 from megatron_ext.formats.deepspeed.zero.matching.evidence import Evidence
 from megatron_ext.formats.deepspeed.zero.matching.orders import Order
+from megatron_ext.formats.deepspeed.zero.muon import Matrix
 from megatron_ext.formats.deepspeed.zero.order import offsets, shuffled
-from megatron_ext.formats.deepspeed.zero.saved_optimizer import SavedOptimizer
+from megatron_ext.formats.deepspeed.zero.saved_optimizer import Buffer, SavedOptimizer
 
 
 def add_matches(match: Match, saved: SavedOptimizer, clues: Clues, expert_rank: ExpertRank, reader: Reader) -> None:
@@ -36,11 +40,27 @@ def add_matches(match: Match, saved: SavedOptimizer, clues: Clues, expert_rank: 
         if expert_rank.ep_rank == 0:
             match.buffers.append(NamedBuffer(buffer, names))
         chains = {state: Chain(views) for state, views in saved.usable_views(buffer).items()}
-        for name, offset in zip(names, offsets(names, clues.shapes, buffer.gaps)):
+        starts = offsets(names, clues.shapes, buffer.gaps)
+        momenta = _muon_momenta(saved, buffer, [Matrix(n, clues.shapes[n], at) for n, at in zip(names, starts)], reader)
+        for name, offset in zip(names, starts):
             states: dict[str, Tensor] = {}
+            if name in momenta:
+                states[muon.MOMENTUM] = momenta[name]
             for state, chain in chains.items():
                 states[state] = Flat(clues.shapes[name], chain.views[0].dtype, chain, offset)
             match.add(name, buffer, states)
+
+
+def _muon_momenta(saved: SavedOptimizer, buffer: Buffer, matrices: list[Matrix], reader: Reader) -> dict[str, Tensor]:
+    """The momentum of each matrix. Empty unless Muon has updated this buffer in stage 1 or 2."""
+    if not any(buffer.momenta):
+        return {}
+    momenta = muon.read(buffer.momenta, matrices, saved.offloaded, reader)
+    saved.offloaded = not momenta.is_whole
+    if momenta.differing:
+        why = Note.of("muon-copies-differ", names=momenta.differing)
+        saved.losses_if_cut.append(Loss(LossName.RANK_STATE, why))
+    return momenta.by_name
 
 
 def _rebuilt_order(evidence: Evidence, clues: Clues, expert_rank: ExpertRank, reader: Reader) -> Order:

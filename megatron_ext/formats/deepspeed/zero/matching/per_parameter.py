@@ -25,7 +25,8 @@ def add_matches(match: Match, saved: SavedOptimizer, clues: Clues, expert_rank: 
     assignment = entries.by_listed_names()
     if assignment is None:
         assignment = entries.by_model_order()
-        is_unproved = saved.form == Form.PLAIN and not clues.is_known_trainer
+        has_evidence = saved.form != Form.PLAIN and bool(clues.weights)
+        is_unproved = not has_evidence and not clues.is_known_trainer
         if assignment is not None and is_unproved and match.assumed_order is None:
             match.assumed_order = entries.risk_of_other_order(assignment)
 
@@ -150,7 +151,8 @@ class _Entries:
         views_by_state = self._saved.usable_views(self._buffers[entry])
         states: dict[str, Tensor] = {state: Stored(views[0]) for state, views in views_by_state.items()}
         # An empty entry among filled ones is of a parameter that the optimizer never updated.
-        is_trained = bool(states) or not self._has_any_tensors
+        is_uncut = self._buffers[entry].group in self._saved.uncut_groups
+        is_trained = bool(states) or is_uncut or not self._has_any_tensors
         if self._saved.form == Form.PLAIN and name in self._clues.weights and is_trained:
             states[MASTER] = self._clues.weights[name]
         return states
