@@ -23,6 +23,8 @@ from megatron_ext.core.views import Storage, View
 
 Shapes = dict[str, tuple[int, ...]]
 EMBED = "tied_modules.embed."
+# Without these keys it is a save of BF16_Optimizer, which cuts Muon's momentum like any other moment.
+ZERO_OPTIMIZER_KEYS = {"loss_scaler": instance("deepspeed.runtime.fp16.loss_scaler", "LossScaler", {"cur_scale": 1.0})}
 POOL = np.random.default_rng(0).standard_normal(1 << 22, np.float32)
 
 
@@ -36,11 +38,14 @@ class Spec:
     pp: int
     dp: int
     bloom: bool = False  # as BigScience's fork saved under DeepSpeed 0.6; otherwise as deepspeedai's does today
+    optimizer: str = "adam"  # or "8-bit" for bitsandbytes' Adam, or "muon"
 
 
 MODELS = {
     "40m": Spec(8, 512, 8, 25_600, 2, 2, 4),
     "400m": Spec(28, 1024, 16, 50_688, 2, 2, 4),
+    "400m-8-bit": Spec(28, 1024, 16, 50_688, 2, 2, 4, optimizer="8-bit"),
+    "400m-muon": Spec(28, 1024, 16, 50_688, 2, 2, 4, optimizer="muon"),
     "4b": Spec(32, 3200, 32, 50_688, 2, 2, 4),
     "bloom-176b": Spec(70, 14336, 112, 250_880, 4, 12, 8, bloom=True),
 }
@@ -137,8 +142,37 @@ class _File:
                 file.write(content)
 
 
+Held = dict[str, tuple[int, int, int]]  # of each parameter on a rank: its range there, and where that lies
+
+
+def _held_values(held: Held, state: str, tp_rank: int) -> list[Iterator[Array]]:
+    return [_values(name, state, tp_rank, start, stop) for name, (start, stop, _) in held.items()]
+
+
+def _entry(spec: Spec, group: Shapes, held: Held, numel: int, tp_rank: int, file: _File) -> dict[str, View]:
+    """One rank's moments for one group. Only matrices get 8 bits or Muon."""
+    are_matrices = len(next(iter(group.values()))) == 2
+    if spec.optimizer == "muon" and are_matrices:
+        whole = [_values(name, "momentum", tp_rank, 0, prod(group[name])) for name in held]
+        return {"momentum_buffer": file.tensor((sum(prod(group[name]) for name in held),), BFLOAT16, whole)}
+    states = ("state1", "state2") if spec.optimizer == "8-bit" else ("exp_avg", "exp_avg_sq")
+    if spec.optimizer != "8-bit" or not are_matrices:
+        return {state: file.tensor((numel,), FLOAT32, _held_values(held, state, tp_rank)) for state in states}
+
+    entry = {}
+    magnitudes = np.logspace(-7, 0, 128)
+    books = {"1": np.concatenate([-magnitudes[::-1], magnitudes]), "2": np.logspace(-7, 0, 256)}
+    for number, book in books.items():
+        codes = [(chunk.view(np.uint32) for chunk in piece) for piece in _held_values(held, number, tp_rank)]
+        block_count = -(-numel // 256)
+        entry[f"state{number}"] = file.tensor((numel,), UINT8, list(map(iter, codes)))
+        entry[f"qmap{number}"] = file.tensor((256,), FLOAT32, [iter([book])])
+        entry[f"absmax{number}"] = file.tensor((block_count,), FLOAT32, [iter([np.ones(block_count)])])
+    return entry
+
+
 def _optimizer_file(spec: Spec, groups: list[Shapes], tp_rank: int, dp_rank: int, file: _File) -> dict[str, Any]:
-    states, mappings, paddings = [], [], []
+    masters, states, mappings, paddings = [], [], [], []
     for group in groups:
         numel = sum(map(prod, group.values()))
         size = 2 * -(-numel // (2 * spec.dp))
@@ -147,12 +181,8 @@ def _optimizer_file(spec: Spec, groups: list[Shapes], tp_rank: int, dp_rank: int
             if (start := max(0, -offset)) < (stop := min(prod(shape), size - offset)):
                 held[name] = (start, stop, offset + start)
             offset += prod(shape)
-        states.append(
-            {
-                state: file.tensor((size,), FLOAT32, [_values(n, state, tp_rank, *at[:2]) for n, at in held.items()])
-                for state in ("exp_avg", "exp_avg_sq", "fp32")
-            }
-        )
+        masters.append(file.tensor((size,), FLOAT32, _held_values(held, "fp32", tp_rank)))
+        states.append(_entry(spec, group, held, size, tp_rank, file))
         address = ("deepspeed.utils.tensor_fragment", "fragment_address")
         mappings.append(
             OrderedDict((n, instance(*address, {"numel": b - a, "start": at})) for n, (a, b, at) in held.items())
@@ -160,12 +190,16 @@ def _optimizer_file(spec: Spec, groups: list[Shapes], tp_rank: int, dp_rank: int
         paddings.append(size * spec.dp - numel if dp_rank == spec.dp - 1 else 0)
     settings = {"lr": 1e-4, "bias_correction": True, "betas": (0.9, 0.95), "eps": 1e-8, "step": 1000}
     decays = [0.1 * (len(next(iter(group.values()))) == 2) for group in groups]
+    param_groups = [{**settings, "weight_decay": decay, "params": [index]} for index, decay in enumerate(decays)]
+    if spec.optimizer == "muon":
+        param_groups = [{**group, "use_muon": bool(group["weight_decay"])} for group in param_groups]
     saved = {
+        **({} if spec.optimizer == "adam" else ZERO_OPTIMIZER_KEYS),
         "clip_grad": 1.0,
-        "single_partition_of_fp32_groups": [state.pop("fp32") for state in states],
+        "single_partition_of_fp32_groups": masters,
         "base_optimizer_state": {
             "state": dict(enumerate(states)),
-            "param_groups": [{**settings, "weight_decay": decay, "params": [i]} for i, decay in enumerate(decays)],
+            "param_groups": param_groups,
         },
         "partition_count": [spec.dp] * len(groups),
         "ds_version": _version(spec),

@@ -114,6 +114,15 @@ class Bench:
         }
         self.table("Warm cache, not synced", source, commands)
 
+    def optimizers(self) -> None:
+        for model in ("400m-muon", "400m-8-bit"):
+            source = self.source(model)
+            commands = {
+                "cp -r": ["cp", "-r", "--reflink=never", source, self.out],
+                "reshape": self.ours("reshape", source, "--dp", 3, "--no-fsync"),
+            }
+            self.table(f"{model}, warm cache, not synced", source, commands)
+
     def synced(self) -> None:
         source = self.source("400m")
         commands = {
@@ -159,9 +168,9 @@ class Bench:
 
 
 if __name__ == "__main__":
-    parts = ("copy", "synced", "universal", "export", "bloom", "scaling")
+    parts = ("copy", "optimizers", "synced", "universal", "export", "bloom", "scaling")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path, help="a folder with 35 GB free, or 80 GB for scaling")
+    parser.add_argument("work", type=Path, help="a folder with 45 GB free, or 80 GB for scaling")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()

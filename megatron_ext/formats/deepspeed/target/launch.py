@@ -41,7 +41,7 @@ def advice_for(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, path: P
         advice.lines.append(_batch_advice(batch, target.wrapper))
     if target.optimizer:
         advice.lines.append(f"DeepSpeed config: {json.dumps(_deepspeed_config(source, target))}")
-    if trainer_advice := _trainer_advice(target, path):
+    if trainer_advice := _trainer_advice(source, target, path):
         advice.lines.append(trainer_advice)
 
     if target.dtype != source.dtype and (target.wrapper == Wrapper.TRAINER or _is_megatron(target)):
@@ -206,11 +206,14 @@ def _muon_settings(layout: ZeroLayout) -> dict[str, Any]:
     return settings
 
 
-def _trainer_advice(target: DeepSpeedCheckpoint, path: Path) -> str | None:
+def _trainer_advice(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, path: Path) -> str | None:
     """What the user's own trainer needs besides flags."""
     model = target.native.model
     if model and model.trainer == NEOX:
-        return f"GPT-NeoX config: {quoting.json_line(_neox_config(target, model, path))}"
+        config = _neox_config(target, model, path)
+        if target.dtype != source.dtype:
+            config["precision"] = precision.trainer_arguments(target.dtype)["precision"]
+        return f"GPT-NeoX config: {quoting.json_line(config)}"
     if _is_megatron(target):
         return fork_advice(target)
     call = _RESUME_CALLS[target.wrapper].format(path=quoting.python_string(path))

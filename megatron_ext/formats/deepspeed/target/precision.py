@@ -75,7 +75,7 @@ def _with_weight_in(dtype: DType, name: str, parameter: Parameter) -> Parameter:
 
 
 def _with_new_loss_scale(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
-    """bf16 has none. A job in fp16 takes the saved scaler in place of its own, so it gets the one it would start with."""
+    """bf16 has none. An fp16 job takes the saved scaler in place of its own, so it gets the one it starts with."""
     if checkpoint.optimizer is None:
         return checkpoint
     scale = LossScale(1.0, dynamic=False)

@@ -43,9 +43,8 @@ def retarget(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> DeepSpeedC
     target_release = release_for(source, options.get("for_deepspeed"))
     zero_stage = options.get("zero_stage")
     if zero_stage is None:
-        zero_stage = zero_stages.default_stage(
-            source, topology.pp, precision.dtype_for(source, options.get("dtype")), target_release
-        )
+        dtype = precision.dtype_for(source, options.get("dtype"))
+        zero_stage = zero_stages.default_stage(source, topology.pp, dtype, target_release)
 
     # Until the end of this block, `target` still has the source's topology and release. The steps rely on that.
     target = optimizer_state.carried_over(source, keeps_entries=_keeps_entries(source, topology, zero_stage))

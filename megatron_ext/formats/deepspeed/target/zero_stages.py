@@ -24,9 +24,9 @@ def default_stage(source: DeepSpeedCheckpoint, pp: int, dtype: DType, target_rel
         return None
     if zero_stage > 1 and pp > 1:
         return 1
-    if zero_stage == 0 and dtype == BFLOAT16 and target_release.since(release.NO_BF16_FILES_AT_STAGE_0):
-        if pp > 1 or source.native.zero.form == Form.BF16:
-            return 1
+    needs_bf16_optimizer = dtype == BFLOAT16 and (pp > 1 or source.native.zero.form == Form.BF16)
+    if zero_stage == 0 and needs_bf16_optimizer and target_release.since(release.NO_BF16_FILES_AT_STAGE_0):
+        return 1
     return zero_stage
 
 

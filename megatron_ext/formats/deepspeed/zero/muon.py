@@ -1,7 +1,7 @@
 """Muon's momentum, which stages 1 and 2 do not cut like the masters.
 
-Muon orthogonalises whole matrices. So there a rank keeps, whole and end to end, the momentum of every matrix of which it
-owns a part. With the optimizer offloaded, under BF16_Optimizer and in the other stages it is an ordinary moment.
+Muon orthogonalises whole matrices. So there a rank keeps, whole and end to end, the momentum of every matrix of which
+it owns a part. With the optimizer offloaded, under BF16_Optimizer and in the other stages it is an ordinary moment.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def matrices_by_rank(matrices: Sequence[Matrix], rank_count: int) -> list[list[M
 
 
 def read(saved: Sequence[View | None], matrices: Sequence[Matrix], is_offloaded: bool, reader: Reader) -> Momenta:
-    """Finds each matrix in what the ranks saved. The sizes tell the two forms apart; if both fit, `is_offloaded` does."""
+    """Finds each matrix in what the ranks saved. Sizes tell the two forms apart or, if both fit, `is_offloaded`."""
     by_rank = matrices_by_rank(matrices, len(saved))
     views = [view for view in saved if view]
     saved_numels = [view.numel if view else 0 for view in saved]
