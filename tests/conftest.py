@@ -6,7 +6,14 @@ import pytest
 os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
 pytest.register_assert_rewrite("support")
 
-SLOW_FILES = ("test_jobs.py", "test_slurm.py", "test_install.py", "test_interruptions.py", "test_cases.py")
+SLOW_FILES = (
+    "test_cases.py",
+    "test_damage_matrix.py",
+    "test_install.py",
+    "test_interruptions.py",
+    "test_jobs.py",
+    "test_slurm.py",
+)
 
 
 def pytest_addoption(parser):

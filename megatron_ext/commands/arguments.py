@@ -42,11 +42,18 @@ def with_defaults(given: Options, kind: type[Options]) -> Options:
     declaration.check(given, kind)
     check(given)
     defaults = {option.keyword: option.default for option in declaration.declared_in(kind)}
-    options = {**defaults, **given}
+    options = defaults | {keyword: value for keyword, value in given.items() if value is not None}
     for keyword, value in options.items():
         if isinstance(value, Integral) and not isinstance(value, int):  # NumPy's, which would end up in a pickle
             options[keyword] = int(value)
     return cast(Options, options)
+
+
+def source_path(given: PathLike) -> Path:
+    """A path to read from."""
+    if not isinstance(given, (str, os.PathLike)):
+        raise CheckpointError(f"A checkpoint is given by its path, not as {given!r}.")
+    return Path(given)
 
 
 def local_path(given: PathLike, name: str) -> Path:

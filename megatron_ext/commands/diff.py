@@ -97,7 +97,7 @@ def diff(
     check(options, ReadOptions)
     vocab_size = options.get("vocab_size")
     check_crc = options.get("check_crc", True)
-    arguments.check({"weights_only": weights_only, "vocab_size": vocab_size})
+    arguments.check({"weights_only": weights_only, "vocab_size": vocab_size, "progress": progress})
 
     def compare(side_a: Checkpoint, side_b: Checkpoint) -> Findings:
         side_a, side_b = _with_true_size(side_a, side_b, vocab_size)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from megatron_ext.commands import reading
+from megatron_ext.commands import arguments, reading
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, well_formed
 from megatron_ext.core.notes import Note
@@ -171,6 +171,7 @@ def _warnings(checkpoint: Checkpoint, description: Description) -> list[str]:
 def inspect(checkpoint: PathLike, *, gpus: int | None = None, **options: Unpack[ReadOptions]) -> Report:
     """Describes a checkpoint, from its index and samples of its data. With `gpus`, lists the topologies for them."""
     check(options, ReadOptions)
+    arguments.check({"gpus": gpus})
     if gpus is not None and gpus < 1:
         raise CheckpointError(f"--gpus must be 1 or more, not {gpus}.")
     source = reading.read(checkpoint, options)

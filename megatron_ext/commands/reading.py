@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 
 from megatron_ext.commands import arguments
 from megatron_ext.core.checkpoint import Checkpoint
@@ -32,7 +31,7 @@ def hints(options: ReadOptions) -> Hints:
 
 
 def _open(source: PathLike, source_hints: Hints, vocab_size: int | None) -> Checkpoint:
-    checkpoint = registry.read(Path(source), source_hints)
+    checkpoint = registry.read(arguments.source_path(source), source_hints)
     return vocabulary.with_true_size(checkpoint, vocab_size)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megatron_ext.commands import reading
+from megatron_ext.commands import arguments, reading
 from megatron_ext.comparing import consistency
 from megatron_ext.containers import safetensors, torch_read
 from megatron_ext.containers.records import walk
@@ -173,6 +173,8 @@ def verify(
     Damage is reported in the verdict. Only a path with no checkpoint, or an unsupported one, raises.
     """
     check(options, ReadOptions)
+    arguments.check({**options, "progress": progress})
+    checkpoint = arguments.source_path(checkpoint)
     examinations = [_examined(checkpoint, options, progress)]
     for path in _other_engines(Path(checkpoint), options.get("tag")):
         examinations.append(_examined(path, options, progress))

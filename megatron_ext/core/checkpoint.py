@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, Protocol
 
@@ -87,8 +88,13 @@ class Outline:
 class ModelConfig:
     """The config.json that transformers describes the model with, and the files that go along with it."""
 
-    settings: Mapping[str, Any]
     files: tuple[Path, ...]
+    read: Callable[[], Mapping[str, Any]]
+
+    @cached_property
+    def settings(self) -> Mapping[str, Any]:
+        """It is read only for a command that needs it, so that a broken one does not bar the way to the weights."""
+        return self.read()
 
 
 class Wrapper(str, Enum):

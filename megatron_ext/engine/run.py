@@ -190,7 +190,7 @@ class _Run:
         elif record.source != self.identity.source_digest:
             changed = "the source"
         elif record.request != self.identity.request_digest:
-            changed = "the options"
+            changed = "the options, or the release of megatron-ext,"
         else:
             return record
         raise CheckpointError(

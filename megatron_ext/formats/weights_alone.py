@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from megatron_ext.containers import weight_files
@@ -61,7 +62,7 @@ class WeightsAlone:
         path = checkpoint.location.folder
         config_path = path.parent / model_folder.CONFIG
         if folders.is_file(path) and folders.is_file(config_path):
-            checkpoint = replace(checkpoint, config=ModelConfig(read_json(config_path), (config_path,)))
+            checkpoint = replace(checkpoint, config=ModelConfig((config_path,), partial(read_json, config_path)))
         return Comparable(checkpoint)
 
     def run_state(self, checkpoint: Checkpoint) -> RunState:

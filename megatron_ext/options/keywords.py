@@ -18,6 +18,7 @@ from megatron_ext.options.declaration import (
     declared_in,
 )
 from megatron_ext.options.values import (
+    ALL_OR_PATTERNS,
     BOUNDARIES,
     FILE,
     FILES,
@@ -173,7 +174,7 @@ class EditOptions(ReshapeOptions, total=False):
     into_group: Annotated[int | None, WHOLE_NUMBER, Flag(COMMAND, "The optimizer group that unfrozen parameters join.")]
     reset_moments: Annotated[
         bool | Patterns,
-        PATTERNS,
+        ALL_OR_PATTERNS,
         Default(False),
         Flag(COMMAND, "Set all moments to zero.", takes=SWITCH),
         Flag(COMMAND, "Set only theirs to zero.", "--reset-moments-of"),

@@ -33,6 +33,20 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) and value != ""
 
 
+def _is_string(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _is_texts(value: Any) -> bool:
+    if isinstance(value, str):
+        return True
+    return isinstance(value, Collection) and all(isinstance(item, str) for item in value)
+
+
+def _is_switch_or_texts(value: Any) -> bool:
+    return isinstance(value, bool) or _is_texts(value)
+
+
 def is_path(value: Any) -> bool:
     """Whether a value can name a file."""
     return _is_text(value) or isinstance(value, os.PathLike)
@@ -80,9 +94,10 @@ SIZE = Takes("a number of bytes", _is_size, canonical=float, parse=parsers.size,
 TEXT = Takes("a string that is not empty", _is_text)
 FUNCTION = Takes("a function", callable)
 
-WORD = Takes()  # one of those in the option's Literal
-TEXTS = Takes(canonical=_sorted_texts, flag_type=list[str])
+WORD = Takes("a string", _is_string)  # one of those in the option's Literal
+TEXTS = Takes("a string or a list of strings", _is_texts, canonical=_sorted_texts, flag_type=list[str])
 PATTERNS = TEXTS._replace(metavar="PATTERN")
+ALL_OR_PATTERNS = PATTERNS._replace(description="True, False or patterns", accepts=_is_switch_or_texts)
 
 FILE = Takes("a path that is not empty", is_path, is_path=True, flag_type=Path)
 FILES = Takes(flag_type=list[Path], metavar="FILE")

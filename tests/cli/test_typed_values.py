@@ -262,3 +262,30 @@ def test_a_rule_may_serve_one_side_of_a_diff(tmp_path):
     assert not megatron_ext.diff(corpus.STAGE_2.path, tmp_path / "out", rules=rules).same
     with pytest.raises(CheckpointError, match="whole name matches"):
         megatron_ext.diff(tmp_path / "out", tmp_path / "out", rules=rules)
+
+
+@pytest.mark.parametrize(
+    ("call", "told"),
+    [
+        (lambda out: megatron_ext.edit(corpus.STAGE_2.path, out, freeze=3), "freeze takes a string or a list"),
+        (lambda out: megatron_ext.edit(corpus.STAGE_2.path, out, reset_moments=1), "reset_moments takes True, False"),
+        (lambda out: megatron_ext.export(corpus.STAGE_2.path, out, dtype=[]), "dtype takes a string"),
+        (lambda out: megatron_ext.inspect(corpus.STAGE_2.path, gpus="no"), "gpus takes a whole number"),
+        (lambda out: megatron_ext.verify(corpus.STAGE_2.path, tag=0), "tag takes a string"),
+        (lambda out: megatron_ext.diff(out, out, progress="no"), "progress takes a function"),
+        (lambda out: megatron_ext.reshape(None, out), "given by its path, not as None"),
+    ],
+)
+def test_no_argument_of_the_wrong_type_ends_in_a_traceback(call, told, tmp_path):
+    with pytest.raises(CheckpointError, match=told):
+        call(tmp_path / "out")
+
+
+def test_a_broken_config_does_not_bar_the_way_to_the_weights(tmp_path):
+    megatron_ext.export(corpus.LLAMA.path, tmp_path / "model", format="hf")
+    with pytest.raises(CheckpointError, match="--trainer takes"):
+        megatron_ext.import_model(tmp_path / "model", tmp_path / "out", trainer="")
+    (tmp_path / "model/config.json").write_text('{"a":')
+    assert megatron_ext.inspect(tmp_path / "model").sizes["files"] == 1
+    with pytest.raises(CheckpointError, match=r"config\.json is damaged"):
+        megatron_ext.import_model(tmp_path / "model", tmp_path / "out")

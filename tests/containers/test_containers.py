@@ -26,6 +26,7 @@ def test_storages_tagged_cuda_are_read_and_load_without_a_gpu(tmp_path, monkeypa
     assert all(torch.load(path, weights_only=False) for path in tmp_path.glob("out/*/*.pt"))
 
 
+@pytest.mark.slow
 def test_a_file_and_a_tensor_over_4_gib_are_read_and_written(large_folder):
     synthetic.stage_2(large_folder / "save", [[(3,)]], 1)
     path = large_folder / "save/global_step3/mp_rank_00_model_states.pt"

@@ -78,7 +78,7 @@ def test_changed_options_or_a_changed_source_are_refused(whole, tmp_path):
     source, tag = corpus.BLOOM.copy(tmp_path / "source")
     stop_midway(tmp_path / "work", whole, source)
     command = words("reshape", tmp_path / "work", source)
-    assert "the options changed" in run(*command, "--dp", 3, status=2).stderr
+    assert "the options, or the release of megatron-ext, changed" in run(*command, "--dp", 3, status=2).stderr
     os.utime(tag / "mp_rank_01_model_states.pt", (0, 0))
     assert "the source changed" in run(*command, status=2).stderr
     run(*command, "--restart")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from megatron_ext.containers import weight_files
@@ -35,15 +36,14 @@ class HuggingFaceFormat(WeightsAlone):
         return Location(path)
 
     def read(self, path: Path, location: Location, hints: Hints) -> Checkpoint:
-        """Reads the config, and the names and shapes of the tensors."""
+        """Reads the names and shapes of the tensors."""
         checkpoint = model_folder.read(self.name, location.folder, hints.check_crc)
         config_path = location.folder / model_folder.CONFIG
         generation_path = location.folder / hf_files.GENERATION
         config_files = [config_path]
         if folders.is_file(generation_path):
             config_files.append(generation_path)
-        config = ModelConfig(read_json(config_path), tuple(config_files))
-        return replace(checkpoint, config=config).also_reading(*config_files)
+        return replace(checkpoint, config=ModelConfig(tuple(config_files), partial(read_json, config_path)))
 
     def by_role(self, checkpoint: Checkpoint) -> Checkpoint:
         """Names the tensors as the family in the config says, with fused ones in their parts."""
@@ -54,6 +54,7 @@ class HuggingFaceFormat(WeightsAlone):
         values = hf_slots.read(tensors, architecture, family)
         parameters = {role: Parameter.of_parts(value) for role, value in values.items()}
         vocabulary = Vocabulary(architecture.vocabulary)
+        checkpoint = checkpoint.also_reading(*checkpoint.config.files)
         return replace(checkpoint, parameters=parameters, architecture=architecture, vocabulary=vocabulary)
 
     def lay_out(self, checkpoints: Sequence[Checkpoint], target: Target[ExportOptions]) -> LaidOut:

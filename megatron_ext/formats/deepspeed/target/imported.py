@@ -187,7 +187,9 @@ def lay_out(model: Checkpoint, target: Target[ImportOptions]) -> LaidOut:
     assert model.config
     options = target.options
     family = hf_config.family_of(model.config.settings)
-    trainer = options.get("trainer") or family.trainer
+    trainer: str | None = options.get("trainer")
+    if trainer is None:
+        trainer = family.trainer
     if trainer not in TRAINERS:
         raise CheckpointError(f"--trainer takes {choices(TRAINERS)}, not {trainer}.")
     dropout = hf_config.dropout(model.config.settings, family)

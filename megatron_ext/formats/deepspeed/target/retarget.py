@@ -123,7 +123,7 @@ def valid_expert_degrees(checkpoint: DeepSpeedCheckpoint, dp: int) -> list[int]:
         return [1]
     expert_counts = Experts(checkpoint.parameters).counts.values()
     degrees = []
-    for ep in range(1, max(expert_counts) + 1):
+    for ep in range(1, max(expert_counts, default=1) + 1):
         # A layer with fewer experts than EP ranks spreads them over only that many.
         divides_experts = all(count % min(ep, count) == 0 for count in expert_counts)
         if dp % ep == 0 and divides_experts:
