@@ -122,6 +122,13 @@ def config(run, job):
     return plain.config(job.stage, job.precision, zero, **more)
 
 
+def in_train_mode(optimizer):
+    """train() leaves empty entries for the model's own parameters, which DeepSpeed then fails to save."""
+    optimizer.train()
+    optimizer.state.clear()
+    return optimizer
+
+
 def start(run, job, seed):
     torch.manual_seed(seed)
     settings = config(run, job)
@@ -134,7 +141,7 @@ def start(run, job, seed):
         return deepspeed.initialize(model=model, model_parameters=trained, config=settings)[0]
     optimizer = OPTIMIZERS[run.optimizer](groups_of(model, run))
     if run.optimizer == "schedule-free":
-        optimizer.train()
+        in_train_mode(optimizer)
     return deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
 
 

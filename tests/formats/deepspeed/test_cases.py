@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import megatron_ext
 from megatron_ext import CheckpointError
 from support import corpus, reference
-from support.command import run
+from support.command import cli, run
 from support.corpus import Case
 
 CASES = {name: Case(root) for name, root in corpus.folders("cases").items() if not name.startswith("hf-")}
@@ -21,21 +21,30 @@ RESUME = corpus.SHARED / "trainers/deepspeed_cases.py"
 
 DP3, STAGE_2, STAGE_3 = {"dp": 3}, {"zero_stage": 2}, {"zero_stage": 3}
 RESUMED = {
+    "adafactor-z2": [DP3],
+    "bnb-adam32-z2": [DP3, STAGE_3],
+    "bnb-adam8-z2": [DP3, STAGE_3],
     "compiled-layers-z2": [DP3],
     "extra-state-z2": [STAGE_3],
     "extra-state-z3": [STAGE_2, DP3],
     "mixed-dtype-z2": [{**STAGE_3, "keep_fp32": ".*lora_.*"}],
     "mixed-dtype-z3": [STAGE_2, DP3],
     "moe-frozen-experts-z2": [{"ep": 2}],
+    "muon-z2": [DP3, STAGE_3],
+    "muon-z3": [DP3, {**STAGE_2, **DP3}],
     "partial-offload-z3": [{**STAGE_2, "accept_loss": "optimizer-state"}],
+    "prodigy-z2": [{"zero_stage": 1}],
     "qlora-bf16-storage-z3": [STAGE_2, DP3],
     "qlora-z2": [STAGE_3],
     "qlora-z3": [STAGE_2, DP3],
     "quantised-frozen-z2": [STAGE_3, DP3],
+    "schedule-free-eval-z1": [DP3],
     "schedule-free-train-z1": [DP3],
     "two-engines": [DP3],
 }
 REFUSED = [
+    ("prodigy-z2", DP3, "d_numerator, d_denom, d_hat from its own partition.*--accept-loss rank-state"),
+    ("qlora-bf16-storage-z3", {"dtype": "float16"}, "4-bit weights .* are packed into bfloat16"),
     ("ema-shards-z3", DP3, "'ema' differs between ranks.*--accept-loss rank-state"),
     ("ema-shards-z3", STAGE_2, "'ema' differs between ranks.*--accept-loss rank-state"),
     ("partial-offload-z3", STAGE_2, "moments of .*weight.* were never saved.*--accept-loss optimizer-state"),
@@ -85,7 +94,17 @@ def test_each_rank_keeps_its_client_state_at_the_same_degree(case, tmp_path):
         reference.assert_same(*(dict(reference.tensors_in(ema)) for ema in saved))
 
 
-@with_case("zenflow-z3", "extra-state-z3", "mixed-dtype-z3", "qlora-z3", "qlora-bf16-storage-z3")
+@with_case(
+    "prodigy-z2",
+    "schedule-free-eval-z1",
+    "muon-z2",
+    "bnb-adam8-z2",
+    "zenflow-z3",
+    "extra-state-z3",
+    "mixed-dtype-z3",
+    "qlora-z3",
+    "qlora-bf16-storage-z3",
+)
 def test_an_export_has_the_masters_and_the_bytes_of_packed_weights(case, tmp_path):
     assert megatron_ext.verify(case.path).problems == []
     megatron_ext.export(case.path, tmp_path / "out")
@@ -170,3 +189,17 @@ def test_validation_logits_stay_only_where_the_trainer_will_compute_the_same(cas
     megatron_ext.reshape(case.path, tmp_path / "tp", tp=1, pp=1, dp=1)
     megatron_ext.edit(case.path, tmp_path / "edited", function=lambda name, array: array / 2)
     assert logits(tmp_path / "tp") is None and logits(tmp_path / "edited") is None
+
+
+@pytest.mark.parametrize(
+    ("name", "named"),
+    [
+        ("hf-qwen3-tied-lora", "Hugging Face Trainer, Qwen3, LoRA r=2, base weights not saved"),
+        ("hf-mixtral-full", "Hugging Face Trainer, Mixtral"),
+        ("qlora-z2", "a PyTorch module, QLoRA r=3"),
+    ]
+    if CASES
+    else [],
+)
+def test_inspect_names_a_save_as_its_user_would(name, named):
+    assert f"Model      {named}\n" in cli("inspect", corpus.folders("cases")[name] / "checkpoint").stdout

@@ -41,9 +41,7 @@ def adam_8bit(model):
 
 
 def schedule_free(model):
-    optimizer = schedulefree.AdamWScheduleFree(trained(model), lr=0.01)
-    optimizer.train()
-    return optimizer
+    return random_jobs.in_train_mode(schedulefree.AdamWScheduleFree(trained(model), lr=0.01))
 
 
 def saving(folder, stage, precision, optimizer, mode="train"):

@@ -28,7 +28,7 @@ def true_size(engine, run, settings):
     state = live_state.optimizer_state(engine)
     if settings.precision != "fp16":
         return state
-    scale = engine.optimizer.cur_scale if hasattr(engine.optimizer, "cur_scale") else 1
+    scale = getattr(engine.optimizer, "loss_scale_config", engine.optimizer).cur_scale
     for name, key in state:
         if settings.stage == 0:
             state[name, key] *= scale ** GRADIENT_POWERS.get(key, 0)
