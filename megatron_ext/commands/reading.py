@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 
 from megatron_ext.commands import arguments
 from megatron_ext.core.checkpoint import Checkpoint
@@ -32,7 +31,7 @@ def hints(options: ReadOptions) -> Hints:
 
 
 def _open(source: PathLike, source_hints: Hints, vocab_size: int | None) -> Checkpoint:
-    checkpoint = registry.read(Path(source), source_hints)
+    checkpoint = registry.read(arguments.source_path(source), source_hints)
     return vocabulary.with_true_size(checkpoint, vocab_size)
 
 
@@ -103,6 +102,7 @@ def loss_notes(checkpoint: Checkpoint) -> list[str]:
     losses = list(checkpoint.losses)
     if checkpoint.optimizer:
         losses += checkpoint.optimizer.losses
+        losses += checkpoint.optimizer.losses_if_cut
         if checkpoint.optimizer.assumed_order:
             losses.append(checkpoint.optimizer.assumed_order)
     if checkpoint.unusable_optimizer:

@@ -18,6 +18,7 @@ from megatron_ext.options.declaration import (
     declared_in,
 )
 from megatron_ext.options.values import (
+    ALL_OR_PATTERNS,
     BOUNDARIES,
     FILE,
     FILES,
@@ -146,6 +147,7 @@ class ImportOptions(TargetOptions, RunOptions, total=False):
 class ReshapeOptions(WriteOptions, TargetOptions, total=False):
     """The options of `reshape`."""
 
+    dtype: Annotated[DTypeName | None, WORD, Flag(TARGET, "Move the run between float16 and bfloat16.")]
     new_rows: Annotated[Literal["zero", "mean"] | None, WORD, Flag(TARGET, "What new vocabulary rows start as.")]
     ep: Annotated[int | None, WHOLE_NUMBER, Flag(TARGET, "Expert-parallel degree.")]
     expert_group_size: Annotated[
@@ -176,7 +178,7 @@ class EditOptions(ReshapeOptions, total=False):
     into_group: Annotated[int | None, WHOLE_NUMBER, Flag(COMMAND, "The optimizer group that unfrozen parameters join.")]
     reset_moments: Annotated[
         bool | Patterns,
-        PATTERNS,
+        ALL_OR_PATTERNS,
         Default(False),
         Flag(COMMAND, "Set all moments to zero.", takes=SWITCH),
         Flag(COMMAND, "Set only theirs to zero.", "--reset-moments-of"),
