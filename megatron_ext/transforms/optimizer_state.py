@@ -10,10 +10,13 @@ from megatron_ext.core.parameter import Parameter
 from megatron_ext.wording import sentences
 
 
-def carried_over(checkpoint: Checkpoint[NativeT], keeps_entries: bool = False) -> Checkpoint[NativeT]:
+def carried_over(
+    checkpoint: Checkpoint[NativeT], keeps_entries: bool = False, minds_order: bool = True
+) -> Checkpoint[NativeT]:
     """For a job that keeps the optimizer's state: refuses what cannot be carried over, and records what would be lost.
 
     `keeps_entries`: the target numbers its entries as the source does, so it does not matter whose they are.
+    Without `minds_order`, the caller finds out itself whether an order that was only assumed matters.
     """
     if checkpoint.unusable_optimizer:
         return checkpoint.losing(checkpoint.unusable_optimizer)
@@ -22,7 +25,7 @@ def carried_over(checkpoint: Checkpoint[NativeT], keeps_entries: bool = False) -
         return checkpoint
     if optimizer.obstacle and not keeps_entries:
         raise CheckpointError(sentences.sentence(optimizer.obstacle))
-    if optimizer.assumed_order and not keeps_entries:
+    if optimizer.assumed_order and minds_order and not keeps_entries:
         checkpoint = checkpoint.losing(optimizer.assumed_order)
     return checkpoint.losing(*optimizer.losses)
 

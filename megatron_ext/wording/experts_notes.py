@@ -9,7 +9,6 @@ NOTES: dict[str, str] = {
         "The job is taken to split its groups of experts at DeepSpeed's default of {size} elements. " + _GIVE_THE_SIZE
     ),
     "expert-groups-taken-as-unlimited": "The job is taken not to split its groups of experts. " + _GIVE_THE_SIZE,
-    "scalars-differ-by-ep-rank": "The EP ranks' optimizers keep different numbers for {name}, which cannot be joined.",
     "routers-may-need-fp32": (
         "At stage 3 DeepSpeed keeps this kind of router in fp32 if the model asks for it, as DeepSeek-V3 does, and "
         "then loads only a result that was written with --keep-fp32 '.*router.gate.weight'."
@@ -37,6 +36,10 @@ NOTES: dict[str, str] = {
 }
 
 LOSSES: dict[str, tuple[str, str]] = {
+    "scalars-differ-by-ep-rank": (
+        "The EP ranks' optimizers keep different numbers beside the experts' moments. All would get the first's.",
+        "Keep the topology and the ZeRO stage.",
+    ),
     "routers-saved-by-dtype": (
         "Stage 3 saved AutoEP's routers in a group with another dtype, which hides their place in it. They are taken "
         "to be in the model's order. They come last if the job made a list of its parameters before "

@@ -8,7 +8,7 @@ from dataclasses import replace
 from megatron_ext.core.errors import DamagedError
 from megatron_ext.core.geometry import Box, Shape, with_dim
 from megatron_ext.core.losses import Loss, LossName
-from megatron_ext.core.notes import Note
+from megatron_ext.core.notes import Note, distinct
 from megatron_ext.core.optimizer import Group
 from megatron_ext.core.parameter import WEIGHT, Parameter
 from megatron_ext.core.placement import WHOLE, Opaque
@@ -35,7 +35,7 @@ def joined(checkpoint: DeepSpeedCheckpoint, has_stated_groups: bool) -> DeepSpee
     for name in native.modules.stacks:
         shares = shares_by_name.get(name, [])
         _check_alike(name, shares, ep)
-        checkpoint = _minding_scalars(checkpoint, name, shares)
+        checkpoint = _minding_scalars(checkpoint, shares)
         parameters[name] = _joined_parameter(shares)
 
     groups_by_stage = []
@@ -80,13 +80,14 @@ def _check_alike(name: str, shares: Sequence[Parameter], ep: int) -> None:
         raise DamagedError(f"The {ep} EP ranks did not all save {name} with the same state. Restore one whole save.")
 
 
-def _minding_scalars(checkpoint: DeepSpeedCheckpoint, name: str, shares: Sequence[Parameter]) -> DeepSpeedCheckpoint:
-    """A stack has one set of scalars, so the optimizer cannot be carried over if its shares differ in theirs."""
+def _minding_scalars(checkpoint: DeepSpeedCheckpoint, shares: Sequence[Parameter]) -> DeepSpeedCheckpoint:
+    """A stack has one set of scalars, so those of all but the first share are lost if they differ."""
     optimizer = checkpoint.optimizer
-    if optimizer is None or optimizer.obstacle or all(share.scalars == shares[0].scalars for share in shares):
+    if optimizer is None or all(share.scalars == shares[0].scalars for share in shares):
         return checkpoint
-    obstacle = Note.of("scalars-differ-by-ep-rank", name=name)
-    return replace(checkpoint, optimizer=replace(optimizer, obstacle=obstacle))
+    loss = Loss(LossName.RANK_STATE, Note.of("scalars-differ-by-ep-rank"))
+    losses = tuple(distinct([*optimizer.losses_if_cut, loss]))
+    return replace(checkpoint, optimizer=replace(optimizer, losses_if_cut=losses))
 
 
 def _joined_parameter(shares: Sequence[Parameter]) -> Parameter:

@@ -50,7 +50,7 @@ def retarget(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> DeepSpeedC
         zero_stage = zero_stages.default_stage(source, topology.pp, dtype, target_release)
 
     # Until the end of this block, `target` still has the source's topology and release. The steps rely on that.
-    target = optimizer_state.carried_over(source, keeps_entries=True)  # entry_order looks into that below
+    target = optimizer_state.carried_over(source, _keeps_entries(source, topology, zero_stage), minds_order=False)
     target = _noting_defaults(target, options, zero_stage, target_release)
     target = precision.with_dtype(target, options.get("dtype"))
     has_unscaled_moments = target.dtype == source.dtype and moment_scale.has_unscaled_moments(source)
@@ -190,6 +190,12 @@ def _check_experts_train_alike(checkpoint: DeepSpeedCheckpoint, ep: int) -> None
             f"Only some EP ranks would train their {some(sorted(differing), 2)}, and DeepSpeed saves one layout for "
             "all. Freeze the same experts on every rank, or choose --ep 1."
         )
+
+
+def _keeps_entries(source: DeepSpeedCheckpoint, topology: Topology, zero_stage: int | None) -> bool:
+    """Whether the target's optimizer lists the parameters as the source's does, whatever that order is."""
+    only_dp_changes = replace(topology, dp=source.topology.dp) == source.topology
+    return only_dp_changes and zero_stage == source.native.zero_stage
 
 
 def _noting_defaults(
