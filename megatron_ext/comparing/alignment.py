@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +11,13 @@ from megatron_ext.core.architecture import Architecture
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, well_formed
 from megatron_ext.core.parameter import WEIGHT, Parameter
-from megatron_ext.core.placement import Sliced
+from megatron_ext.core.placement import WHOLE, Sliced
 from megatron_ext.core.tensors import Zeros
 from megatron_ext.formats import registry
 from megatron_ext.formats.comparable import Comparable
 from megatron_ext.models import hf_config, hf_slots
 from megatron_ext.models.registry import FAMILIES
+from megatron_ext.models.roles import part_name
 from megatron_ext.transforms import rename
 
 _EMBEDDING = r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings)\.weight"
@@ -53,6 +54,18 @@ def _follows_from(architecture: Architecture, name: str, frequencies: Parameter)
     return True
 
 
+def _with_parts_apart(parameters: Mapping[str, Parameter], trainers_roles: Collection[str]) -> dict[str, Parameter]:
+    """With a parameter for each part of those fused ones that the trainer keeps in separate modules."""
+    apart = {}
+    for name, parameter in parameters.items():
+        parts = {part_name(name, part): tensor for part, tensor in parameter.value(WEIGHT).items()}
+        if all(role in trainers_roles for role in parts):
+            apart.update({role: Parameter.of_parts({WHOLE: tensor}) for role, tensor in parts.items()})
+        else:
+            apart[name] = parameter
+    return apart
+
+
 def _as_trainer_has_it(model: Checkpoint, trained: Checkpoint, roles: Mapping[str, str]) -> Checkpoint:
     """A transformers model under the names of a Megatron or GPT-NeoX checkpoint, with its fused tensors in parts.
 
@@ -60,7 +73,7 @@ def _as_trainer_has_it(model: Checkpoint, trained: Checkpoint, roles: Mapping[st
     """
     model = registry.named(registry.HUGGING_FACE).by_role(model)
     assert model.architecture
-    unclaimed = dict(model.parameters)
+    unclaimed = _with_parts_apart(model.parameters, set(roles.values()))
     parameters = {}
     for name, parameter in trained.parameters.items():
         role = roles.get(name, name)

@@ -55,6 +55,7 @@ class Architecture:
     embedding_norm: bool = False  # a norm follows the embedding
     parallel_residual: bool = False  # attention and MLP both read the block's input
     residual_after_norm: bool = False  # the residual is taken from the norm's output, not its input
+    sliding_window: int | None = None  # how many tokens a query sees, its own included. None for all before it
 
     def __post_init__(self) -> None:
         for name, largest in _LARGEST_COUNTS.items():

@@ -31,10 +31,11 @@ class ConfigKey(NamedTuple):
 
 
 class SlidingWindow(NamedTuple):
-    """transformers' defaults for use_sliding_window and sliding_window."""
+    """transformers' defaults for use_sliding_window and sliding_window, and what the window means."""
 
     is_used: bool = True
     tokens: int | None = None
+    is_in_every_layer: bool = False  # only such a window is an Architecture's
 
 
 @dataclass(frozen=True)

@@ -88,8 +88,9 @@ _NAMES_BY_TYPE = {
         bias_gelu_fusion cpu_optimizer data_parallel_random_init ds_pipeline_enabled ds_sequence_parallel_fpdt
         embed_layernorm enable_expert_tensor_parallelism fp16 gpt_j_residual gpt_j_tied loss_on_targets_only
         no_pipeline_parallel no_weight_tying onnx_safe openai_gelu prefix_lm
-        reweight_loss_based_on_position_frequency sequence_parallel squared_relu swiglu
-        untie_embeddings_and_output_weights use_mup use_qk_layernorm use_rotary_position_embeddings
+        reweight_loss_based_on_position_frequency scaled_upper_triang_masked_softmax_fusion sequence_parallel
+        squared_relu swiglu untie_embeddings_and_output_weights use_mup use_qk_layernorm
+        use_rotary_position_embeddings
     """,
     _whole_from(1): """
         ds_sequence_parallel_size ffn_hidden_size global_batch_size hidden_size kv_channels

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from megatron_ext.core.architecture import Architecture
@@ -47,6 +47,14 @@ def sliding_window(config: Config, family: Family) -> int | None:
         return None
     tokens: int | None = config.get("sliding_window", family.sliding_window.tokens)
     return tokens
+
+
+def _short_window(config: Config, family: Family, max_positions: int) -> int | None:
+    """The sliding window, if it hides a part of the context."""
+    window = sliding_window(config, family)
+    if window and window < max_positions:
+        return window
+    return None
 
 
 def dropout(config: Config, family: Family) -> dict[str, float]:
@@ -107,8 +115,8 @@ def _refuse_extras(config: Config, family: Family, max_positions: int) -> None:
         scaling = rotary.get("rope_type", rotary.get("type", "default"))
         if scaling != "default":
             extras.append(f"the rotary scaling '{scaling}' ({key})")
-    window = sliding_window(config, family)
-    if window and window < max_positions:
+    window = _short_window(config, family, max_positions)
+    if window and not family.sliding_window.is_in_every_layer:
         extras.append(f"a sliding window of {window} tokens (sliding_window)")
     if config.get("quantization_config"):
         extras.append("quantised weights (quantization_config)")
@@ -127,7 +135,7 @@ def to_architecture(config: Config, family: Family) -> Architecture:
     _refuse_extras(config, family, architecture.max_positions)
     if beyond := architecture.beyond(family.limits):
         raise CheckpointError(f"The {family.model_type} table cannot express {some(beyond)}.")
-    return architecture
+    return replace(architecture, sliding_window=_short_window(config, family, architecture.max_positions))
 
 
 def sizes_only(config: Config, family: Family) -> Architecture:
@@ -140,7 +148,10 @@ def sizes_only(config: Config, family: Family) -> Architecture:
 
 def _lacked_by(family: Family, architecture: Architecture, neutral_names: Collection[str]) -> list[str]:
     """The settings that a family cannot express or, if there are none, the tensors in which it differs."""
-    if beyond := architecture.beyond(family.limits):
+    beyond = architecture.beyond(family.limits)
+    if architecture.sliding_window and not family.sliding_window.is_in_every_layer:
+        beyond.append(f"a sliding window of {architecture.sliding_window} tokens")
+    if beyond:
         return beyond
     shapes = family.shapes(architecture)
     lacked = [f"a place for {name}" for name in neutral_names if name not in shapes]
@@ -168,4 +179,6 @@ def from_architecture(architecture: Architecture, family: Family) -> dict[str, A
         if name == "activation":
             value = _WRITTEN_ACTIVATIONS.get(value, value)
         config[key.name] = value
+    if architecture.sliding_window:
+        config["sliding_window"] = architecture.sliding_window
     return config

@@ -31,7 +31,13 @@ class Split(Enum):
     ROW = auto()  # by inputs. The bias is not cut
     HEADS = auto()  # by outputs, in whole key/value heads. The trainer chooses the order of q, k and v
     KEY_VALUE_HEADS = auto()  # the same, for a module whose outputs lie head by head in every trainer
+    HEAD_NORM = auto()  # a norm whose weight is [heads, head width], by heads if it takes each head by itself
     HALVES = auto()  # by outputs. If the MLP is gated, each rank has its share of the gate and of the other half
+
+
+def part_name(neutral_name: str, part: str) -> str:
+    """The neutral name of a tensor that holds only one part of a fused role."""
+    return f"{neutral_name}:{part}"
 
 
 def _always(model: Architecture) -> bool:

@@ -10,5 +10,9 @@ NOTES: dict[str, str] = {
     ),
     "export-lacks-configured-weights": "The result lacks weights that its config calls for: {names:some12}.",
     "head-untied-in-config": "The head was trained apart from the embedding, so the config no longer ties them.",
+    "neox-epsilon-outside-root": (
+        "This run's RMSNorm added its epsilon of {epsilon} after the square root. transformers adds it before, as "
+        "GPT-NeoX has since May 2025. --arg rms_norm_epsilon={squared:g} comes closer to the run's own logits."
+    ),
 }
 LOSSES: dict[str, tuple[str, str]] = {}

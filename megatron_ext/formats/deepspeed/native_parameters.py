@@ -112,6 +112,8 @@ def _gather(name: str, weights: Weights, trainers: Sequence[_StageMatches]) -> _
     for state in first_match.states[name]:
         if all(state in match.states[name] for match in every_match):
             saved.states[state] = [_shards_of(name, state, stage_matches) for stage_matches in trainers]
+        elif state == MASTER:  # in fp32 the weight stands for it, and only a tied layer's first stage saves that
+            saved.states[state] = [_shards_of(name, state, trainers[0])]
     return saved
 
 

@@ -13,7 +13,8 @@ from megatron_ext.formats.deepspeed.layout import UNIVERSAL, DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.modules import Modules
 from megatron_ext.formats.deepspeed.release import Release
 from megatron_ext.formats.deepspeed.target import padding
-from megatron_ext.trainers.megatron.model import TRAINERS
+from megatron_ext.trainers.megatron import neox
+from megatron_ext.trainers.megatron.model import NEOX, TRAINERS
 
 
 def checked_and_completed(
@@ -30,13 +31,22 @@ def checked_and_completed(
     return replace(checkpoint, other_engines=engines.other_engine_tags(path, tag, location))
 
 
+def _trainer(native: SaveLayout) -> str | None:
+    """GPT-NeoX is known by its configs even where its model is none that we know."""
+    if native.model:
+        return TRAINERS[native.model.trainer]
+    if neox.foreign_modules(native.args):
+        return TRAINERS[NEOX]
+    return None
+
+
 def with_neutral_facts(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
     """The checkpoint with what `native` tells also in the fields that belong to no format."""
     native = checkpoint.native
     return replace(
         checkpoint,
         optimizer=_optimizer(checkpoint),
-        trainer=TRAINERS[native.model.trainer] if native.model else None,
+        trainer=_trainer(native),
         wrapper=side_files.wrapper(checkpoint.location),
         outline=_outline(native),
         vocabulary=padding.recorded_vocabulary(native.args, native.run),

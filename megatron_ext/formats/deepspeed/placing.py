@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from megatron_ext.core.dtypes import DType, is_float
-from megatron_ext.core.errors import CheckpointError
+from megatron_ext.core.errors import CheckpointError, some
 from megatron_ext.core.geometry import Shape
 from megatron_ext.core.parameter import Kind
 from megatron_ext.core.placement import Opaque, Placement, Replicated
@@ -17,6 +17,7 @@ from megatron_ext.formats.deepspeed.universal import split_rules
 from megatron_ext.models.custom import Custom
 from megatron_ext.models.module_state import is_module_state
 from megatron_ext.models.rules import MisfitError
+from megatron_ext.trainers.megatron import neox
 from megatron_ext.trainers.megatron.model import Model
 
 NO_RULE = "it has no rule"
@@ -29,6 +30,7 @@ class Placer:
         """`shapes` has the shape of each tensor on every TP rank."""
         self._model = model
         self._custom = custom
+        self._foreign_modules = neox.foreign_modules(ranks.args)
         self._shapes = shapes
         self._first_shapes = {name: by_tp_rank[0] for name, by_tp_rank in shapes.items()}
         self._model_file = ranks.first
@@ -50,6 +52,8 @@ class Placer:
             placement = self._known_placement(name, shapes)
         except MisfitError as error:
             return Opaque(tuple(shapes), f"{NO_RULE}: {error}")
+        if placement is None and self._foreign_modules:
+            return Opaque(tuple(shapes), f"{NO_RULE}: we have none for GPT-NeoX's {some(self._foreign_modules)}")
         if placement is None:
             return Opaque(tuple(shapes), NO_RULE)
         return placement

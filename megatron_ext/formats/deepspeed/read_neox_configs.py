@@ -12,7 +12,16 @@ from megatron_ext.storage import folders
 from megatron_ext.storage.files import read_small
 
 # The files hold only what differs from NeoX's defaults. Without them, none of these may be assumed.
-_DEFAULTS = {"gpt_j_residual": False, "pos_emb": "learned", "rotary_pct": 1.0, "bias_gelu_fusion": False}
+_DEFAULTS = {
+    "gpt_j_residual": False,
+    "pos_emb": "learned",
+    "rotary_pct": 1.0,
+    "rotary_emb_base": 10000,
+    "norm": "layernorm",
+    "rms_norm_epsilon": 1e-8,
+    "activation": "gelu",
+    "bias_gelu_fusion": False,
+}
 _NEOX_VERSION_2 = (0, 8, 0)  # of its DeepSpeed. DeeperSpeed 0.3.15 goes with NeoX version 1
 
 

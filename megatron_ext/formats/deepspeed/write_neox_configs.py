@@ -8,17 +8,18 @@ import re
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 
 SUFFIXES = (".yml", ".yaml", ".json")
-_POSITIVE_NUMBER = rb"[1-9]\d*"  # a pipe_parallel_size of 0 means another kind of model, and stays
+_NUMBER = rb"\d+"
 _TEXT = rb"\"[^\"]*\"|'[^']*'|[^\s,}]+"
 
 
 def updated(config: bytes, checkpoint: DeepSpeedCheckpoint) -> bytes:
     """A config with the checkpoint's degrees, padding and partition method. Every other byte stays."""
-    config = _with_value(config, "model_parallel_size", _POSITIVE_NUMBER, checkpoint.topology.tp)
-    config = _with_value(config, "pipe_parallel_size", _POSITIVE_NUMBER, checkpoint.topology.pp)
+    config = _with_value(config, "model_parallel_size", _NUMBER, checkpoint.topology.tp)
+    stages = checkpoint.topology.pp if checkpoint.native.modules.layers else 0  # 0 builds no PipelineModule
+    config = _with_value(config, "pipe_parallel_size", _NUMBER, stages)
     divisor = checkpoint.native.args.get("make_vocab_size_divisible_by")
     if type(divisor) is int:
-        config = _with_value(config, "make_vocab_size_divisible_by", _POSITIVE_NUMBER, divisor)
+        config = _with_value(config, "make_vocab_size_divisible_by", _NUMBER, divisor)
     method = checkpoint.native.args.get("pp_partition_method")
     if isinstance(method, str):
         config = _with_value(config, "pipe_partition_method", _TEXT, method)

@@ -67,9 +67,9 @@ def compare(template: Config, architecture: Architecture, values: Mapping[str, V
 
 
 def _drop_short_window(config: dict[str, Any], architecture: Architecture, family: Family) -> None:
-    """The trainer attended to its whole context."""
+    """Where the trainer attended to its whole context."""
     window = hf_config.sliding_window(config, family)
-    if window and window < architecture.max_positions:
+    if window and window < architecture.max_positions and not architecture.sliding_window:
         config["sliding_window"] = None
 
 

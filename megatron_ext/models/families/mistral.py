@@ -15,5 +15,5 @@ MISTRAL = LLAMA.extended(
         "kv_heads": ConfigKey("num_key_value_heads", 8),
         "max_positions": ConfigKey("max_position_embeddings", 131072),
     },
-    sliding_window=SlidingWindow(tokens=4096),
+    sliding_window=SlidingWindow(tokens=4096, is_in_every_layer=True),
 )

@@ -47,6 +47,8 @@ def beyond(architecture: Architecture, neutral_names: Iterable[str], trainer: st
     phrases = architecture.beyond(_LIMITS[trainer])
     if architecture.rotary_base != int(architecture.rotary_base):
         phrases.append(f"a rotary base of {architecture.rotary_base} (it takes whole numbers)")
+    if architecture.sliding_window:
+        phrases.append(f"a sliding window of {architecture.sliding_window} tokens (sliding_window)")
     if trainer == DEEPSPEEDAI and architecture.activation == "gelu_tanh" and architecture.biases != "all":
         phrases.append("the tanh GELU without biases")
     if phrases:

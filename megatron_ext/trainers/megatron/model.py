@@ -14,7 +14,7 @@ from megatron_ext.core.geometry import Shape
 from megatron_ext.models import roles, rules
 from megatron_ext.models.roles import Split
 from megatron_ext.models.rules import MisfitError, Rule
-from megatron_ext.trainers.megatron import role_names
+from megatron_ext.trainers.megatron import neox, role_names
 from megatron_ext.trainers.megatron.naming import SECTIONS, Naming
 from megatron_ext.trainers.megatron.role_names import Module, RoleNames
 
@@ -95,8 +95,8 @@ class Model:
             if "checkpoint_version" in self.args:
                 return GROUPED
             return None
-        if self.heads != self.kv_heads:  # GPT-NeoX has had two layouts for grouped-query attention
-            return None
+        if self.heads != self.kv_heads:
+            return _neox_grouped_query_layout(self)
         return GROUPED
 
     @property
@@ -124,6 +124,19 @@ class Model:
         layer = int(rest.partition(".")[0]) if section == "layers" else 0
         module = role_names_of(self.trainer).position(canonical)
         return StateDictPosition(SECTIONS.index(section), layer, module, name.endswith("bias"))
+
+
+def _neox_grouped_query_layout(model: Model) -> str | None:
+    """GPT-NeoX has had two, which have the same shapes and names. None unless the run can have had only one."""
+    is_older = neox.predates_blocked_qkv(model.args)
+    if is_older is not None:
+        return INTERLEAVED if is_older else BLOCKED
+    hidden = model.count("hidden_size")
+    if hidden and model.heads and model.kv_heads:
+        key_width = hidden // model.heads * model.kv_heads
+        if key_width % model.heads:  # no equal slice of k can follow each query head
+            return BLOCKED
+    return None
 
 
 @dataclass(frozen=True)
@@ -160,13 +173,13 @@ def _rule(model: Model, module: Module, shard: _Shard) -> Rule:
         case Split.COLUMN:
             return rules.COLUMN
         case Split.ROW:
-            if shard.name.endswith(".bias"):
-                return _row_bias_rule(model)
-            return rules.ROW
+            return _row_rule(model, shard)
         case Split.HEADS:
             return _qkv_rule(model, shard)
         case Split.KEY_VALUE_HEADS:
             return replace(rules.COLUMN, units=model.kv_heads or shard.tp, unit_name="key/value heads")
+        case Split.HEAD_NORM:
+            return _head_norm_rule(model, shard)
         case Split.HALVES:
             return _mlp_input_rule(model, shard)
 
@@ -215,7 +228,10 @@ def _qkv_rule(model: Model, shard: _Shard) -> Rule:
 
     query_width = shard.inputs_of("dense") or 0
     if shard.rows * heads != query_width * (heads + 2 * kv_heads):
-        raise MisfitError(f"its shape does not fit {heads} heads and {kv_heads} key/value heads")
+        misfit = f"its shape does not fit {heads} heads and {kv_heads} key/value heads"
+        if model.trainer == NEOX and "num_kv_heads" not in model.args:
+            misfit += ": give --arg num_kv_heads=N"
+        raise MisfitError(misfit)
     groups_by_layout = {GROUPED: kv_heads, INTERLEAVED: heads, BLOCKED: None}
     return replace(
         rules.COLUMN,
@@ -237,6 +253,21 @@ def _mlp_input_rule(model: Model, shard: _Shard) -> Rule:
     if model.trainer == DEEPSPEEDAI:
         return replace(rules.COLUMN, parts=((roles.GATE, 1), (roles.UP, 1)))
     return replace(rules.COLUMN, parts=((roles.UP, 1), (roles.GATE, 1)))
+
+
+def _head_norm_rule(model: Model, shard: _Shard) -> Rule:
+    """Only GPT-NeoX's own RMSNorm takes each head by itself. With the other norms, TP is part of what is computed."""
+    if shard.name.endswith(".scale") and not model.args.get("rmsnorm_fusion"):
+        return rules.COLUMN
+    raise MisfitError("this use_qk_layernorm works on a rank's heads together, so another TP is another model")
+
+
+def _row_rule(model: Model, shard: _Shard) -> Rule:
+    if model.args.get("te_rowparallel") and model.args.get("gpt_j_residual"):
+        raise MisfitError("te_rowparallel under gpt_j_residual sums over the ranks twice, so TP changes the model")
+    if shard.name.endswith(".bias"):
+        return _row_bias_rule(model)
+    return rules.ROW
 
 
 def _row_bias_rule(model: Model) -> Rule:

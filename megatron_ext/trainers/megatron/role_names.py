@@ -13,6 +13,7 @@ LOCAL_POSITIONS_MODULE = "embedding.position_embeddings.local_embeddings"  # the
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _WEIGHT = ("weight",)
 _WEIGHT_AND_BIAS = ("weight", "bias")
+_NEUTRAL_LEAVES = {"scale": "weight"}  # GPT-NeoX's RMSNorm has a word of its own
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,17 @@ class Module:
     split: Split
     leaves: tuple[str, ...] = _WEIGHT_AND_BIAS  # the last words of the names that its tensors may have
     role: Role | None = None  # None if no family has such a module, so that it can be cut but not converted
+    part: str | None = None  # the one part of the role that it holds. None for all
 
 
 def _playing(role: Role, *names: str, leaves: tuple[str, ...] = _WEIGHT_AND_BIAS) -> Module:
     """The module that plays a role. Without `names`, the trainer has the role's own name for it."""
     return Module(names or (role.name,), role.split, leaves, role)
+
+
+def _playing_part(role: Role, part: str, name: str) -> Module:
+    """A linear layer without a bias, which holds one of the parts that other modules fuse."""
+    return Module((name,), Split.COLUMN, _WEIGHT, role, part)
 
 
 def _without_role(split: Split, *names: str, leaves: tuple[str, ...] = _WEIGHT_AND_BIAS) -> Module:
@@ -42,7 +49,7 @@ def _template(name: str) -> str:
 def _respelled(name: str, module_name: str) -> str:
     """The name of the same tensor of the same layer, in a module of another name."""
     leaf = name.rpartition(".")[2]
-    return f"{module_name.format(*_NUMBER.findall(name))}.{leaf}"
+    return f"{module_name.format(*_NUMBER.findall(name))}.{_NEUTRAL_LEAVES.get(leaf, leaf)}"
 
 
 class RoleNames:
@@ -53,7 +60,7 @@ class RoleNames:
         self._positions: dict[str, int] = {}  # by the template of a tensor's name
         self._by_role_name: dict[str, Module] = {}
         for position, module in enumerate(modules):
-            if module.role:
+            if module.role and not module.part:
                 self._by_role_name.setdefault(module.role.name, module)
             for name in module.names:
                 for leaf in module.leaves:
@@ -80,7 +87,10 @@ class RoleNames:
         module = self.module_of(canonical)
         if module is None or module.role is None:
             return canonical
-        return _respelled(canonical, module.role.name)
+        neutral = _respelled(canonical, module.role.name)
+        if module.part:
+            return roles.part_name(neutral, module.part)
+        return neutral
 
     def canonical(self, neutral: str) -> str | None:
         """The trainer's canonical name for a tensor. None if it has no module in that role."""
@@ -123,19 +133,27 @@ MEGATRON = RoleNames(
 _NEOX_NORM = ("weight", "bias", "scale", "offset", "g")  # of its LayerNorm, RMSNorm and ScaleNorm
 _NEOX_POSITIONS = ("weight", rotary.BUFFER)  # learned or sinusoidal
 
+
+def _neox_norm(role: Role) -> Module:
+    """Transformer Engine's norms lie one module deeper than GPT-NeoX's own."""
+    return _playing(role, role.name, f"{role.name}.norm", leaves=_NEOX_NORM)
+
+
 NEOX = RoleNames(
     _playing(roles.EMBEDDING, leaves=_WEIGHT),
     _playing(roles.POSITIONS, leaves=_NEOX_POSITIONS),
     _without_role(Split.REPLICATED, "embedding.tokentype_embeddings", leaves=_NEOX_POSITIONS),
-    _playing(roles.ATTENTION_NORM, leaves=_NEOX_NORM),
+    _neox_norm(roles.ATTENTION_NORM),
+    _without_role(Split.HEAD_NORM, "layers.{}.attention.qk_layernorm", leaves=_NEOX_NORM),
     _playing(roles.QKV, "layers.{}.attention.query_key_value"),
+    _without_role(Split.COLUMN, "layers.{}.attention.alibi_embed", leaves=("slopes",)),
     _playing(roles.ROTARY, "layers.{}.attention.rotary_emb", leaves=(rotary.BUFFER,)),
     _playing(roles.ATTENTION_OUTPUT, "layers.{}.attention.dense"),
-    _playing(roles.MLP_NORM, leaves=_NEOX_NORM),
+    _neox_norm(roles.MLP_NORM),
     _playing(roles.MLP_INPUT, "layers.{}.mlp.dense_h_to_4h", "layers.{}.mlp.linear1"),
-    _without_role(Split.COLUMN, "layers.{}.mlp.w1", "layers.{}.mlp.w3", leaves=_WEIGHT),
-    _playing(roles.MLP_OUTPUT, "layers.{}.mlp.dense_4h_to_h", "layers.{}.mlp.linear2"),
-    _without_role(Split.ROW, "layers.{}.mlp.w2", leaves=_WEIGHT),
-    _playing(roles.FINAL_NORM, leaves=_NEOX_NORM),
+    _playing_part(roles.MLP_INPUT, roles.GATE, "layers.{}.mlp.w1"),  # mlp_type llama, until September 2024
+    _playing_part(roles.MLP_INPUT, roles.UP, "layers.{}.mlp.w3"),
+    _playing(roles.MLP_OUTPUT, "layers.{}.mlp.dense_4h_to_h", "layers.{}.mlp.linear2", "layers.{}.mlp.w2"),
+    _neox_norm(roles.FINAL_NORM),
     _playing(roles.HEAD, leaves=_WEIGHT),
 )

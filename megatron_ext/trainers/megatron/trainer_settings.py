@@ -10,8 +10,9 @@ from megatron_ext.containers.records import Record
 from megatron_ext.core.architecture import DEFAULT_MAX_POSITIONS, DEFAULT_ROTARY_BASE, Architecture
 from megatron_ext.core.errors import CheckpointError, some
 from megatron_ext.core.placement import WHOLE
-from megatron_ext.models import roles
+from megatron_ext.models import roles, rotary
 from megatron_ext.models.roles import Parts
+from megatron_ext.trainers.megatron import neox
 from megatron_ext.trainers.megatron.model import NEOX, Model, role_names_of
 
 Args = Mapping[str, Any]
@@ -24,12 +25,14 @@ _UNEXPRESSED = (
     "gpt_j_tied",
     "use_mup",
     "opt_pos_emb_offset",
-    "sliding_window_width",
     "use_qk_layernorm",
     "prefix_lm",
 )
 # BigScience's fork does not save that a model attends both ways over its prefix. These settings are for such models.
 _PREFIX_LM_TRACES = ("loss_on_targets_only", "reweight_loss_based_on_position_frequency")
+# GPT-NeoX's fused softmax, which has a causal mask of its own, and the longest sequence that it takes.
+_CAUSAL_KERNEL = "scaled_upper_triang_masked_softmax_fusion"
+_CAUSAL_KERNEL_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class _Computation:
     activation: str
     parallel_residual: bool = False
     residual_after_norm: bool = False
+    sliding_window: int | None = None
 
 
 def neutral_name(model: Model, name: str) -> str | None:
@@ -65,6 +69,10 @@ def _needed(args: Args, key: str) -> Any:
     if key not in args:
         raise CheckpointError(f"The checkpoint does not record {key}. Give it with --arg {key}=VALUE.")
     return args[key]
+
+
+def _is_gated(shapes: Mapping[str, Parts]) -> bool:
+    return roles.GATE in shapes.get(roles.MLP_INPUT.weight_name(0), {})
 
 
 def _megatron_positions(args: Args, has_position_table: bool) -> str:
@@ -96,8 +104,7 @@ def _megatron_activation(args: Args, is_gated: bool) -> str:
 
 def _megatron_computation(args: Args, shapes: Mapping[str, Parts]) -> _Computation:
     positions = _megatron_positions(args, has_position_table=roles.POSITIONS.weight_name() in shapes)
-    mlp_input_parts = shapes.get(roles.MLP_INPUT.weight_name(0), {})
-    activation = _megatron_activation(args, is_gated=len(mlp_input_parts) > 1)
+    activation = _megatron_activation(args, _is_gated(shapes))
     return _Computation(
         positions=positions,
         rotary_base=args.get("rope_theta", DEFAULT_ROTARY_BASE),
@@ -109,44 +116,105 @@ def _megatron_computation(args: Args, shapes: Mapping[str, Parts]) -> _Computati
     )
 
 
+def refuse_foreign_modules(args: Args) -> None:
+    """Refuses a GPT-NeoX model that is not made of the blocks that transformers' families have."""
+    if foreign := neox.foreign_modules(args):
+        raise CheckpointError(
+            f"No transformers family here has GPT-NeoX's {some(foreign)}. "
+            "--format safetensors gives the weights under their own names."
+        )
+
+
 def _refuse_sparse_attention(args: Args) -> None:
-    """Each entry of GPT-NeoX's attention_config is one layer's kind, or a list of kinds and how often it repeats."""
-    kinds: set[str] = set()
-    for entry in args.get("attention_config") or ():
-        if isinstance(entry, list):
-            kinds.update(str(kind) for kind in entry[0])
-        else:
-            kinds.add(str(entry))
-    if sparse := sorted(kinds - {"global", "flash"}):
+    if sparse := sorted(neox.layer_kinds(args) - {"global", "flash"}):
         raise CheckpointError(f"No transformers family has the attention '{some(sparse)}' (attention_config).")
 
 
-def _neox_epsilon(args: Args) -> float:
+def _neox_norm(args: Args, shapes: Mapping[str, Parts]) -> str:
+    if "norm" not in args and roles.FINAL_NORM.bias_name() in shapes:
+        return "layernorm"
+    name = _needed(args, "norm")
+    norm = str(name).removeprefix("te_")  # Transformer Engine's compute the same
+    if norm not in ("layernorm", "rmsnorm"):
+        raise CheckpointError(f"No transformers family here has the norm '{name}'. It is not approximated.")
+    return norm
+
+
+def _neox_epsilon(args: Args, norm: str) -> float:
     # YAML reads 1e-5 as a string.
-    if args.get("norm") == "rmsnorm":
-        return float(args.get("rms_norm_epsilon", 1e-8))
+    if norm == "rmsnorm":
+        return float(_needed(args, "rms_norm_epsilon"))
     return float(args.get("layernorm_epsilon", 1e-5))
 
 
-def _neox_activation(args: Args) -> str:
+def _neox_activation(args: Args, is_gated: bool) -> str:
+    """With w1 and w3 the setting names the gate's function, and with linear1 the whole gated unit."""
+    if is_gated:
+        gated = _needed(args, "activation")
+        if gated not in ("swiglu", "silu", "swish"):
+            raise CheckpointError(
+                f"No transformers family here has a gated MLP with the activation '{gated}'. It is not approximated."
+            )
+        return "swiglu"
     activation: str = args.get("activation", "gelu")
     if activation == "gelu" and _needed(args, "bias_gelu_fusion"):
         return "gelu_tanh"
     return activation
 
 
-def _neox_computation(args: Args) -> _Computation:
+def _neox_rotary_base(args: Args, shapes: Mapping[str, Parts]) -> float:
+    """The usual base may be assumed only where saved frequencies will bear it out."""
+    has_frequencies = f"{roles.ROTARY.name.format(0)}.{rotary.BUFFER}" in shapes
+    if has_frequencies and "rotary_emb_base" not in args:
+        return DEFAULT_ROTARY_BASE
+    base: float = _needed(args, "rotary_emb_base")
+    return base
+
+
+def _neox_window(model: Model) -> int | None:
+    """How many tokens a query sees, if that is fewer than the context. GPT-NeoX's width leaves out the query's own."""
+    width = model.args.get("sliding_window_width")
+    if width is None:
+        return None
+    tokens: int = width + 1
+    trained_length = model.count("seq_length") or 0
+    context = max(trained_length, model.count("max_position_embeddings") or 0)
+    if 0 < context <= tokens:
+        return None
+    if not neox.window_needs_pipeline(model.args):
+        return tokens
+    if model.naming.skeleton is None:
+        if "flash" in neox.layer_kinds(model.args):
+            raise CheckpointError(
+                "Without a pipeline, GPT-NeoX applies sliding_window_width in its flash layers and not in its global "
+                "ones. No transformers family here has both kinds."
+            )
+        return None
+    if model.args.get(_CAUSAL_KERNEL) and trained_length <= _CAUSAL_KERNEL_TOKENS:
+        raise CheckpointError(
+            f"The run had sliding_window_width = {width} and {_CAUSAL_KERNEL}, whose kernel ignores the window for "
+            "the batches that it takes. Say which counted: "
+            f"--arg sliding_window_width=none or --arg {_CAUSAL_KERNEL}=false."
+        )
+    return tokens
+
+
+def _neox_computation(model: Model, shapes: Mapping[str, Parts]) -> _Computation:
+    args = model.args
     parallel_residual = bool(_needed(args, "gpt_j_residual"))
     _refuse_sparse_attention(args)
     positions = _needed(args, "pos_emb")
+    is_rotary = positions == "rotary"
+    norm = _neox_norm(args, shapes)
     return _Computation(
         positions=positions,
-        rotary_base=args.get("rotary_emb_base", DEFAULT_ROTARY_BASE),
-        rotary_fraction=_needed(args, "rotary_pct") if positions == "rotary" else 1.0,
-        norm=args.get("norm", "layernorm"),
-        epsilon=_neox_epsilon(args),
-        activation=_neox_activation(args),
+        rotary_base=_neox_rotary_base(args, shapes) if is_rotary else DEFAULT_ROTARY_BASE,
+        rotary_fraction=_needed(args, "rotary_pct") if is_rotary else 1.0,
+        norm=norm,
+        epsilon=_neox_epsilon(args, norm),
+        activation=_neox_activation(args, _is_gated(shapes)),
         parallel_residual=parallel_residual,
+        sliding_window=_neox_window(model),
     )
 
 
@@ -187,7 +255,7 @@ def to_architecture(model: Model, shapes: Mapping[str, Parts]) -> Architecture:
     vocabulary, hidden = shapes[roles.EMBEDDING.weight_name()][WHOLE]
     _, query_width = shapes[roles.ATTENTION_OUTPUT.weight_name(0)][WHOLE]
     _, ffn = shapes[roles.MLP_OUTPUT.weight_name(0)][WHOLE]
-    computation = _neox_computation(args) if model.trainer == NEOX else _megatron_computation(args, shapes)
+    computation = _neox_computation(model, shapes) if model.trainer == NEOX else _megatron_computation(args, shapes)
     is_rotary = computation.positions == "rotary"
     return Architecture(
         layers=model.naming.layers,
@@ -211,4 +279,5 @@ def to_architecture(model: Model, shapes: Mapping[str, Parts]) -> Architecture:
         embedding_norm=roles.EMBEDDING_NORM.weight_name() in shapes,
         parallel_residual=computation.parallel_residual,
         residual_after_norm=computation.residual_after_norm,
+        sliding_window=computation.sliding_window,
     )

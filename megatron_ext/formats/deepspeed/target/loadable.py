@@ -8,6 +8,7 @@ from megatron_ext.core.errors import CheckpointError, some
 from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import Group
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
+from megatron_ext.formats.deepspeed.target import neox_limits
 from megatron_ext.formats.deepspeed.zero.write import UNPARTITIONED_FORMS
 
 _SORTED_RANKS = 100  # DeepSpeed sorts the model files as text: mp_rank_100 comes before mp_rank_11
@@ -24,6 +25,7 @@ def check(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> None:
             "ZeRO stage 1 reduces over all stages once for each group, so the job hangs in its first step. "
             "Choose a PP that gives every stage a block: 'inspect' lists them."
         )
+    neox_limits.check(source, target)
     if state := missorted_state(target):
         remedy = "Choose --zero-stage 1, or" if state == _OPTIMIZER_STATE else "Choose"
         raise CheckpointError(
