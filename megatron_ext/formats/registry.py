@@ -14,6 +14,7 @@ NATIVE = "native"
 UNIVERSAL = "universal"
 HUGGING_FACE = "huggingface"
 STATE_DICT = "state_dict"
+PEFT = "peft"
 
 # Each module has a FORMAT. A source is offered to them in this order.
 _MODULES = {
@@ -21,6 +22,7 @@ _MODULES = {
     UNIVERSAL: "deepspeed.universal_format",
     HUGGING_FACE: "huggingface.format",
     STATE_DICT: "state_dict.format",
+    PEFT: "huggingface.peft_format",
 }
 
 

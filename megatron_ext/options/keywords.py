@@ -201,7 +201,7 @@ class ExportOptions(WriteOptions, total=False):
     """The options of `export`."""
 
     format: Annotated[
-        Literal["safetensors", "torch", "hf"], WORD, Default("safetensors"), Flag(COMMAND, "hf is for from_pretrained.")
+        Literal["safetensors", "torch", "hf", "peft"], WORD, Default("safetensors"), Flag(COMMAND, "hf is for transformers' from_pretrained, and peft for PEFT's.")
     ]
     dtype: Annotated[DTypeName, WORD, Default("float32"), Flag(COMMAND)]
     max_shard_size: Annotated[int, SIZE, Default("5GB"), Flag(COMMAND)]
@@ -212,9 +212,14 @@ class ExportOptions(WriteOptions, total=False):
     base: Annotated[
         PathLike | None, PATH_OR_HUB_NAME, Flag(COMMAND, "Take weights that were never saved from it.", metavar="MODEL")
     ]
+    merge_lora: Annotated[bool, SWITCH, Flag(COMMAND, "Add the LoRA adapter to the weights.")]
+    adapter: Annotated[str | None, TEXT, Flag(COMMAND, "The adapter, if the run trains several.", metavar="NAME")]
+    adapter_config: Annotated[PathLike | None, FILE, Flag(COMMAND, "Its adapter_config.json, if the save has none.")]
+    only: Annotated[Patterns, PATTERNS, Default(()), Flag(COMMAND, "Write only these tensors.")]
+    drop: Annotated[Patterns, PATTERNS, Default(()), Flag(COMMAND, "Leave these tensors out.")]
     allow_missing: Annotated[bool, SWITCH, Flag(COMMAND, "Go on without those weights.")]
     exclude_frozen: Annotated[bool, SWITCH, Flag(COMMAND, "Leave out frozen parameters.")]
-    tokenizer: Annotated[PathLike | None, PATH_OR_HUB_NAME, Flag(COMMAND, "Copy this tokenizer along (hf).")]
+    tokenizer: Annotated[PathLike | None, PATH_OR_HUB_NAME, Flag(COMMAND, "Copy this tokenizer along (hf, peft).")]
     config: Annotated[PathLike | None, PATH_OR_HUB_NAME, Flag(COMMAND, "The config.json to start from (hf).")]
 
 

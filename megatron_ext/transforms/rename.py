@@ -108,7 +108,7 @@ def by_prefix(changes: Mapping[str, str], names: Collection[str]) -> Callable[[s
 def _matches(pattern: str, names: Collection[str]) -> list[str]:
     if pattern in names:
         return [pattern]
-    matches = patterns.matching(pattern, names)
+    matches = patterns.matching(pattern, names) or [name for name in names if _lies_in(pattern, name)]
     if not matches:
         nearest = difflib.get_close_matches(pattern, list(names), n=3, cutoff=0.4)
         raise CheckpointError(
@@ -118,7 +118,7 @@ def _matches(pattern: str, names: Collection[str]) -> list[str]:
 
 
 def selected(wanted: str | Iterable[str], names: Collection[str]) -> list[str]:
-    """The names that are listed, or that a listed regular expression matches whole. Each must find some."""
+    """The names that are listed, lie in a listed module, or match a listed regular expression. Each must find some."""
     if isinstance(wanted, str):
         wanted = [wanted]
     matches: set[str] = set()

@@ -1,6 +1,11 @@
 """Notes and losses of the commands and the transforms."""
 
 NOTES: dict[str, str] = {
+    "other-adapters-left-out": "The save has other adapters too, which are left out: {adapters:some}. See --adapter.",
+    "merged-into-unquantised": (
+        "The run trained on quantised weights. The adapter is merged into the base's unquantised ones, so the logits "
+        "are those of that base with the adapter."
+    ),
     # Writing
     "source-links-left-out": "Nothing is taken from these links in the source: {links:some}.",
     "marker-will-change": "{marker} named '{old_tag}', and will name '{new_tag}'.",

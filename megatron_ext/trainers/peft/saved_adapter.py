@@ -1,0 +1,50 @@
+"""The frozen weights that only the adapter file beside a Trainer checkpoint holds.
+
+The DeepSpeed save leaves frozen weights out. But PEFT puts the embedding and the head into its own file if the vocabulary
+was resized, or if the embedding has an adapter, and their new rows exist nowhere else.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from megatron_ext.containers import weight_files
+from megatron_ext.core.checkpoint import Checkpoint
+from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Replicas
+from megatron_ext.core.placement import WHOLE, Opaque
+from megatron_ext.core.tensors import Tensor
+from megatron_ext.storage import folders
+from megatron_ext.trainers.peft import config, names
+
+
+def frozen_weights(checkpoint: Checkpoint, adapter: str) -> dict[str, Tensor]:
+    """By the job's names. Under stage 3 the file may hold empty placeholders, which are left out."""
+    folder = config.saved_folder(checkpoint, adapter)
+    if folder is None or not folders.is_file(folder / config.WEIGHTS):
+        return {}
+    trained = set()
+    for name in checkpoint.state_dict_names():
+        addition = names.added(name)
+        if addition:
+            trained.add(addition.name_in_file)
+        elif checkpoint.parameters[checkpoint.aliases.get(name, name)].kind == Kind.TRAINABLE:
+            trained.add(names.without_torch_wrappers(name))
+
+    tensors, _ = weight_files.read(folder / config.WEIGHTS)
+    frozen = {}
+    for name, tensor in tensors.items():
+        is_pefts_own = ".lora_" in name or f".{names.SAVED_MODULE}." in name
+        if name not in trained and not is_pefts_own and len(tensor.shape) > 0 and tensor.numel:
+            frozen[name] = tensor
+    return frozen
+
+
+def with_resized_weights(checkpoint: Checkpoint, saved: Mapping[str, Tensor]) -> Checkpoint:
+    """With the `saved` weights in the place of those from the base that have another shape."""
+    parameters = dict(checkpoint.parameters)
+    for name, tensor in saved.items():
+        owner = checkpoint.aliases.get(name, name)
+        if owner in parameters and parameters[owner].placement.shard_shape(0, 1) != tensor.shape:
+            parameters[owner] = Parameter(Kind.FROZEN, Opaque((tensor.shape,)), {WEIGHT: Replicas.of({WHOLE: tensor})})
+    return replace(checkpoint, parameters=parameters)

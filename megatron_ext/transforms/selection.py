@@ -1,0 +1,31 @@
+"""Keeps a part of a model, such as its encoder."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from megatron_ext.core.checkpoint import Checkpoint
+from megatron_ext.core.errors import CheckpointError
+from megatron_ext.options import Patterns
+from megatron_ext.transforms import rename
+
+
+def selected(checkpoint: Checkpoint, only: Patterns, drop: Patterns) -> Checkpoint:
+    """With the tensors that `only` matches, if it is given, less those that `drop` does.
+
+    Weights that were never saved are no longer missed if they are left out.
+    """
+    if not only and not drop:
+        return checkpoint
+    objects = checkpoint.outline.objects
+    names = [*checkpoint.parameters, *checkpoint.aliases, *checkpoint.missing, *objects]
+    kept = set(rename.selected(only, names) if only else names) - set(rename.selected(drop, names))
+
+    part = rename.renamed(checkpoint.without_native(), lambda name: name if name in kept else None)
+    if not part.parameters:
+        raise CheckpointError("--only and --drop leave no tensor that has values. Widen the choice.")
+    excluded = checkpoint.excluded
+    if excluded:
+        excluded = tuple(name for name in excluded if name in kept) or None
+    outline = replace(part.outline, objects={name: objects[name] for name in objects if name in kept})
+    return replace(part, excluded=excluded, outline=outline)
