@@ -15,6 +15,7 @@ from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Replicas
 from megatron_ext.core.placement import WHOLE, Opaque
 from megatron_ext.core.tensors import Tensor
+from megatron_ext.models import compiled
 
 _BASE_LAYER = ".base_layer"  # where PEFT puts the module that it adapts
 _ANY_TENSOR = ".*"  # after a module's name in `excluded`: whichever tensors it may have had
@@ -40,9 +41,9 @@ def _module_of(name: str) -> str:
 
 def _wrapper_prefix(modules: Collection[str], base_names: Iterable[str]) -> str:
     """What a wrapper (PEFT, Lightning) put before the base's names: the prefix under which most modules match."""
-    base_modules = {_module_of(name) for name in base_names}
+    base_modules = {_module_of(compiled.plain(name)) for name in base_names}
     votes: Counter[str] = Counter()
-    for module in sorted(modules):
+    for module in sorted({compiled.plain(module) for module in modules}):
         prefix = ""
         for part in module.split("."):
             if module[len(prefix) :] in base_modules:
@@ -70,6 +71,7 @@ class _Model:
     lists_modules: bool  # whether `modules` also has those of which nothing was saved
     may_lack_more: bool  # whether weights may be absent that are not in `missing`
     prefix: str  # stands before the base's names
+    compiled_modules: set[str]  # those that torch.compile has put into the names
 
     @staticmethod
     def of(checkpoint: Checkpoint, base_names: Iterable[str]) -> _Model:
@@ -83,14 +85,19 @@ class _Model:
         lists_modules = bool(checkpoint.outline.modules)
         may_hide_exclusions = lists_modules and not checkpoint.outline.records_exclusions
         may_lack_more = checkpoint.excluded is not None or may_hide_exclusions
-        return _Model(saved, missing, modules, lists_modules, may_lack_more, _wrapper_prefix(modules, base_names))
+        prefix = _wrapper_prefix(modules, base_names)
+        return _Model(saved, missing, modules, lists_modules, may_lack_more, prefix, compiled.wrappers_in(modules))
+
+    def placed(self, base_name: str) -> str:
+        """The name of one of the base's tensors inside this model's wrappers."""
+        return compiled.wrapped(self.prefix + base_name, self.compiled_modules)
 
     def name_for(self, base_name: str) -> str:
         """The checkpoint's name for one of the base's tensors."""
-        module, _, leaf = (self.prefix + base_name).rpartition(".")
+        module, _, leaf = self.placed(base_name).rpartition(".")
         if module + _BASE_LAYER in self.modules:
             return f"{module}{_BASE_LAYER}.{leaf}"
-        return self.prefix + base_name
+        return self.placed(base_name)
 
     def lacks(self, base_name: str) -> bool:
         """Whether one of the base's tensors belongs to this model, and was not saved."""
@@ -99,7 +106,7 @@ class _Model:
             return True
         if name in self.saved or not self.may_lack_more:
             return False
-        return not self.lists_modules or _module_of(self.prefix + base_name) in self.modules
+        return not self.lists_modules or _module_of(self.placed(base_name)) in self.modules
 
 
 def _check_same_shape(name: str, parameter: Parameter, base_tensor: Tensor) -> None:
@@ -153,7 +160,7 @@ def _take(checkpoint: Checkpoint, model: _Model, base: Mapping[str, Tensor]) -> 
             taken[name] = _as_frozen(name, base_tensor, checkpoint)
 
     for alias, name in checkpoint.aliases.items():  # the base may hold a tied weight under its other name
-        base_name = alias[len(model.prefix) :]
+        base_name = compiled.plain(alias)[len(model.prefix) :]
         if name in model.missing and name not in taken and base_name in base:
             taken[name] = _as_frozen(name, base[base_name], checkpoint)
     return taken
@@ -164,7 +171,7 @@ def _modules_of_absent_layers(model: _Model, base_names: Iterable[str]) -> list[
     layers_in_base = set()
     modules_with_weights = set()
     for base_name in base_names:
-        if match := _IN_LAYER.fullmatch(_module_of(model.prefix + base_name)):
+        if match := _IN_LAYER.fullmatch(_module_of(model.placed(base_name))):
             layers_in_base.add((match["stack"], match["number"]))
             modules_with_weights.add((match["stack"], match["module"]))
 

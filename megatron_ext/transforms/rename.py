@@ -10,6 +10,7 @@ from typing import TypeVar
 from megatron_ext.core import patterns
 from megatron_ext.core.checkpoint import Checkpoint, Rename
 from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.models import compiled
 
 Entry = TypeVar("Entry")
 
@@ -83,7 +84,16 @@ def by_prefix(changes: Mapping[str, str], names: Collection[str]) -> Callable[[s
 
     A prefix that is a module's name stands for that module: 'blocks.1' leaves blocks.10 alone.
     A prefix that matches none of `names` is taken for a typing mistake.
+    torch.compile's is stripped wherever it stands, since single layers may have been compiled.
     """
+    others = {old: new for old, new in changes.items() if new or old.removesuffix(".") != compiled.WRAPPER}
+    if len(others) == len(changes) or not compiled.wrappers_in(names):
+        return _by_leading_prefix(changes, names)
+    new_name = _by_leading_prefix(others, names)
+    return lambda name: compiled.plain(new_name(name))
+
+
+def _by_leading_prefix(changes: Mapping[str, str], names: Collection[str]) -> Callable[[str], str]:
     modules = set()
     for old in changes:
         if not any(name.startswith(old) for name in names):
