@@ -62,7 +62,7 @@ def read_both(a: PathLike, b: PathLike, options: ReadOptions, tag_b: str | None)
 
 def other_engines(checkpoint: Checkpoint, options: ReadOptions) -> list[Checkpoint]:
     """Opens the other models of a save that holds several."""
-    save = checkpoint.location.folder.parent
+    save = checkpoint.location.home_of_tags
     return [read(save, {**options, "tag": tag}) for tag in checkpoint.other_engines]
 
 

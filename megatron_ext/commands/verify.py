@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from megatron_ext.commands import reading
 from megatron_ext.comparing import consistency
-from megatron_ext.containers import safetensors, torch_read
+from megatron_ext.containers import safetensors, torch_read, weight_files
 from megatron_ext.containers.records import walk
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, DamagedError
@@ -104,6 +104,8 @@ class _Examination:
         its_format, location = registry.find(Path(self._path), self._options.get("tag"))
         self.files = its_format.tensor_files(location)
         for path in self.files:
+            if path.suffix not in weight_files.SUFFIXES:  # raw values, whose size only the reader knows
+                continue
             try:
                 storages = _storages_in(path, self._options.get("check_crc", True))
             except DamagedError as error:
@@ -175,5 +177,5 @@ def verify(
     check(options, ReadOptions)
     examinations = [_examined(checkpoint, options, progress)]
     for path in _other_engines(Path(checkpoint), options.get("tag")):
-        examinations.append(_examined(path, options, progress))
+        examinations.append(_examined(path.parent, {**options, "tag": path.name}, progress))
     return _verdict(examinations)

@@ -60,10 +60,11 @@ def read_source(source: PathLike, destination: Target[ReadOptions]) -> Checkpoin
         raise CheckpointError(f"{source} holds a model's weights, not a DeepSpeed checkpoint. Use 'import' first.")
 
     location = checkpoint.location
-    folders_around = [Path(source)]
-    if location.save:
-        folders_around.insert(0, location.save)
-    check_apart(destination.path, [location.folder], folders_around)
+    save_directories = [part.save for part in location.parts if part.save]
+    if location.file and not location.save:  # it may lie in any folder, such as the current one
+        check_apart(destination.path, [location.file], [location.folder])
+    else:
+        check_apart(destination.path, [part.folder for part in location.parts], [*save_directories, Path(source)])
     return checkpoint
 
 
@@ -82,6 +83,8 @@ def _refuse_sources_inside(target: Path, source_files: Collection[Path]) -> None
 def _folder_of_this_save(checkpoint: Checkpoint) -> Path:
     """The outermost folder that belongs to this checkpoint alone. A wrapper's does; other saves share any other."""
     location = checkpoint.location
+    if location.file and not location.save:
+        return location.file
     if checkpoint.wrapper and location.save and location.folder.is_relative_to(location.save):
         return location.save
     return location.folder

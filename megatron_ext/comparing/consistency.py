@@ -57,14 +57,15 @@ def _gap_to_masters(parameter: Parameter, reader: Reader) -> piecewise.Gap:
     return gap
 
 
-def _faults_of_parameter(name: str, parameter: Parameter, reader: Reader) -> list[Fault]:
+def _faults_of_parameter(name: str, checkpoint: Checkpoint, reader: Reader) -> list[Fault]:
+    parameter = checkpoint.parameters[name]
     faults = []
     for state in parameter.states:
         if count := _count_not_finite(parameter, state, reader):
             why = Note.of("values-not-finite", name=name, state=state, count=count)
             faults.append(Fault(FaultKind.NOT_FINITE, name, why))
-    gap = _gap_to_masters(parameter, reader)
-    if gap.count:
+    may_differ = checkpoint.optimizer is not None and not checkpoint.optimizer.weights_follow_masters
+    if not may_differ and (gap := _gap_to_masters(parameter, reader)).count:
         why = Note.of("masters-disagree-in-full", name=name, count=gap.count, largest_gap=gap.largest)
         faults.append(Fault(FaultKind.MISMATCH, name, why))
     if drift := replicas.drift(name, parameter, reader, whole=True):
@@ -77,7 +78,7 @@ def faults_in_values(checkpoint: Checkpoint, scan: Scan, progress: ReportProgres
     """Reads every value as part of `scan`, for those that are not finite or that disagree with a copy."""
 
     def examine(name: str, reader: Reader) -> list[Fault]:
-        return _faults_of_parameter(name, checkpoint.parameters[name], reader)
+        return _faults_of_parameter(name, checkpoint, reader)
 
     nbytes_by_name = {}
     for name, parameter in checkpoint.parameters.items():

@@ -226,12 +226,6 @@ def test_an_autoep_save_is_refused_by_name(tmp_path):
     assert "AutoEP" in refusal("export", save, tmp_path / "out")
 
 
-def test_an_nvme_save_is_refused_by_name(tmp_path):
-    save, folder = corpus.STAGE_3.copy(tmp_path / "save")
-    (folder / "offloaded_tensors/rank0").mkdir(parents=True)
-    assert "NVMe" in refusal("export", save, tmp_path / "out")
-
-
 @pytest.mark.parametrize("name", ["../../escaped", "/tmp/escaped", "..", "red\x1b[31m$(reboot)"])
 def test_names_from_a_checkpoint_stay_inside_and_plain(name, tmp_path):
     synthetic.stage_2(tmp_path / "save", [[(3,)]], 1, [name])

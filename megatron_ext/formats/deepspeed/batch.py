@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import isqrt
+from math import gcd, isqrt
 from typing import Any
 
-from megatron_ext.formats.deepspeed import run_state
+from megatron_ext.formats.deepspeed import run_state, ulysses
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 
 _MAX_SAMPLES = 1 << 24  # in a step
@@ -58,6 +58,14 @@ def sequence_parallel(checkpoint: DeepSpeedCheckpoint) -> int:
     size = checkpoint.native.args.get("ds_sequence_parallel_size")
     if type(size) is int and size > 1:
         return size
+    return ulysses_size(checkpoint)
+
+
+def ulysses_size(checkpoint: DeepSpeedCheckpoint) -> int:
+    """The same for a model that is not Megatron's. A new DP keeps as much of the saved size as divides it."""
+    size = run_state.config_of(checkpoint.native.run).get(ulysses.SIZE_KEY)
+    if type(size) is int and size > 1:
+        return gcd(size, checkpoint.topology.dp)
     return 1
 
 

@@ -26,9 +26,8 @@ class DeepSpeedFormat:
         return checks.tensor_files(location)
 
     def other_engines(self, path: Path, tag: str | None, location: Location) -> list[Path]:
-        """Their tag folders."""
-        save_directory = location.folder.parent
-        return [save_directory / other_tag for other_tag in engines.other_engine_tags(path, tag, location)]
+        """Each one's tag, under the path that leads to it."""
+        return [location.home_of_tags / other_tag for other_tag in engines.other_engine_tags(path, tag, location)]
 
     def faults(self, checkpoint: DeepSpeedCheckpoint) -> list[Fault]:
         """Files from two saves."""

@@ -37,7 +37,7 @@ class _Fingerprint:
 
 def other_engine_tags(path: Path, tag: str | None, location: Location) -> tuple[str, ...]:
     """The tags of the engines saved along with the one at `location`, unless the user's `path` or `tag` chose it."""
-    is_chosen = tag is not None or folders.is_same(path, location.folder)
+    is_chosen = tag is not None or location.file is not None or folders.is_same(path, location.folder)
     if is_chosen or location.save != location.folder.parent:
         return ()
     tags = []

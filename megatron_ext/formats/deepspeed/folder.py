@@ -22,6 +22,8 @@ LATEST = "latest"
 LATEST_UNIVERSAL = "latest_universal"
 UNIVERSAL_TENSORS = "zero"  # the folder of a universal checkpoint's whole tensors
 UNIVERSAL_STATE = f"{UNIVERSAL_TENSORS}/optimizer_state.pt"
+SWAPPED_TENSORS = "offloaded_tensors"  # the folder of what stage 3 had offloaded to NVMe
+SWAP_SUFFIX = ".tensor.swp"
 ABSENT = -1  # stands for a number that a file's name leaves out
 
 # The names of rank files, by the field of `Listing` that they go into.
@@ -34,6 +36,9 @@ _PATTERNS = {
     "expert_optimizers": r"expp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt",
 }
 ANY_FILE = "|".join(_PATTERNS.values())
+_MODEL_FILE = f"{_PATTERNS['models']}|{_PATTERNS['stage3_models']}"
+
+_GATHER = "If each node saved to its own disk, put the nodes' folders side by side in one folder, and give that."
 
 _LEVELS_SEARCHED = 4  # below a folder that is no save itself
 _FOLDERS_SEARCHED = 1000  # in each folder, for saves that lie deeper than its own entries
@@ -89,6 +94,7 @@ class Listing:
     experts: FilesByNumbers = field(default_factory=dict)  # (MoE layer, expert, MP rank)
     expert_optimizers: FilesByNumbers = field(default_factory=dict)  # (EP rank, MP rank)
     others: list[Path] = field(default_factory=list)  # all that is no rank file
+    copies: dict[Path, Path] = field(default_factory=dict)  # a later node's file -> the one that is listed instead
 
     @property
     def paths(self) -> list[Path]:
@@ -103,11 +109,34 @@ class Listing:
         """Whether the optimizer files' names start with bf16_."""
         return any(path.name.startswith("bf16_") for path in self.optimizers.values())
 
-    def refuse_missing(self, names: list[str]) -> None:
-        """Refuses the save for lacking these files, if there are any."""
+    def refuse_missing(self, names: list[str], advice: str = _GATHER) -> None:
+        """Refuses the save for lacking these files, if there are any. `advice` is for a cause other than damage."""
         if names:
             verb = "is" if len(names) == 1 else "are"
-            raise DamagedError(f"{some(names, 12)} {verb} missing from {self.folder}. {RESTORE}")
+            raise DamagedError(f"{some(names, 12)} {verb} missing from {self.folder}. {RESTORE} {advice}")
+
+    def add_node(self, node: Listing) -> None:
+        """Adds the rank files that a further node has of the same save."""
+        for kind in _PATTERNS:
+            files: FilesByNumbers = getattr(self, kind)
+            for numbers, path in getattr(node, kind).items():
+                if numbers in files:
+                    self.copies[path] = files[numbers]
+                else:
+                    files[numbers] = path
+
+
+def list_save(location: Location) -> Listing:
+    """The rank files to read: those of all nodes.
+
+    A model file that the user gave stands for the model's weights, which only stage 3 keeps in the optimizer's files.
+    """
+    listing = list_files(location.folder)
+    for node in location.other_nodes:
+        listing.add_node(list_files(node.folder))
+    if location.file and location.file in listing.models.values():
+        return replace(listing, optimizers={}, stage3_models={})
+    return listing
 
 
 def list_files(folder: Path) -> Listing:
@@ -137,6 +166,14 @@ def _add_to(listing: Listing, path: Path) -> None:
     listing.others.append(path)
 
 
+def swap_files(location: Location) -> list[Path]:
+    """The files that hold what stage 3 had offloaded to NVMe, on all nodes."""
+    files = []
+    for part in location.parts:
+        files += folders.files_under(part.folder / SWAPPED_TENSORS)
+    return [path for path in files if path.name.endswith(SWAP_SUFFIX)]
+
+
 def is_tag_folder(path: Path) -> bool:
     """Whether the path is a folder of rank files, or of a universal checkpoint."""
     if not folders.is_listable(path):
@@ -157,7 +194,12 @@ def is_universal(tag_folder: Path) -> bool:
 
 
 def locate(path: Path, tag: str | None) -> Location:
-    """The checkpoint that the user means by a tag folder, a save directory, or a folder with one save below it."""
+    """The checkpoint that the user means by a tag folder, a save directory, or a folder with one save below it.
+
+    A model file leads to the folder that it lies in.
+    """
+    if folders.is_file(path) and re.fullmatch(_MODEL_FILE, path.name, re.ASCII):
+        return _around_file(absolute(path), tag)
     if not folders.is_folder(path):
         problem = "is a file" if folders.exists(path) else "does not exist"
         raise NotFoundError(f"{path} {problem}. Give a save directory or a tag folder.")
@@ -172,6 +214,12 @@ def locate(path: Path, tag: str | None) -> Location:
         latest_tag = read_small(marker).decode("utf-8-sig", "replace").strip()
         return _tagged(path, latest_tag, named_by=str(marker))
     return _only_save_below(path)
+
+
+def _around_file(path: Path, tag: str | None) -> Location:
+    if tag not in (None, path.parent.name):
+        raise CheckpointError(f"{path} is a file, so there is no tag to choose. Give a save directory, or no --tag.")
+    return replace(locate(path.parent, None), file=path)
 
 
 def _marker_in(save: Path) -> Path | None:

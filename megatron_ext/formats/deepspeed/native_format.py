@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatron_ext.core.checkpoint import Checkpoint, Location
 from megatron_ext.core.errors import NotFoundError
-from megatron_ext.formats.deepspeed import folder, native_read, neutral, save_directory
+from megatron_ext.formats.deepspeed import folder, native_read, neutral, nodes, save_directory
 from megatron_ext.formats.deepspeed.common_format import DeepSpeedFormat
 from megatron_ext.formats.deepspeed.layout import NATIVE, DeepSpeedCheckpoint, SaveLayout
 from megatron_ext.formats.deepspeed.target import imported, retarget
@@ -21,15 +21,15 @@ class NativeFormat(DeepSpeedFormat):
     name = NATIVE
 
     def find(self, path: Path, tag: str | None) -> Location:
-        """Takes a tag folder, a save directory, or a folder with one save below it."""
-        location = folder.locate(path, tag)
+        """Takes a tag folder, a save directory, a folder with one save or its parts below it, or a model file."""
+        location = nodes.locate(path, tag) or folder.locate(path, tag)
         if folder.is_universal(location.folder):
             raise NotFoundError(f"{location.folder} is a universal checkpoint.")
         return location
 
     def read(self, path: Path, location: Location, hints: Hints) -> DeepSpeedCheckpoint:
         """Reads every rank's index, and checks that they make one save."""
-        checkpoint = native_read.read(location, folder.list_files(location.folder), hints)
+        checkpoint = native_read.read(location, folder.list_save(location), hints)
         return neutral.checked_and_completed(checkpoint, path, hints.tag, location)
 
     def kept_ranks(self, checkpoint: DeepSpeedCheckpoint, target: Target[ReshapeOptions]) -> KeptRanks:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from megatron_ext.core.checkpoint import Checkpoint, Location
 from megatron_ext.core.errors import CheckpointError, some
@@ -17,8 +18,11 @@ from megatron_ext.core.optimizer import Group, OptimizerState
 from megatron_ext.core.parameter import Parameter
 from megatron_ext.formats.deepspeed import (
     expert_files,
+    folder,
     layer_files,
     native_parameters,
+    never_saved,
+    node_copies,
     stage_guesses,
     swapped_files,
     weights,
@@ -34,7 +38,6 @@ from megatron_ext.formats.deepspeed.zero.matching import all_ranks
 from megatron_ext.formats.deepspeed.zero.matching.clues import Match
 from megatron_ext.formats.deepspeed.zero.optimizer_files import SavedByRank
 from megatron_ext.formats.protocol import Hints
-from megatron_ext.storage import folders
 
 _RecordedShapes = dict[ModelRank, list[Shapes]]
 
@@ -53,6 +56,7 @@ class _Optimizer:
 def read(location: Location, listing: Listing, hints: Hints) -> DeepSpeedCheckpoint:
     """The checkpoint in a tag folder. Of its tensors only samples are read."""
     _refuse_unsupported_folder(listing)
+    node_losses = node_copies.check(location, listing, hints)
     ranks = rank_files.read(listing, hints)
     expert_files.refuse_unsupported(listing, ranks)
     saved, is_incomplete = optimizer_files.read(listing, ranks, hints)
@@ -67,6 +71,7 @@ def read(location: Location, listing: Listing, hints: Hints) -> DeepSpeedCheckpo
     _check_stated_groups(hints, {*model_weights.order, *model_weights.aliases, *trained_shapes})
 
     matches = all_ranks.match(saved, recorded, model_weights, ranks, hints)
+    matches = {rank: zenflow.in_model_order(match, ranks) for rank, match in matches.items()}
     parameters = native_parameters.join(model_weights, matches, ranks, hints)
     position = groups.positions([*model_weights.order, *parameters])
     if saved:
@@ -100,13 +105,37 @@ def read(location: Location, listing: Listing, hints: Hints) -> DeepSpeedCheckpo
         placeholders={name: dtype for name, dtype in model_weights.placeholders.items() if name not in parameters},
         excluded=model_weights.excluded,
         mismatched=_mismatched(model_weights, matches),
-        files=tuple(listing.paths),
+        files=(*listing.paths, *folder.swap_files(location)),
         losses=tuple(config.unknown_settings(ranks)),
     )
     if is_incomplete:
         why = Note.of("one-rank-of-optimizer-saved", release=str(ranks.release))
         checkpoint = replace(checkpoint, unusable_optimizer=Loss(LossName.OPTIMIZER_STATE, why))
+    checkpoint = _losing_on_resume(checkpoint, [*node_losses, *never_saved.stage3_losses(parameters, ranks)])
+    if location.file:
+        checkpoint = _read_from_file(checkpoint, location.file, listing)
     return zenflow.transposed(checkpoint).noting(*ranks.notes, *optimizer.notes)
+
+
+def _losing_on_resume(checkpoint: DeepSpeedCheckpoint, losses: list[Loss]) -> DeepSpeedCheckpoint:
+    """With losses for a job that goes on from this save. An export of its model does not have them."""
+    optimizer = checkpoint.optimizer
+    if optimizer is None:
+        return checkpoint.losing(*losses)
+    return replace(checkpoint, optimizer=replace(optimizer, losses=(*optimizer.losses, *losses)))
+
+
+def _read_from_file(checkpoint: DeepSpeedCheckpoint, file: Path, listing: Listing) -> DeepSpeedCheckpoint:
+    """Tells a user who gave one model file what else was read, and what was not."""
+    if listing.stage3_models:
+        return checkpoint.noting(Note.of("model-file-of-stage-3", name=file.name))
+    if len(listing.paths) > 1:
+        checkpoint = checkpoint.noting(Note.of("model-file-with-other-parts", name=file.name))
+    if not folder.list_files(listing.folder).optimizers:
+        return checkpoint
+    loss = Loss(LossName.OPTIMIZER_STATE, Note.of("optimizer-files-not-read", folder=listing.folder))
+    checkpoint = replace(checkpoint, unusable_optimizer=loss)
+    return checkpoint.noting(Note.of("model-file-without-optimizer", folder=listing.folder))
 
 
 def names_by_stage(model_weights: Weights, ranks: Ranks, trained: list[list[str]]) -> list[list[str]]:
@@ -133,11 +162,6 @@ def _with_whole_layers(trained: set[str], model_weights: Weights) -> list[str]:
 
 
 def _refuse_unsupported_folder(listing: Listing) -> None:
-    if folders.exists(listing.folder / "offloaded_tensors"):
-        raise CheckpointError(
-            f"{listing.folder} was offloaded to NVMe, which is not supported: its optimizer state lies in swap "
-            "files. Load it in DeepSpeed, and save it again without NVMe offload."
-        )
     if listing.models and listing.stage3_models:
         raise CheckpointError(f"{listing.folder} mixes a stage 3 save with another. Move one's files away.")
 
@@ -227,10 +251,11 @@ def _check_files_belong(listing: Listing, ranks: Ranks) -> None:
     """Files that a save with more ranks left behind are not read, and so not checked."""
     mp = ranks.topology.tp * ranks.topology.pp
     dp = ranks.topology.dp
+    numbers = mp * ranks.saving.sequence_ranks  # that follow mp_rank_ in the names
     partitioned = list(listing.optimizers.items())
     if ranks.first.get("frozen_param_fragments"):  # without them, a copy of rank 0's model file is as good as any
         partitioned += listing.stage3_models.items()
-    swapped_files.check_ranks([path for (dp_rank, mp_rank), path in partitioned if dp_rank < dp and mp_rank < mp])
+    swapped_files.check_ranks([path for (dp_rank, number), path in partitioned if dp_rank < dp and number < numbers])
     swapped_files.check_ranks([path for (mp_rank,), path in listing.models.items() if mp_rank < mp])
     swapped_files.check_ranks([*listing.experts.values(), *listing.expert_optimizers.values()])
     swapped_files.check_layers(listing.layers)

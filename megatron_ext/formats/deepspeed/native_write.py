@@ -51,7 +51,8 @@ def _write_rank(writer: RankWriter, tag: str) -> None:
 
     embedded_optimizer = None
     if writer.zero.form in PARTITIONED_FORMS:
-        _write_optimizer_files(writer, tag)
+        in_buffers = zenflow.as_in_flat_buffers(checkpoint)
+        _write_optimizer_files(RankWriter(writer.plan, in_buffers, writer.stage, writer.tp_rank), tag)
     elif checkpoint.optimizer and not has_experts:
         embedded_optimizer = write_stage_0.optimizer_state(writer)
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from megatron_ext.core.geometry import Shape
 from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.notes import Note
-from megatron_ext.formats.deepspeed import release, run_state
+from megatron_ext.core.parameter import Kind, Parameter
+from megatron_ext.formats.deepspeed import release, run_state, stage3_weights
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
 from megatron_ext.formats.deepspeed.ranks import Ranks
 from megatron_ext.formats.deepspeed.run_state import EXCLUDED_FROZEN
@@ -138,6 +139,19 @@ def saved_in_part(shapes: Mapping[str, Shape]) -> list[str]:
         if len(shape) == 1 and f"{prefix}lora_weight_1.weight" in shapes and f"{prefix}lora_weight_2.weight" in shapes:
             sliced.append(name)
     return sliced
+
+
+def stage3_losses(parameters: Mapping[str, Parameter], ranks: Ranks) -> list[Loss]:
+    """What the ranks of stage 3 had besides the optimizer's state, and failed to save."""
+    losses = []
+    if frozen := stage3_weights.unsaved_frozen(ranks):
+        code = "frozen-of-one-rank-saved" if ranks.lacks_model_files else "frozen-on-nvme-not-saved"
+        losses.append(Loss(LossName.FROZEN_WEIGHTS, Note.of(code, names=frozen)))
+    if ranks.lacks_model_files:
+        buffers = [name for name, parameter in parameters.items() if parameter.kind == Kind.BUFFER and parameter.numel]
+        if buffers:
+            losses.append(Loss(LossName.RANK_STATE, Note.of("buffers-of-one-rank-saved", names=buffers)))
+    return losses
 
 
 def with_moment_losses(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:

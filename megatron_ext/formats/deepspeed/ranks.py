@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,15 +14,21 @@ from megatron_ext.core import limits
 from megatron_ext.core.checkpoint import Topology
 from megatron_ext.core.errors import CheckpointError, DamagedError, some
 from megatron_ext.core.notes import Note
-from megatron_ext.formats.deepspeed import folder, read_neox_configs, run_state
+from megatron_ext.formats.deepspeed import folder, read_neox_configs, run_state, saving_ranks, ulysses
 from megatron_ext.formats.deepspeed.folder import Listing
 from megatron_ext.formats.deepspeed.layout import RankStates
 from megatron_ext.formats.deepspeed.release import CURRENT, Release
+from megatron_ext.formats.deepspeed.saving_ranks import SavingRanks
 from megatron_ext.formats.protocol import Hints
 from megatron_ext.storage import folders
 
 CONFIGS = "configs"  # GPT-NeoX copies its YAML files there
 _COUNTERS = ("global_steps", "global_samples", "iteration")
+_NEEDS_OPTIMIZER_FILES = "Stage 3 keeps the weights in every rank's optimizer file: give the whole save."
+_MAY_SHARE_ONE_NAME = (
+    "If the job had load_universal on, all ranks wrote under rank 0's name: unless it has frozen weights, "
+    "copy that file to the missing names."
+)
 
 _State = dict[str, Any]  # the content of one model file
 
@@ -47,6 +53,12 @@ class Ranks:
     args: dict[str, Any]  # the trainer's, with what the user supplied on top
     stage3: bool  # whether each DP rank has a model file, as in ZeRO stage 3
     notes: list[Note]
+    saving: SavingRanks = field(default_factory=SavingRanks)
+
+    @property
+    def lacks_model_files(self) -> bool:
+        """Whether the DP ranks of stage 3 overwrote each other's model file."""
+        return self.stage3 and self.saving.model_files < self.saving.optimizer_files
 
     @property
     def first(self) -> _State:
@@ -72,6 +84,14 @@ class Ranks:
         """The number that follows mp_rank_ in the names of a rank's files."""
         return rank.stage * self.topology.tp + rank.tp_rank
 
+    def file_numbers(self, rank: ModelRank, dp_rank: int) -> tuple[int, int]:
+        """The numbers in the names of the files that one DP rank writes."""
+        return dp_rank, self.saving.number_in_name(dp_rank, self.mp_rank(rank))
+
+    def optimizer_path(self, listing: Listing, rank: ModelRank, dp_rank: int) -> Path:
+        """The file with one rank's partition of the optimizer."""
+        return listing.optimizers[self.file_numbers(rank, dp_rank)]
+
     def state_of(self, rank: ModelRank) -> _State:
         """A rank's model file. In stage 3, that of its first DP rank."""
         return self.states[rank][0]
@@ -88,18 +108,19 @@ class Ranks:
 class _ModelFiles:
     """The model files in a folder, and the numbers of ranks that the first of them records."""
 
-    paths: Mapping[tuple[int, ...], Path]  # by DP rank and model-parallel rank
+    paths: Mapping[tuple[int, ...], Path]  # by the DP rank and the mp_rank in their names
     stage3: bool
     first_path: Path
     first: _State
     mp: int
     dp: int
+    saving: SavingRanks
+    is_module_alone: bool  # whether they record no numbers of ranks, so that `mp` and `dp` follow from their names
 
     @property
     def expected(self) -> list[tuple[int, int]]:
-        """The keys that `paths` must have."""
-        dp_ranks = range(self.dp if self.stage3 else 1)
-        return [(dp_rank, mp_rank) for mp_rank in range(self.mp) for dp_rank in dp_ranks]
+        """Each DP rank and model-parallel rank that must have a file."""
+        return [(dp_rank, mp_rank) for mp_rank in range(self.mp) for dp_rank in range(self.saving.model_files)]
 
 
 def load_dict(path: Path, hints: Hints) -> dict[str, Any]:
@@ -128,6 +149,8 @@ def read(listing: Listing, hints: Hints) -> Ranks:
         notes.append(Note.of("release-not-recorded", assumed=CURRENT))
         is_current = "sparse_tensor_module_names" not in files.first  # 0.20 dropped that key
         release = replace(Release.recorded(CURRENT), guessed=not is_current)
+    if files.stage3 and files.saving.model_files < files.saving.optimizer_files:
+        notes.append(Note.of("model-files-share-one-name", release=str(release)))
     return Ranks(
         states=states,
         topology=Topology(tp=tp, pp=files.mp // tp, dp=files.dp),
@@ -135,6 +158,7 @@ def read(listing: Listing, hints: Hints) -> Ranks:
         args=_trainer_arguments(files.first, listing, release, hints),
         stage3=files.stage3,
         notes=notes,
+        saving=files.saving,
     )
 
 
@@ -160,10 +184,35 @@ def _find_model_files(listing: Listing, hints: Hints) -> _ModelFiles:
         paths = {(0, mp_rank): path for (mp_rank,), path in listing.models.items()}
     first_path = paths[min(paths)]
     first = load_dict(first_path, hints)
+    is_module_alone = not stage3 and not listing.optimizers and _is_module_alone(first)
+    if is_module_alone:
+        _refuse_placeholders(first, first_path)
+        first = _with_sizes(first, mp=_stated_tp(first) or max(listing.models)[0] + 1)
     mp = _checked_degree(first.get("mp_world_size"), "mp_world_size", first_path)
     dp = _checked_degree(first.get("dp_world_size"), "dp_world_size", first_path)
     _checked_degree(mp * dp, "the number of GPUs", first_path)
-    return _ModelFiles(paths, stage3, first_path, first, mp, dp)
+    saving = saving_ranks.find(listing, first, mp, dp)
+    first = ulysses.with_size_stated(first, saving.sequence_ranks)
+    return _ModelFiles(paths, stage3, first_path, first, mp, dp, saving, is_module_alone)
+
+
+def _is_module_alone(state: _State) -> bool:
+    """Whether a model file has weights, and no word of the job. SwissArmyTransformer writes such outside training."""
+    return _has_module(state) and "mp_world_size" not in state and "dp_world_size" not in state
+
+
+def _with_sizes(module_alone: _State, mp: Any) -> _State:
+    return {**module_alone, "dp_world_size": 1, "mp_world_size": mp}
+
+
+def _refuse_placeholders(state: _State, path: Path) -> None:
+    views = list(views_of(state["module"]).values())
+    placeholders = [view for view in views if view.shape == (0,)]
+    if 2 * len(placeholders) >= len(views):
+        raise CheckpointError(
+            f"{path} holds no weights, or only the empty tensors that stand for them in ZeRO stage 3. "
+            "Give the tag folder of the whole save, with its optimizer files."
+        )
 
 
 def _checked_degree(value: Any, what: str, path: Path) -> int:
@@ -175,8 +224,14 @@ def _checked_degree(value: Any, what: str, path: Path) -> int:
 def _refuse_missing(files: _ModelFiles, listing: Listing) -> None:
     missing = []
     for dp_rank, mp_rank in files.expected:
-        if (dp_rank, mp_rank) not in files.paths:
-            missing.append(folder.model_file(mp_rank, dp_rank if files.stage3 else None))
+        number = files.saving.number_in_name(dp_rank, mp_rank)
+        if (dp_rank, number) not in files.paths:
+            missing.append(folder.model_file(number, dp_rank if files.stage3 else None))
+    if files.stage3 and not listing.optimizers:
+        listing.refuse_missing(missing, _NEEDS_OPTIMIZER_FILES)
+    has_only_model_files_missing = len(listing.optimizers) == files.mp * files.dp
+    if files.stage3 and has_only_model_files_missing and not run_state.config_of(files.first):
+        listing.refuse_missing(missing, _MAY_SHARE_ONE_NAME)
     listing.refuse_missing(missing)
 
 
@@ -184,7 +239,7 @@ def _stale_files(files: _ModelFiles, listing: Listing) -> list[str]:
     """The names of the files that an earlier save with more ranks left in the folder."""
     stale = []
     for (dp_rank, mp_rank), path in [*files.paths.items(), *listing.optimizers.items()]:
-        if dp_rank >= files.dp or mp_rank >= files.mp:
+        if dp_rank >= files.dp or mp_rank >= files.mp * files.saving.sequence_ranks:
             stale.append(path.name)
     return stale
 
@@ -235,8 +290,8 @@ def _load_states(files: _ModelFiles, tp: int, hints: Hints) -> RankStates:
     states: RankStates = {}
     by_path = {}
     for dp_rank, mp_rank in files.expected:
-        path = files.paths[dp_rank, mp_rank]
-        state = files.first if path == files.first_path else load_dict(path, hints)
+        path = files.paths[dp_rank, files.saving.number_in_name(dp_rank, mp_rank)]
+        state = files.first if path == files.first_path else _load_further(path, files, hints)
         if state.get("mp_world_size") != files.mp or state.get("dp_world_size") != files.dp:
             raise DamagedError(f"{path} is from another topology than {files.first_path.name}. Restore one save.")
         if dp_rank > 0:
@@ -246,6 +301,14 @@ def _load_states(files: _ModelFiles, tp: int, hints: Hints) -> RankStates:
         by_path[path] = state
     _check_same_step(by_path)
     return states
+
+
+def _load_further(path: Path, files: _ModelFiles, hints: Hints) -> _State:
+    """A model file after the first, completed in the same way."""
+    state = load_dict(path, hints)
+    if files.is_module_alone and _is_module_alone(state):
+        return _with_sizes(state, files.mp)
+    return ulysses.with_size_stated(state, files.saving.sequence_ranks)
 
 
 def _what_may_differ(state: _State, has_buffers: bool) -> _State:

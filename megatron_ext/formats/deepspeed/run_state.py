@@ -13,6 +13,7 @@ UNIVERSAL_INFO = "universal_checkpoint_info"
 DIMENSIONS = "checkpoint_parallel_dimensions"
 VALIDATION_LOGITS = "checkpoint_validation_logits"  # GPT-NeoX checks its first forward pass against them
 EXCLUDED_FROZEN = "megatron_ext_excluded_frozen"  # ours: the frozen weights that were left out, as a list of names
+NO_STEPS = {"skipped_steps": 0, "global_steps": 0}  # for a file of weights alone: the loader needs these counts
 
 
 class Written(NamedTuple):
@@ -69,7 +70,7 @@ def without_layout(state: dict[str, Any]) -> dict[str, Any]:
 
 def for_release(state: dict[str, Any], target: Release) -> dict[str, Any]:
     """The state with the engine keys that `target` writes. Progress through a data schedule is kept in any case."""
-    values = {**state, "sparse_tensor_module_names": _sparse_modules(state), "ds_version": target.text}
+    values = {**NO_STEPS, **state, "sparse_tensor_module_names": _sparse_modules(state), "ds_version": target.text}
     engine_state = {}
     for key, written in ENGINE_KEYS.items():
         is_schedule_in_use = key in _DATA_SCHEDULE_KEYS and bool(state.get(key))

@@ -25,6 +25,9 @@ MANIFEST = "megatron_ext.json"
 _LIGHTNING_TAG = "checkpoint"
 _SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")  # DeepSpeed copies them into the save directory
 _OUR_WORK_FILES = r"\..*\.(partial|ranks-[\d-]+)"
+_PARTS_OF_CHECKPOINT = (folder.UNIVERSAL_TENSORS, folder.SWAPPED_TENSORS, MANIFEST)
+
+_CopiesByName = dict[str, list[Path]]  # the file of each node that has one
 
 
 def wrapper_tag(location: Location) -> str:
@@ -55,36 +58,69 @@ def _files_to_carry(paths: Iterable[Path]) -> list[Path]:
     return files
 
 
-def in_tag_folder(location: Location) -> list[Path]:
-    """The files in the tag folder that are not the checkpoint's own."""
-    others = folder.list_files(location.folder).others
-    return _files_to_carry(path for path in others if path.name not in (folder.UNIVERSAL_TENSORS, MANIFEST))
+def in_tag_folder(location: Location) -> dict[str, Path]:
+    """The files in the tag folder that are not the checkpoint's own, by their names there."""
+    return {name: paths[0] for name, paths in _in_tag_folders(location).items()}
 
 
-def in_save_directory(location: Location) -> list[Path]:
-    """The files beside the tag folder that go along with it.
+def in_save_directory(location: Location) -> dict[str, Path]:
+    """The files beside the tag folder that go along with it, by their names in the save directory."""
+    return {name: paths[0] for name, paths in _in_save_directories(location).items()}
 
-    A wrapper's folder belongs to one save. Any other save directory is shared, and only scripts are taken.
-    """
-    if location.save is None:
-        return []
-    paths = folders.entries(location.save)
-    if wrapper(location) is None:
-        return [path for path in paths if path.name in _SCRIPTS and folders.is_file(path)]
-    return _files_to_carry(path for path in paths if not path.name.startswith(folder.LATEST))
+
+def all_paths(location: Location) -> list[Path]:
+    """The files of `in_tag_folder` and of `in_save_directory`."""
+    return [*in_tag_folder(location).values(), *in_save_directory(location).values()]
+
+
+def copies(location: Location) -> dict[Path, Path]:
+    """Each file of a later node that an earlier one has too, with the file that is carried in its place."""
+    originals = {}
+    for original, *later in (*_in_tag_folders(location).values(), *_in_save_directories(location).values()):
+        originals.update(dict.fromkeys(later, original))
+    return originals
+
+
+def _in_tag_folders(location: Location) -> _CopiesByName:
+    files: _CopiesByName = {}
+    for part in location.parts:
+        others = [path for path in folder.list_files(part.folder).others if path.name not in _PARTS_OF_CHECKPOINT]
+        if location.file and not location.save:  # it may lie in any folder, among files that have nothing to do with it
+            others = [path for path in others if path.name == CONFIGS]
+        _add_copies(files, _files_to_carry(others), part.folder)
+    return files
+
+
+def _in_save_directories(location: Location) -> _CopiesByName:
+    """A wrapper's folder belongs to one save. Any other save directory is shared, and only scripts are taken."""
+    files: _CopiesByName = {}
+    is_wrapped = wrapper(location) is not None
+    for part in location.parts:
+        if part.save is None:
+            continue
+        entries = folders.entries(part.save)
+        if is_wrapped:
+            paths = _files_to_carry(path for path in entries if not path.name.startswith(folder.LATEST))
+        else:
+            paths = [path for path in entries if path.name in _SCRIPTS and folders.is_file(path)]
+        _add_copies(files, paths, part.save)
+    return files
+
+
+def _add_copies(files: _CopiesByName, paths: Iterable[Path], root: Path) -> None:
+    for path in paths:
+        files.setdefault(path.relative_to(root).as_posix(), []).append(path)
 
 
 def copy_tag_folder(
     plan: Plan, checkpoint: DeepSpeedCheckpoint, prefix: str, leaving_out: Collection[Path] = ()
 ) -> None:
     """Plans the files of `in_tag_folder`, each under `prefix`. GPT-NeoX's configs are brought up to date."""
-    tag_folder = checkpoint.location.folder
-    for path in in_tag_folder(checkpoint.location):
-        name = prefix + path.relative_to(tag_folder).as_posix()
-        if path.parent == tag_folder / CONFIGS and path.suffix in write_neox_configs.SUFFIXES:
-            plan.add(name, output.literal(write_neox_configs.updated(read_small(path), checkpoint)))
+    for name, path in in_tag_folder(checkpoint.location).items():
+        if name == f"{CONFIGS}/{path.name}" and path.suffix in write_neox_configs.SUFFIXES:
+            plan.add(prefix + name, output.literal(write_neox_configs.updated(read_small(path), checkpoint)))
         elif path not in leaving_out:
-            copy_file(plan, name, path)
+            copy_file(plan, prefix + name, path)
 
 
 def write(plan: Plan, checkpoint: DeepSpeedCheckpoint, tag: str, rewritten: Mapping[str, str]) -> list[Note]:
@@ -102,21 +138,16 @@ def _stale_weight_files(checkpoint: DeepSpeedCheckpoint) -> list[Path]:
     """Further copies of the model, such as Trainer's model.safetensors, which an edit has not reached."""
     if not checkpoint.is_run or checkpoint.edited != Edited.MODEL:
         return []
-    paths = in_tag_folder(checkpoint.location) + in_save_directory(checkpoint.location)
-    return [path for path in paths if model_folder.holds_weights(path)]
+    return [path for path in all_paths(checkpoint.location) if model_folder.holds_weights(path)]
 
 
 def _copy_save_directory(
     plan: Plan, checkpoint: DeepSpeedCheckpoint, rewritten: Mapping[str, str], leaving_out: Collection[Path]
 ) -> None:
-    save = checkpoint.location.save
-    if save is None:
-        return
-    paths = in_save_directory(checkpoint.location)
-    generators = [path for path in paths if path.parent == save and generator_files.is_generator_file(path)]
+    files = in_save_directory(checkpoint.location)
+    generators = [path for name, path in files.items() if name == path.name and generator_files.is_generator_file(path)]
     generator_files.write(plan, generators, checkpoint.topology.gpus)
-    for path in paths:
-        name = path.relative_to(save).as_posix()
+    for name, path in files.items():
         if name in rewritten:
             plan.write(name, rewritten[name])
         elif path not in generators and path not in leaving_out:

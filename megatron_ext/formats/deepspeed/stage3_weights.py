@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import chain
 from math import prod
 
 from megatron_ext.containers.torch_objects import as_view
@@ -67,7 +68,8 @@ def _views_on(dp_rank: int, name: str, first_views: list[View], ranks: Ranks) ->
     """A buffer on one DP rank, by TP rank. It must have the shape and dtype that it has on the first."""
     views = []
     for tp_rank, first in enumerate(first_views):
-        view = ranks.states[0, tp_rank][dp_rank]["module"].get(name)
+        file_index = dp_rank % ranks.saving.model_files  # under MiCS a rank loads that of its place in its shard group
+        view = ranks.states[0, tp_rank][file_index]["module"].get(name) if file_index else first
         if view is None or view.shape != first.shape or view.dtype != first.dtype:
             raise DamagedError(f"The ranks' model files differ in the shape or type of {name}. Restore one whole save.")
         views.append(view)
@@ -76,6 +78,25 @@ def _views_on(dp_rank: int, name: str, first_views: list[View], ranks: Ranks) ->
 
 def _are_equal(first_views: list[View], views: list[View]) -> bool:
     return all(same_saved(first, view) for first, view in zip(first_views, views))
+
+
+def unsaved_frozen(ranks: Ranks) -> list[str]:
+    """The frozen weights that the model files list, and of which some fragments were never saved.
+
+    A fragment that lay on NVMe is saved as one number without dimensions, which stands in for it in memory.
+    """
+    if not ranks.stage3:
+        return []
+    shapes = section(ranks.first, "frozen_param_shapes")
+    if ranks.lacks_model_files:
+        return list(shapes)
+    stand_ins = set()
+    for state in chain.from_iterable(ranks.states.values()):
+        for name, fragment in section(state, "frozen_param_fragments").items():
+            view = as_view(fragment)
+            if view and view.shape == ():
+                stand_ins.add(name)
+    return [name for name, shape in shapes.items() if name in stand_ins and len(shape) > 0]
 
 
 def frozen_shard(

@@ -11,6 +11,7 @@ from megatron_ext.core.optimizer import Settings
 from megatron_ext.core.parameter import Scalar
 from megatron_ext.formats.deepspeed import release, run_state
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.formats.deepspeed.zero import zenflow
 
 _IMPOSSIBLE_COUNT = 1e18  # no run gets there, and infinity or NaN is not below it
 
@@ -87,7 +88,8 @@ def disagreement(checkpoint: DeepSpeedCheckpoint) -> Note | None:
     An optimizer that lags may be sound: see `noting_lag`.
     """
     counts = _counts(checkpoint)
-    if counts.optimizer > counts.engine + 1:  # old releases take one step at start-up
+    is_ahead = counts.optimizer > counts.engine + 1  # old releases take one step at start-up
+    if is_ahead and not zenflow.is_on(checkpoint.native.run):  # its optimizer counts every forward pass
         return Note.of("optimizer-ahead", optimizer_step=counts.optimizer, engine_step=counts.engine)
     if counts.lag and _rates_disagree(checkpoint):
         return Note.of("optimizer-behind-with-other-rate", optimizer_step=counts.optimizer, engine_step=counts.engine)

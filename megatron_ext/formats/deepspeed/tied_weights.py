@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from megatron_ext.core.geometry import Shape
@@ -12,6 +13,8 @@ from megatron_ext.formats.deepspeed.run_state import section
 from megatron_ext.formats.deepspeed.shards import TpShards, stored_view
 
 _PLACEHOLDER_SHAPES = ((0,), (1,))  # in stage 3
+_HEAD = r"(.*\.)?(lm_head|embed_out)\.weight"
+_EMBEDDING = r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings)\.weight"
 
 
 class _Bytes(NamedTuple):
@@ -38,7 +41,21 @@ def aliases(shards: Mapping[str, TpShards], ranks: Ranks, listed: set[str]) -> d
         tensor = shards[owner][0]
         if shards[alias][0].shape == tensor.shape and (ranks.stage3 or tensor.numel):
             owners[alias] = owner
+    if ranks.lacks_model_files and ranks.first.get("frozen_param_shapes") is not None:
+        owners = _unrecorded_head(shards, listed) | owners
     return {alias: owner for alias, owner in owners.items() if owner not in owners}
+
+
+def _unrecorded_head(names: Collection[str], listed: set[str]) -> dict[str, str]:
+    """The tie of a language model's head, for a model file of a later rank: only rank 0 fills in shared_params.
+
+    A parameter that is neither trained nor frozen is another name of one that is.
+    """
+    heads = [name for name in names if name not in listed and re.fullmatch(_HEAD, name)]
+    embeddings = [name for name in listed if re.fullmatch(_EMBEDDING, name)]
+    if len(heads) == len(embeddings) == 1:
+        return {heads[0]: embeddings[0]}
+    return {}
 
 
 def _by_shared_bytes(shards: Mapping[str, TpShards], listed: set[str], stage3: bool) -> dict[str, str]:

@@ -135,6 +135,7 @@ def _wrapped_names(keys: Collection[str], listed: set[str]) -> dict[str, str]:
 
 def _add_frozen_fragments(weights: Weights, ranks: Ranks) -> None:
     """Stage 3 keeps a fragment of each frozen parameter in every rank's model file."""
+    unsaved = set(stage3_weights.unsaved_frozen(ranks))
     for rank in ranks.model_ranks:
         listed = shape_lists(ranks.state_of(rank).get("frozen_param_shapes"))
         if not listed or not listed[0]:
@@ -142,6 +143,8 @@ def _add_frozen_fragments(weights: Weights, ranks: Ranks) -> None:
         frozen = listed[0]
         largest = max(frozen, key=lambda name: prod(frozen[name]))
         for name, shape in frozen.items():
+            if name in unsaved:
+                continue
             dtype = weights.placeholders.pop(name, None)
             shard = stage3_weights.frozen_shard(name, shape, dtype, ranks, rank, check_for_copies=name == largest)
             lower_ranks = weights.shards.get(name, [])[: rank.tp_rank]

@@ -14,14 +14,15 @@ from megatron_ext.storage import folders
 
 
 def tensor_files(location: Location) -> list[Path]:
-    """The rank files, a universal checkpoint's tensors, and the side files that can hold tensors."""
+    """The rank files, a universal checkpoint's tensors, the side files that can hold tensors, and swap files."""
+    listing = folder.list_save(location)
     files = [
-        *folder.list_files(location.folder).paths,
+        *listing.paths,
+        *listing.copies,
         *folders.files_under(location.folder / "zero"),
-        *side_files.in_tag_folder(location),
-        *side_files.in_save_directory(location),
+        *side_files.all_paths(location),
     ]
-    return [path for path in files if path.suffix in weight_files.SUFFIXES]
+    return [path for path in files if path.suffix in weight_files.SUFFIXES] + folder.swap_files(location)
 
 
 def faults(checkpoint: DeepSpeedCheckpoint) -> list[Fault]:
@@ -33,6 +34,8 @@ def faults(checkpoint: DeepSpeedCheckpoint) -> list[Fault]:
 
 def unchecked(checkpoint: DeepSpeedCheckpoint) -> list[Note]:
     """At stage 3 all DP ranks' files have the same shapes, so only the name inside a file says whose it is."""
+    if folder.swap_files(checkpoint.location):
+        return [Note.of("unchecked-swap-files")]
     if checkpoint.native.zero_stage != 3 or checkpoint.topology.dp == 1:
         return []
     if all(swapped_files.saved_as(path) for path in checkpoint.files):

@@ -90,9 +90,10 @@ def _is_layout_argument(key: str) -> bool:
 
 def _without_layout(model_file: dict[str, Any]) -> Entries:
     entries = {key: value for key, value in model_file.items() if key not in _LAYOUT_KEYS}
+    with_counts = run_state.NO_STEPS | model_file
     for key in _PROGRESS_KEYS:
-        if model_file.get(key) is not None:
-            entries[key] = model_file[key]
+        if with_counts.get(key) is not None:
+            entries[key] = with_counts[key]
     if args := run_state.args_of(model_file):
         entries["args"] = {key: value for key, value in args.items() if not _is_layout_argument(key)}
     return entries
@@ -107,12 +108,7 @@ def _neox_settings(checkpoint: DeepSpeedCheckpoint) -> Entries | None:
 
 def _side_files(location: Location) -> dict[str, Path]:
     """By their names in the tag folder or the save directory."""
-    files = {}
-    for path in side_files.in_tag_folder(location):
-        files[path.relative_to(location.folder).as_posix()] = path
-    for path in side_files.in_save_directory(location):
-        assert location.save
-        files[path.relative_to(location.save).as_posix()] = path
+    files = side_files.in_tag_folder(location) | side_files.in_save_directory(location)
     return {name: path for name, path in files.items() if not re.fullmatch(_PASSED_OVER, name)}
 
 

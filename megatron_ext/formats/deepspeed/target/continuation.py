@@ -15,6 +15,7 @@ from megatron_ext.formats.deepspeed.batch import Batch
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.target import rank_state
 from megatron_ext.formats.deepspeed.target.rank_state import ModelFile
+from megatron_ext.formats.deepspeed.zero import zenflow
 from megatron_ext.formats.deepspeed.zero.write import divide_rounding_up
 from megatron_ext.trainers.wrappers import trainer_folder
 
@@ -65,6 +66,8 @@ def _batch_on(source: DeepSpeedCheckpoint, replicas: int) -> Batch | None:
     if batch is None:
         return None
     keep_accumulation = source.wrapper == Wrapper.LIGHTNING or _drops_last_batch(source)
+    if zenflow.is_on(source.native.run):  # its update_interval takes the place of any other accumulation
+        keep_accumulation = True
     return batch.on(replicas, keep_accumulation=keep_accumulation)
 
 

@@ -67,7 +67,7 @@ def _with_frozen_at_stage_3(
             f"Stage 3 of DeepSpeed {target_release} has no place for frozen weights, so {some(frozen)} would be lost. "
             "Pass --for-deepspeed 0.9.1 or later."
         )
-    if source_lists_frozen and checkpoint.excluded is not None:
+    if source_lists_frozen and (checkpoint.excluded is not None or checkpoint.placeholders):
         raise CheckpointError(
             f"Stage 3 restores all frozen weights or none. This save left its own out, so it cannot hold "
             f"{some(frozen)}. Choose --zero-stage 2, or leave them out too with 'edit --drop'."

@@ -61,7 +61,7 @@ def client_state_losses(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint
         return []
     keys = []
     for states in _sets_not_kept(source, target):
-        keys.extend(_differing_keys(states))
+        keys.extend(differing_keys(states))
     if not keys:
         return []
     quoted_keys = [repr(key) for key in dict.fromkeys(keys)]
@@ -72,8 +72,7 @@ def _rank_file_losses(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint |
     keeps_ranks = target is not None and target.topology == source.topology
     if keeps_ranks or not source.is_run:
         return []
-    paths = [*side_files.in_tag_folder(source.location), *side_files.in_save_directory(source.location)]
-    names = [path.name for path in paths if re.search(_FIRST_RANK_IN_NAME, path.name)]
+    names = [path.name for path in side_files.all_paths(source.location) if re.search(_FIRST_RANK_IN_NAME, path.name)]
     if not names:
         return []
     return [Loss(LossName.RANK_STATE, Note.of("rank-files-copied", names=names))]
@@ -95,7 +94,8 @@ def _sets_not_kept(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint | No
         yield [ranks[stage, 0][0] for stage in range(old.pp)]
 
 
-def _differing_keys(states: Sequence[ModelFile]) -> list[str]:
+def differing_keys(states: Sequence[ModelFile]) -> list[str]:
+    """The keys under which the user's own code saved different values in these model files."""
     all_keys: ModelFile = {}
     for state in states:
         all_keys.update(state)

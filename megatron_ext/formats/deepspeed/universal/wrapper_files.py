@@ -17,8 +17,7 @@ def write(plan: Plan, source: Location) -> None:
     """Plans a copy of the wrapper's save directory, less its tag folder. Its `latest` keeps the old tag's name."""
     if source.save is None or not side_files.wrapper(source):
         return
-    for path in side_files.in_save_directory(source):
-        relative_path = path.relative_to(source.save).as_posix()
+    for relative_path, path in side_files.in_save_directory(source).items():
         copy_file(plan, f"{_FOLDER}/{relative_path}", path)
     plan.write(f"{_FOLDER}/latest", side_files.wrapper_tag(source))
 

@@ -8,7 +8,7 @@ from megatron_ext.core.errors import DamagedError, some
 from megatron_ext.formats.deepspeed import folder
 from megatron_ext.formats.deepspeed.folder import Listing
 from megatron_ext.formats.deepspeed.ranks import ModelRank, Ranks, load_dict
-from megatron_ext.formats.deepspeed.zero import read_partitions, read_stage0
+from megatron_ext.formats.deepspeed.zero import nvme, read_partitions, read_stage0
 from megatron_ext.formats.deepspeed.zero.saved_optimizer import INNER, SavedOptimizer
 from megatron_ext.formats.protocol import Hints
 
@@ -27,7 +27,7 @@ def read(listing: Listing, ranks: Ranks, hints: Hints) -> Optimizers:
     if listing.optimizers:
         return Optimizers(_from_zero_files(listing, ranks, hints))
     if ranks.stage3:  # its weights are in those files alone
-        listing.refuse_missing([folder.optimizer_file(0, dp_rank, False) for dp_rank in range(ranks.topology.dp)])
+        _refuse_missing_partitions(listing, ranks)
     return _from_stage0_files(listing, ranks, hints)
 
 
@@ -36,22 +36,27 @@ def ep_by_file_names(listing: Listing) -> int:
     return max((ep_rank + 1 for ep_rank, _ in listing.expert_optimizers), default=0)
 
 
-def _from_zero_files(listing: Listing, ranks: Ranks, hints: Hints) -> SavedByRank:
-    dp_ranks = range(ranks.topology.dp)
+def _refuse_missing_partitions(listing: Listing, ranks: Ranks) -> None:
     missing = []
     for rank in ranks.model_ranks:
-        mp_rank = ranks.mp_rank(rank)
-        for dp_rank in dp_ranks:
-            if (dp_rank, mp_rank) not in listing.optimizers:
-                missing.append(folder.optimizer_file(mp_rank, dp_rank, listing.bf16_prefix))
+        for dp_rank in range(ranks.saving.optimizer_files):
+            _, number = ranks.file_numbers(rank, dp_rank)
+            if (dp_rank, number) not in listing.optimizers:
+                missing.append(folder.optimizer_file(number, dp_rank, listing.bf16_prefix))
     listing.refuse_missing(missing)
 
+
+def _from_zero_files(listing: Listing, ranks: Ranks, hints: Hints) -> SavedByRank:
+    _refuse_missing_partitions(listing, ranks)
+    dp_ranks = range(ranks.saving.optimizer_files)
     data_first = ranks.config.get("use_data_before_expert_parallelism") is True
     by_rank = {}
     for rank in ranks.model_ranks:
-        paths = [listing.optimizers[dp_rank, ranks.mp_rank(rank)] for dp_rank in dp_ranks]
+        paths = [ranks.optimizer_path(listing, rank, dp_rank) for dp_rank in dp_ranks]
         files = [load_dict(path, hints) for path in paths]
-        states = {str(path): file[INNER] for path, file in zip(paths, files)}
+        states = {}
+        for dp_rank, (path, file) in enumerate(zip(paths, files)):
+            states[str(path)] = nvme.swapped_in(file[INNER], listing, ranks, rank, dp_rank)
         saved = read_partitions.from_states(states, data_first)
         saved.param_shapes = files[0].get("param_shapes")
         by_rank[rank] = [saved]
