@@ -15,7 +15,7 @@ from megatron_ext.core.placement import Sliced
 from megatron_ext.core.tensors import Zeros
 from megatron_ext.formats import registry
 from megatron_ext.formats.comparable import Comparable
-from megatron_ext.models import hf_config, hf_slots
+from megatron_ext.models import compiled, hf_config, hf_slots
 from megatron_ext.models.registry import FAMILIES
 from megatron_ext.transforms import rename
 
@@ -112,9 +112,19 @@ def _aligned_model(model: Checkpoint, other: Comparable) -> Checkpoint:
     return model
 
 
+def _aligned_with_compiled(model: Checkpoint, other: Comparable) -> Checkpoint:
+    """The same for a run whose names show that some of its modules were compiled."""
+    trained = other.checkpoint
+    as_compiled = {compiled.plain(name): name for name in (*trained.parameters, *trained.aliases)}
+    uncompiled = replace(other, checkpoint=rename.renamed(trained, compiled.plain))
+    return rename.renamed(_aligned_model(model, uncompiled), lambda name: as_compiled.get(name, name))
+
+
 def aligned(side: Comparable, other: Comparable) -> Comparable:
     """Gives a transformers model the names that `other` has for its tensors. Anything else stays as it is."""
     if not transformers_config(side.checkpoint):
         return side
     with well_formed(side.checkpoint.location.folder):
+        if compiled.wrappers_in(other.checkpoint.parameters):
+            return replace(side, checkpoint=_aligned_with_compiled(side.checkpoint, other))
         return replace(side, checkpoint=_aligned_model(side.checkpoint, other))

@@ -29,6 +29,19 @@ class Location:
     folder: Path  # what holds its tensors: a tag folder, a model's folder or one file
     save: Path | None = None  # the save directory around it, if there is one
     note: Note | None = None  # how it was chosen, if by neither 'latest' nor the user
+    file: Path | None = None  # the one file in `folder` that the user gave, if they gave no folder
+    other_nodes: tuple[Location, ...] = ()  # the further parts of a save that each node wrote to its own disk
+    gathered_in: Path | None = None  # the folder that holds all of those nodes' folders
+
+    @property
+    def parts(self) -> tuple[Location, ...]:
+        """Each node's part of the save, from the first on. Most saves have only one."""
+        return (self, *self.other_nodes)
+
+    @property
+    def home_of_tags(self) -> Path:
+        """The path that, with another tag, leads to another tag folder of the same save."""
+        return self.gathered_in or self.folder.parent
 
 
 @dataclass(frozen=True)

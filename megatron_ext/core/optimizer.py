@@ -35,6 +35,7 @@ class OptimizerState:
     loss_scale: LossScale | None = None
     has_masters: bool = True  # False if it updates the model's own weights
     has_weights: bool = True  # False if only its masters were saved, and the weights are rounded from them
+    weights_follow_masters: bool = True  # False if some steps update the weights alone, so that the two may differ
     obstacle: Note | None = None  # why the moments cannot be carried over
     conflict: Note | None = None  # what shows that it is from another save than the model
     losses: tuple[Loss, ...] = ()  # what any job that carries the state over would lose

@@ -35,7 +35,9 @@ def mismatch_notes(checkpoint: Checkpoint, names: Sequence[str]) -> list[Note]:
 def saves_both(checkpoint: Checkpoint) -> bool:
     """Whether each trained weight was saved twice: as the model has it, and as the optimizer's master."""
     optimizer = checkpoint.optimizer
-    return optimizer is not None and optimizer.has_masters and optimizer.has_weights
+    if optimizer is None or not optimizer.weights_follow_masters:
+        return False
+    return optimizer.has_masters and optimizer.has_weights
 
 
 def _rounding(masters: Value, weights: Value, complaint: str) -> Value:

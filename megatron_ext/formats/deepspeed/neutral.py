@@ -13,6 +13,7 @@ from megatron_ext.formats.deepspeed.layout import UNIVERSAL, DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.modules import Modules
 from megatron_ext.formats.deepspeed.release import Release
 from megatron_ext.formats.deepspeed.target import padding
+from megatron_ext.formats.deepspeed.zero import zenflow
 from megatron_ext.trainers.megatron.model import TRAINERS
 
 
@@ -61,6 +62,7 @@ def _optimizer(checkpoint: DeepSpeedCheckpoint) -> OptimizerState | None:
         checkpoint.optimizer,
         has_masters=form != Form.PLAIN,
         has_weights=form != Form.ZERO3 and checkpoint.format != UNIVERSAL,
+        weights_follow_masters=not zenflow.is_on(checkpoint.native.run),
         conflict=steps.disagreement(checkpoint),
     )
 

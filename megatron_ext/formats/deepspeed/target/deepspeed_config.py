@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
 from megatron_ext.formats.deepspeed.run_state import section
-from megatron_ext.formats.deepspeed.target import continuation
+from megatron_ext.formats.deepspeed.target import continuation, job_settings
 
 
 def for_target(saved: Any, source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> Any:
@@ -23,7 +23,7 @@ def for_target(saved: Any, source: DeepSpeedCheckpoint, target: DeepSpeedCheckpo
             config[key] = value
     if zero := _zero_section(section(saved, "zero_optimization"), source, target):
         config["zero_optimization"] = zero
-    return config
+    return job_settings.with_ulysses_size(config, target)
 
 
 def _changes_stage(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> bool:
@@ -31,7 +31,7 @@ def _changes_stage(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> 
 
 
 def _zero_section(saved: dict[str, Any], source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> dict[str, Any]:
-    zero = dict(saved)
+    zero = saved | job_settings.zero_changes(source, target)
     if _changes_stage(source, target):
         zero["stage"] = target.native.zero_stage
     sub_group_size = target.native.zero.sub_group_size

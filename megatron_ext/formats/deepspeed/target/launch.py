@@ -17,7 +17,7 @@ from megatron_ext.formats.deepspeed import release
 from megatron_ext.formats.deepspeed.batch import Batch
 from megatron_ext.formats.deepspeed.experts import is_expert
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
-from megatron_ext.formats.deepspeed.target import continuation, local_positions, padding
+from megatron_ext.formats.deepspeed.target import continuation, job_settings, local_positions, padding
 from megatron_ext.formats.deepspeed.zero.write import PARTITIONED_FORMS
 from megatron_ext.formats.protocol import LaunchAdvice
 from megatron_ext.trainers.megatron.model import DEEPSPEEDAI, NEOX, Model
@@ -40,7 +40,7 @@ def advice_for(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, path: P
     if batch:
         advice.lines.append(_batch_advice(batch, target.wrapper))
     if target.optimizer:
-        advice.lines.append(f"DeepSpeed config: {json.dumps(_deepspeed_config(target))}")
+        advice.lines.append(f"DeepSpeed config: {json.dumps(_deepspeed_config(source, target))}")
     if trainer_advice := _trainer_advice(target, path):
         advice.lines.append(trainer_advice)
 
@@ -171,7 +171,7 @@ def _batch_advice(batch: Batch, wrapper: Wrapper | None) -> str:
     return f"{start}, use a micro batch of {batch.micro} and {batch.accumulation} as gradient_accumulation_steps."
 
 
-def _deepspeed_config(target: DeepSpeedCheckpoint) -> dict[str, Any]:
+def _deepspeed_config(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> dict[str, Any]:
     """The settings on which the layout of the optimizer depends."""
     layout = target.native.zero
     zero: dict[str, Any] = {"stage": target.native.zero_stage}
@@ -181,7 +181,7 @@ def _deepspeed_config(target: DeepSpeedCheckpoint) -> dict[str, Any]:
             zero["parameter_alignment"] = True
     if layout.form == Form.ZERO3:
         zero["sub_group_size"] = layout.sub_group_size
-    config = {"zero_optimization": zero}
+    config = {"zero_optimization": zero | job_settings.zero_changes(source, target)}
     if layout.form == Form.BF16 and target.native.zero_stage == 1:
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     return config

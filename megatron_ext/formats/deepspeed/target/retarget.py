@@ -16,6 +16,7 @@ from megatron_ext.formats.deepspeed.release import Release
 from megatron_ext.formats.deepspeed.target import (
     continuation,
     fp32_weights,
+    job_settings,
     loadable,
     local_positions,
     moment_scale,
@@ -57,6 +58,8 @@ def retarget(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> DeepSpeedC
     _check_experts_train_alike(target, topology.ep)
     target = regroup.for_experts(target, topology.tp, topology.ep)
     target = fp32_weights.kept(target, options.get("keep_fp32"), zero_stage, target_release)
+    if zero_stage == 3:
+        target = target.losing(*zenflow.dropped_updates(source))
     target = zero_stages.for_stage(target, zero_stage, target_release, options.get("sub_group_size"))
     target = replace(target, topology=topology).with_native(release=target_release)
     loadable.check(source, target)
@@ -66,6 +69,7 @@ def retarget(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> DeepSpeedC
         target = validation_logits.left_out(target)
     target = with_run_state(source, target)
     target = continuation.continued(source, target)
+    target = target.noting(*job_settings.notes(source, target))
     return target.losing(*rank_state.losses(source, target))
 
 
@@ -76,7 +80,8 @@ def for_universal(checkpoint: DeepSpeedCheckpoint, qkv_layout: str | None) -> De
     """
     source = optimizer_state.carried_over(checkpoint)
     source = moment_scale.rescaled(source, unscaled_target=False)
-    if zenflow.is_configured(source):
+    source = source.losing(*zenflow.dropped_updates(source))
+    if zenflow.has_transposed_masters(source):
         source = source.losing(Loss(LossName.UNKNOWN_LAYOUT, Note.of("zenflow-loaded-untransposed")))
 
     topology = replace(source.topology, ep=1)
@@ -87,6 +92,7 @@ def for_universal(checkpoint: DeepSpeedCheckpoint, qkv_layout: str | None) -> De
     target = replace(target, topology=topology).with_native(release=release_for(source, None))
     target = with_run_state(source, target)
     target = validation_logits.left_out(target)
+    target = target.noting(*job_settings.notes_for_any_topology(source))
     return target.losing(*rank_state.losses(source, None))
 
 
