@@ -35,7 +35,7 @@ class OptimizerState:
     loss_scale: LossScale | None = None
     has_masters: bool = True  # False if it updates the model's own weights
     has_weights: bool = True  # False if only its masters were saved, and the weights are rounded from them
-    masters_moved: bool = False  # a schedule-free optimizer's eval() has moved them away from the weights
+    weights_follow_masters: bool = True  # False if one may move without the other: ZenFlow, schedule-free eval()
     obstacle: Note | None = None  # why it is unknown whose the moments are
     incomplete: bool = False  # some state is tied to the source's own partitions, and no parameter has it
     losses_if_cut: tuple[Loss, ...] = ()  # what is lost unless the target has the source's own partitions

@@ -35,7 +35,7 @@ def mismatch_notes(checkpoint: Checkpoint, names: Sequence[str]) -> list[Note]:
 def saves_both(checkpoint: Checkpoint) -> bool:
     """Whether each trained weight was saved twice: as the model has it, and as the optimizer's master."""
     optimizer = checkpoint.optimizer
-    if optimizer is None or optimizer.masters_moved:
+    if optimizer is None or not optimizer.weights_follow_masters:
         return False
     return optimizer.has_masters and optimizer.has_weights
 

@@ -104,6 +104,10 @@ def groups_of(model, run):
 
 def group_names(run):
     model = Model(run, contextlib.nullcontext())
+    if run.optimizer == "Muon":  # DeepSpeed gives it the matrices but for embedding and head
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        matrices = [name for name, p in trained.items() if p.ndim > 1 and not name.startswith(("embed", "lm_head"))]
+        return [group for group in (matrices, [name for name in trained if name not in matrices]) if group]
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     return [[names[id(parameter)] for parameter in group["params"]] for group in groups_of(model, run)]
 

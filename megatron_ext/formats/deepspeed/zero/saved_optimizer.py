@@ -10,7 +10,7 @@ from megatron_ext.containers.records import Record
 from megatron_ext.containers.torch_objects import as_view
 from megatron_ext.core.block_codes import SavedBlocks
 from megatron_ext.core.dtypes import is_float
-from megatron_ext.core.errors import CheckpointError, DamagedError
+from megatron_ext.core.errors import DamagedError
 from megatron_ext.core.geometry import Shape
 from megatron_ext.core.losses import Loss
 from megatron_ext.core.notes import Note
@@ -204,10 +204,7 @@ def master_view(value: Any, label: str) -> View:
     """The tensor that was saved in the place of some masters. `label` names its file."""
     view = as_view(value)
     if view is None:
-        raise CheckpointError(
-            f"{label} holds no master weights. NVMe-offloaded saves are not supported: load this one, "
-            "and save it again without offloading to NVMe."
-        )
+        raise DamagedError(f"{label} holds no master weights. Restore one whole save.")
     return view
 
 

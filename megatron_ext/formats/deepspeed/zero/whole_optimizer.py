@@ -59,7 +59,7 @@ def state(saved: SavedByRank, matches: Mapping[ModelRank, Match]) -> OptimizerSt
     assumed_orders = [match.assumed_order for match in matches.values() if match.assumed_order]
     return OptimizerState(
         first.scale,
-        masters_moved=masters_moved(first),
+        weights_follow_masters=not masters_moved(first),
         obstacle=obstacles[0] if obstacles else None,
         incomplete=any(optimizer.uncut_groups or optimizer.obstacle for optimizer in _every_optimizer(saved)),
         losses=tuple(losses),
