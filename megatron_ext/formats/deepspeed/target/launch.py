@@ -17,7 +17,14 @@ from megatron_ext.formats.deepspeed import release
 from megatron_ext.formats.deepspeed.batch import Batch
 from megatron_ext.formats.deepspeed.experts import is_expert
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form, ZeroLayout
-from megatron_ext.formats.deepspeed.target import continuation, local_positions, padding, precision, special_state
+from megatron_ext.formats.deepspeed.target import (
+    continuation,
+    job_settings,
+    local_positions,
+    padding,
+    precision,
+    special_state,
+)
 from megatron_ext.formats.deepspeed.zero.write import PARTITIONED_FORMS
 from megatron_ext.formats.protocol import LaunchAdvice
 from megatron_ext.trainers.megatron.model import DEEPSPEEDAI, NEOX, Model
@@ -185,6 +192,7 @@ def _deepspeed_config(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) 
             zero["parameter_alignment"] = True
     if layout.form == Form.ZERO3:
         zero["sub_group_size"] = layout.sub_group_size
+    zero.update(job_settings.zero_changes(source, target))
     if special_state.uses_muon(target):
         zero.update(_muon_settings(layout))
     config: dict[str, Any] = {"zero_optimization": zero}

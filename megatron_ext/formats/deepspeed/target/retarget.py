@@ -20,6 +20,7 @@ from megatron_ext.formats.deepspeed.target import (
     entry_order,
     expert_groups,
     fp32_weights,
+    job_settings,
     loadable,
     local_positions,
     moment_scale,
@@ -65,6 +66,8 @@ def retarget(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> DeepSpeedC
     _check_experts_train_alike(target, topology.ep)
     target = expert_groups.regrouped(target, topology.tp, topology.ep, options.get("expert_group_size"))
     target = fp32_weights.kept(target, options.get("keep_fp32"), zero_stage, target_release)
+    if zero_stage == 3:
+        target = target.losing(*zenflow.dropped_updates(source))
     target = zero_stages.for_stage(target, zero_stage, target_release, options.get("sub_group_size"))
     needs_unscaled_moments = moment_scale.is_unscaled(target, zero_stage, target_release)
     target = moment_scale.rescaled(target, has_unscaled_moments, needs_unscaled_moments)
@@ -80,6 +83,7 @@ def retarget(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> DeepSpeedC
         target = validation_logits.left_out(target)
     target = with_run_state(source, target)
     target = continuation.continued(source, target)
+    target = target.noting(*job_settings.notes(source, target))
     return target.losing(*rank_state.losses(source, target))
 
 
@@ -90,7 +94,8 @@ def for_universal(checkpoint: DeepSpeedCheckpoint, qkv_layout: str | None) -> De
     """
     source = special_state.for_universal(optimizer_state.carried_over(checkpoint))
     source = moment_scale.at_true_size(source)
-    if zenflow.is_configured(source):
+    source = source.losing(*zenflow.dropped_updates(source))
+    if zenflow.has_transposed_masters(source):
         source = source.losing(Loss(LossName.UNKNOWN_LAYOUT, Note.of("zenflow-loaded-untransposed")))
 
     topology = replace(source.topology, ep=1)
@@ -101,6 +106,7 @@ def for_universal(checkpoint: DeepSpeedCheckpoint, qkv_layout: str | None) -> De
     target = replace(target, topology=topology).with_native(release=release_for(source, None))
     target = with_run_state(source, target)
     target = validation_logits.left_out(target)
+    target = target.noting(*job_settings.notes_for_any_topology(source))
     return target.losing(*rank_state.losses(source, None))
 
 

@@ -56,7 +56,7 @@ def reshaped(run, source, target, folder):
         options["sub_group_size"] = target.sub_group_size
         if run.fp32_adapter:
             options["keep_fp32"] = r"adapter\..*"
-    if source.stage == 0 and source.precision == "fp32" and run.optimizer != "Muon":  # its entries have no names
+    if source.stage == 0 and source.precision == "fp32":  # its entries have no names
         options["rules"] = folder / "rules.toml"
         options["rules"].write_text(f"version = 1\ngroups = {json.dumps(random_jobs.group_names(run))}\n")
     assert megatron_ext.verify(folder / "old", rules=options.get("rules")).problems == []
