@@ -1,4 +1,4 @@
-"""export: the whole model as a state_dict, or as a folder for transformers."""
+"""export: a model or a part of it as a state_dict or a folder for transformers, or its adapter for PEFT."""
 
 from __future__ import annotations
 
@@ -17,13 +17,21 @@ from megatron_ext.options import ExportOptions, PathLike
 from megatron_ext.storage import hub
 from megatron_ext.storage.files import read_json
 from megatron_ext.trainers import model_folder
-from megatron_ext.transforms import base_model, optimizer_state, rename, schedule_free, whole_model
+from megatron_ext.trainers.peft import config as peft_config
+from megatron_ext.trainers.peft import merge, saved_adapter
+from megatron_ext.trainers.peft import names as peft_names
+from megatron_ext.transforms import base_model, optimizer_state, rename, schedule_free, selection, whole_model
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 # Who writes each choice of --format.
-_WRITERS = {"safetensors": registry.STATE_DICT, "torch": registry.STATE_DICT, "hf": registry.HUGGING_FACE}
+_WRITERS = {
+    "safetensors": registry.STATE_DICT,
+    "torch": registry.STATE_DICT,
+    "hf": registry.HUGGING_FACE,
+    "peft": registry.PEFT,
+}
 
 
 def _is_for_transformers(options: ExportOptions) -> bool:
@@ -32,8 +40,17 @@ def _is_for_transformers(options: ExportOptions) -> bool:
 
 def _check_options(options: ExportOptions) -> None:
     arguments.check_choice("format", options["format"])
-    if not _is_for_transformers(options) and (options["tokenizer"] or options["config"]):
-        raise CheckpointError("--tokenizer and --config go with --format hf.")
+    is_adapter = options["format"] == "peft"
+    if options["config"] and not _is_for_transformers(options):
+        raise CheckpointError("--config goes with --format hf.")
+    if options["tokenizer"] and not _is_for_transformers(options) and not is_adapter:
+        raise CheckpointError("--tokenizer goes with --format hf or peft.")
+    if (options["adapter"] or options["adapter_config"]) and not is_adapter and not options["merge_lora"]:
+        raise CheckpointError("--adapter and --adapter-config go with --format peft or --merge-lora.")
+    if is_adapter and (options["base"] or options["merge_lora"]):
+        raise CheckpointError("--format peft writes the adapter alone. For a merged model, use --format hf.")
+    if options["merge_lora"] and options["exclude_frozen"]:
+        raise CheckpointError("--merge-lora writes the whole model. Leave --exclude-frozen out.")
     dtype_named(options["dtype"])  # refuses any other name
 
 
@@ -56,7 +73,8 @@ def _with_base_located(options: ExportOptions) -> ExportOptions:
 
 def _refuse_what_transformers_cannot_load(checkpoint: Checkpoint, options: ExportOptions) -> None:
     renames_known_model = options["rename_prefix"] and checkpoint.trainer
-    if options["exclude_frozen"] or renames_known_model:
+    cuts_known_model = (options["only"] or options["drop"]) and checkpoint.trainer
+    if options["exclude_frozen"] or renames_known_model or cuts_known_model:
         raise CheckpointError(
             "--format hf writes the whole model under transformers' names. Leave the other choices out."
         )
@@ -71,20 +89,44 @@ def _for_evaluation(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoin
     return schedule_free.for_evaluation(checkpoint)
 
 
-def _completed(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
-    """With the weights that were never saved taken from the base model. Refuses if any are still missing."""
+def _with_base(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
+    """With the weights that were never saved taken from the base model, if one was given."""
     base = options["base"]
-    if base:
-        with well_formed(Path(base)):
-            base_tensors, base_files = weight_files.read(Path(base), options["check_crc"])
-        checkpoint = base_model.completed(checkpoint, base_tensors).also_reading(*base_files)
+    if not base:
+        return checkpoint
+    with well_formed(Path(base)):
+        base_tensors, base_files = weight_files.read(Path(base), options["check_crc"])
+    return base_model.completed(checkpoint, base_tensors).also_reading(*base_files)
+
+
+def _with_lora_merged(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
+    """The plain model that computes what the base does with the adapter."""
+    adapter = peft_names.chosen_adapter(checkpoint, options["adapter"])
+    config = peft_config.read(checkpoint, adapter, options["adapter_config"])
+    only_in_adapter_file = saved_adapter.frozen_weights(checkpoint, adapter)
+    checkpoint = _with_base(merge.ready_for_base(checkpoint, config), options)
+    checkpoint = saved_adapter.with_resized_weights(checkpoint, only_in_adapter_file)
+    whole_model.refuse_gaps(checkpoint, options["allow_missing"])
+    with well_formed(config.path):
+        return merge.merged(checkpoint, adapter, config)
+
+
+def _wanted_tensors(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
+    """The tensors that the user has asked for. Refuses if any of them is missing."""
+    if options["format"] == "peft":
+        return selection.selected(checkpoint, options["only"], options["drop"])
+    if options["merge_lora"]:
+        checkpoint = _with_lora_merged(checkpoint, options)
+    else:
+        checkpoint = _with_base(checkpoint, options)
 
     if options["exclude_frozen"]:
         checkpoint = whole_model.without_frozen(checkpoint)
     elif not _is_for_transformers(options) and whole_model.may_hide_gaps(checkpoint):
-        config_path = model_folder.find_config(checkpoint, None, base)
+        config_path = model_folder.find_config(checkpoint, None, options["base"])
         if config_path:
             checkpoint = whole_model.with_gaps_from_config(checkpoint, read_json(config_path))
+    checkpoint = selection.selected(checkpoint, options["only"], options["drop"])
     return whole_model.refuse_gaps(checkpoint, options["allow_missing"])
 
 
@@ -115,7 +157,7 @@ def export(source: PathLike, target: PathLike, **options: Unpack[ExportOptions])
 
     checkpoint = _for_evaluation(checkpoint, options)
     options = _with_base_located(options)  # only now, so that no download comes before the refusals above
-    checkpoint = _completed(checkpoint, options)
+    checkpoint = _wanted_tensors(checkpoint, options)
     checkpoint = _with_final_names(checkpoint, options)
 
     destination = Target(destination.path, options)

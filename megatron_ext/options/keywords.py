@@ -201,7 +201,10 @@ class ExportOptions(WriteOptions, total=False):
     """The options of `export`."""
 
     format: Annotated[
-        Literal["safetensors", "torch", "hf", "peft"], WORD, Default("safetensors"), Flag(COMMAND, "hf is for transformers' from_pretrained, and peft for PEFT's.")
+        Literal["safetensors", "torch", "hf", "peft"],
+        WORD,
+        Default("safetensors"),
+        Flag(COMMAND, "hf is for transformers' from_pretrained, and peft for PEFT's."),
     ]
     dtype: Annotated[DTypeName, WORD, Default("float32"), Flag(COMMAND)]
     max_shard_size: Annotated[int, SIZE, Default("5GB"), Flag(COMMAND)]

@@ -12,8 +12,8 @@ from megatron_ext.core.errors import CheckpointError
 from megatron_ext.storage import folders
 from megatron_ext.storage.files import read_json
 from megatron_ext.trainers import model_folder
+from megatron_ext.trainers.peft import config as peft_config
 
-_ADAPTER_CONFIG = "adapter_config.json"
 _TASK_IN_CLASS_NAME = re.compile(r"(For[A-Z]\w*|(LMHead)?Model)$")
 _FIRST_LORA_MATRIX = re.compile(r".*\.(lora_A\.[^.]+\.weight|lora_embedding_A\.[^.]+|lora_weight_1\.weight)")
 
@@ -79,7 +79,7 @@ def _model_name(checkpoint: Checkpoint) -> str | None:
     if name := _name_in(_settings_in(model_folder.find_config(checkpoint, None, None))):
         return name
     save = checkpoint.location.save or checkpoint.location.folder
-    base = _settings_in(save / _ADAPTER_CONFIG).get("base_model_name_or_path")
+    base = _settings_in(save / peft_config.CONFIG).get("base_model_name_or_path")
     if not isinstance(base, str) or not base.isprintable() or not base:
         return None
     for folder in _places_of_base(base, save):

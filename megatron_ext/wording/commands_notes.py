@@ -32,4 +32,9 @@ NOTES: dict[str, str] = {
         "The schedule-free optimizer was in train mode. The result holds its average, as optimizer.eval() gives it."
     ),
 }
-LOSSES: dict[str, tuple[str, str]] = {}
+LOSSES: dict[str, tuple[str, str]] = {
+    "unknown-lora-settings": (
+        "The adapter's config sets {keys:some}. We do not know whether that changes how it is merged.",
+        "--format peft needs no such knowledge.",
+    ),
+}

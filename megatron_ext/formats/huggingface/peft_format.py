@@ -68,25 +68,30 @@ class PeftFormat(WeightsAlone):
 def _entries(checkpoint: Checkpoint, adapter: str, dtype: DType) -> dict[str, Entry]:
     """The adapter's own tensors, and those of the model that training has changed or resized, such as biases."""
     _refuse_unsaved_parts(checkpoint, adapter)
+    _refuse_trained_outside(checkpoint)
     entries = {}
     for name, entry in model_folder.entries(checkpoint, dtype).items():
         addition = names.added(name)
         is_trained = checkpoint.parameters[checkpoint.aliases.get(name, name)].kind == Kind.TRAINABLE
         if addition is None:
             if is_trained or name.endswith(_CHANGED_BY_TRAINING):
-                entries[_with_prefix(names.without_torch_wrappers(name))] = entry
+                entries[names.in_file(name)] = entry
         elif addition.adapter == adapter:
             is_tied_delta = addition.part == names.TOKENS and name in checkpoint.aliases  # PEFT stores it once
             if not is_tied_delta:
-                entries[_with_prefix(addition.name_in_file)] = entry
+                entries[addition.name_in_file] = entry
     for name, tensor in saved_adapter.frozen_weights(checkpoint, adapter).items():
         entries.setdefault(name, Entry.of(cast(tensor, dtype, name) if is_float(tensor.dtype) else tensor))
     return entries
 
 
-def _with_prefix(name: str) -> str:
-    """A model to which adapters were added in place has no prefix in the job, and gets it in the file."""
-    return names.PREFIX + name.removeprefix(names.PREFIX)
+def _refuse_trained_outside(checkpoint: Checkpoint) -> None:
+    outside = names.outside_the_model(checkpoint.parameters)
+    if trained := [name for name in outside if checkpoint.parameters[name].kind == Kind.TRAINABLE]:
+        raise CheckpointError(
+            f"{some(trained)} was trained too, and lies outside the PEFT model. Leave it out with --drop, or use "
+            "--format safetensors."
+        )
 
 
 def _refuse_unsaved_parts(checkpoint: Checkpoint, adapter: str) -> None:

@@ -44,7 +44,7 @@ class AdapterConfig:
         """The first pattern counts that matches all of the name, or all of it after a dot."""
         number = self.settings.get(key)
         for pattern, its_number in (self.settings.get(patterns_key) or {}).items():
-            if patterns.full_match(rf"(.*\.)?({pattern})", target):
+            if patterns.matches(rf"(.*\.)?({pattern})", target):
                 number = its_number
                 break
         if isinstance(number, bool) or not isinstance(number, (int, float)):

@@ -53,9 +53,13 @@ def ready_for_base(checkpoint: Checkpoint, config: AdapterConfig) -> Checkpoint:
     """Refuses what cannot be merged. Quantised weights count as never saved, so that the base's take their place."""
     switched_on = [key for key, value in config.settings.items() if value and key not in _HARMLESS_KEYS]
     if other_methods := [key for key in switched_on if key in _OTHER_METHODS]:
-        raise CheckpointError(f"{config.path} sets {some(other_methods)}, which cannot be merged here. Use --format peft.")
+        raise CheckpointError(
+            f"{config.path} sets {some(other_methods)}, which cannot be merged here. Use --format peft."
+        )
     if switched_on:
-        checkpoint = checkpoint.losing(Loss(LossName.UNKNOWN_LAYOUT, Note.of("unknown-lora-settings", keys=switched_on)))
+        checkpoint = checkpoint.losing(
+            Loss(LossName.UNKNOWN_LAYOUT, Note.of("unknown-lora-settings", keys=switched_on))
+        )
 
     quantised = [name for name in checkpoint.parameters if _is_quantised(name, checkpoint)]
     if quantised:
@@ -135,8 +139,15 @@ def merged(checkpoint: Checkpoint, adapter: str, config: AdapterConfig) -> Check
         parameters[name] = replace(parameters[name], kind=Kind.TRAINABLE)
 
     modules = [names.in_plain_model(module) for module in checkpoint.outline.modules if ".lora_" not in module]
-    outline = replace(Outline(), order=tuple(tensors.owners), modules=tuple(dict.fromkeys(modules)))
+    outline = Outline(
+        order=tuple(tensors.owners), modules=tuple(dict.fromkeys(modules)), objects=checkpoint.outline.objects
+    )
     plain = replace(checkpoint.without_native(), parameters=parameters, aliases=aliases, outline=outline, groups=[])
+    plain = replace(
+        plain,
+        placeholders={names.in_plain_model(name): dtype for name, dtype in checkpoint.placeholders.items()},
+        excluded=checkpoint.excluded and tuple(map(names.in_plain_model, checkpoint.excluded)),
+    )
     if tensors.other_adapters:
         return plain.noting(Note.of("other-adapters-left-out", adapters=sorted(tensors.other_adapters)))
     return plain
@@ -162,7 +173,9 @@ def _updated_biases(updates_by_name: Mapping[str, Update], weights: Mapping[str,
             continue
         bias_name = f"{name.removesuffix('weight')}bias"
         if bias_name not in weights:
-            raise CheckpointError(f"The adapter has a lora_bias, and the model no {bias_name} for it. Use --format peft.")
+            raise CheckpointError(
+                f"The adapter has a lora_bias, and the model no {bias_name} for it. Use --format peft."
+            )
         biases[bias_name] = WeightedSum([(1.0, cast(weights[bias_name], FLOAT32)), (update.factors.scale, update.bias)])
     return biases
 

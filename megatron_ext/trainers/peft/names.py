@@ -1,7 +1,8 @@
 """The names that PEFT gives to tensors in a running job, and in an adapter's file.
 
-A job's names begin with PREFIX. An adapted module M keeps its own tensors under M.base_layer, and one that is trained in
-full under M.original_module. Everything that PEFT adds has the adapter's name in it, which the file leaves out.
+A job's names have PREFIX at their start, or after a wrapper's own.
+An adapted module M keeps its own tensors under M.base_layer, and one that is trained in full under M.original_module.
+Everything that PEFT adds has the adapter's name in it, which the file leaves out.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, choices
 from megatron_ext.core.parameter import Kind
+from megatron_ext.models import compiled
 
 PREFIX = "base_model.model."
 SAVED_MODULE = "modules_to_save"
@@ -21,13 +23,13 @@ TOKENS = "trainable_tokens_delta"
 
 _ADDED = re.compile(rf"(?P<module>.+?)\.(?P<part>lora_\w+|{SAVED_MODULE}|{TOKENS})\.(?P<adapter>[^.]+)(?P<rest>\..+)?")
 _AROUND_MODULES = re.compile(r"(?<![^.])(base_layer|original_module)\.")
-_TORCH_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+_CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."
 
 
 class Added(NamedTuple):
     """A tensor that PEFT has added to a module."""
 
-    module: str  # as the job names it, with any base_layer on the way
+    module: str  # as the file names it, with any base_layer on the way
     part: str  # such as lora_A, or SAVED_MODULE
     adapter: str
     rest: str  # such as ".weight". It may be empty
@@ -44,20 +46,24 @@ class Added(NamedTuple):
 
 def added(name: str) -> Added | None:
     """None for a tensor of the model itself."""
-    match = _ADDED.fullmatch(without_torch_wrappers(name))
+    match = _ADDED.fullmatch(in_file(name))
     if match is None:
         return None
     return Added(match["module"], match["part"], match["adapter"], match["rest"] or "")
 
 
-def without_torch_wrappers(name: str) -> str:
-    """Less what torch.compile and activation checkpointing put into it."""
-    return _TORCH_WRAPPERS.sub("", name)
+def in_file(name: str) -> str:
+    """A job's name as an adapter's file would have it, but for the adapter's own name.
+
+    A model to which adapters were added in place has no PREFIX in the job, and gets it in the file.
+    """
+    unwrapped = compiled.plain(name).replace(_CHECKPOINT_WRAPPER, "")
+    return PREFIX + unwrapped.split(PREFIX, 1)[-1]
 
 
 def in_plain_model(name: str) -> str:
     """What the model calls one of its own tensors or modules without PEFT."""
-    inside = without_torch_wrappers(name).removeprefix(PREFIX)
+    inside = in_file(name).removeprefix(PREFIX)
     return _AROUND_MODULES.sub("", f"{inside}.").removesuffix(".")
 
 
@@ -75,7 +81,6 @@ def chosen_adapter(checkpoint: Checkpoint, requested: str | None) -> str:
             f"{checkpoint.location.folder} holds no LoRA adapter of PEFT's. Use --format hf or safetensors, "
             "without --merge-lora."
         )
-    _refuse_outer_prefix(checkpoint.parameters)
     if requested in adapters:
         return str(requested)
     if requested is None and len(trained or adapters) == 1:
@@ -83,9 +88,7 @@ def chosen_adapter(checkpoint: Checkpoint, requested: str | None) -> str:
     raise CheckpointError(f"Which adapter is meant? Give --adapter {choices(sorted(adapters))}.")
 
 
-def _refuse_outer_prefix(names: Collection[str]) -> None:
-    """A model to which adapters were added in place has no prefix at all, and is fine."""
-    for name in map(without_torch_wrappers, names):
-        outer, prefix, _ = name.partition(PREFIX)
-        if prefix and outer:
-            raise CheckpointError(f"The names begin with '{outer}', as under a wrapper. Pass --strip-prefix {outer}")
+def outside_the_model(names: Collection[str]) -> list[str]:
+    """The tensors of a wrapper around the PEFT model, such as a value head."""
+    outside = [name for name in names if PREFIX not in compiled.plain(name)]
+    return outside if len(outside) < len(names) else []

@@ -19,7 +19,7 @@ from megatron_ext.trainers.peft import config, names
 
 
 def frozen_weights(checkpoint: Checkpoint, adapter: str) -> dict[str, Tensor]:
-    """By the job's names. Under stage 3 the file may hold empty placeholders, which are left out."""
+    """By their names in the file. Under stage 3 the file may hold empty placeholders, which are left out."""
     folder = config.saved_folder(checkpoint, adapter)
     if folder is None or not folders.is_file(folder / config.WEIGHTS):
         return {}
@@ -29,7 +29,7 @@ def frozen_weights(checkpoint: Checkpoint, adapter: str) -> dict[str, Tensor]:
         if addition:
             trained.add(addition.name_in_file)
         elif checkpoint.parameters[checkpoint.aliases.get(name, name)].kind == Kind.TRAINABLE:
-            trained.add(names.without_torch_wrappers(name))
+            trained.add(names.in_file(name))
 
     tensors, _ = weight_files.read(folder / config.WEIGHTS)
     frozen = {}
@@ -43,8 +43,9 @@ def frozen_weights(checkpoint: Checkpoint, adapter: str) -> dict[str, Tensor]:
 def with_resized_weights(checkpoint: Checkpoint, saved: Mapping[str, Tensor]) -> Checkpoint:
     """With the `saved` weights in the place of those from the base that have another shape."""
     parameters = dict(checkpoint.parameters)
-    for name, tensor in saved.items():
+    for name in checkpoint.state_dict_names():
+        tensor = saved.get(names.in_file(name))
         owner = checkpoint.aliases.get(name, name)
-        if owner in parameters and parameters[owner].placement.shard_shape(0, 1) != tensor.shape:
+        if tensor is not None and parameters[owner].placement.shard_shape(0, 1) != tensor.shape:
             parameters[owner] = Parameter(Kind.FROZEN, Opaque((tensor.shape,)), {WEIGHT: Replicas.of({WHOLE: tensor})})
     return replace(checkpoint, parameters=parameters)

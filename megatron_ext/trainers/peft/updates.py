@@ -118,7 +118,9 @@ def _targeted_parameters(module: str, weights: Mapping[str, Tensor], config: Ada
         return list(targets)
     in_order = [f"{module}.{leaf}" for leaf in _ORDER_IN_EXPERTS if f"{module}.{leaf}" in targets]
     if len(in_order) < len(targets):
-        raise CheckpointError(f"The save does not tell which adapter is on which of {some(targets)}. Use --format peft.")
+        raise CheckpointError(
+            f"The save does not tell which adapter is on which of {some(targets)}. Use --format peft."
+        )
     return in_order
 
 
