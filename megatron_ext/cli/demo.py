@@ -18,12 +18,12 @@ def grow_and_compare(keep: Path | None) -> megatron_ext.Comparison:
         target = keep or scratch_folder / "bloom-tp4-pp3"
 
         messages.say("$ megatron-ckpt inspect BLOOM")
-        messages.report(megatron_ext.inspect(SOURCE))
+        messages.show(megatron_ext.inspect(SOURCE))
 
         messages.say("", "$ megatron-ckpt reshape BLOOM GROWN --tp 4 --pp 3 --dp 1")
         running.write(megatron_ext.reshape, SOURCE, target, tp=4, pp=3, dp=1, distributed=False)
 
         messages.say("", "$ megatron-ckpt diff BLOOM GROWN")
         comparison = megatron_ext.diff(SOURCE, target)
-        messages.comparison(comparison)
+        messages.show(comparison)
         return comparison

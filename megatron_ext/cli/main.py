@@ -58,7 +58,7 @@ def inspect(checkpoint: Saved, json: Json = False, **given: Any) -> None:
     if json:
         messages.as_json(report)
     else:
-        messages.report(report)
+        messages.show(report)
 
 
 @app.command()
@@ -107,7 +107,7 @@ def verify(checkpoint: Saved, json: Json = False, **given: Any) -> None:
     if json:
         messages.as_json(verdict)
     else:
-        messages.verdict(verdict)
+        messages.show(verdict)
     if not verdict.ok:
         raise typer.Exit(1)
 
@@ -121,7 +121,7 @@ def diff(a: Path, b: Path, *, json: Json = False, **given: Any) -> None:
     if json:
         messages.as_json(comparison)
     else:
-        messages.comparison(comparison)
+        messages.show(comparison)
     if not comparison.same:
         raise typer.Exit(1)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from megatron_ext.cli import messages, progress
+from megatron_ext.commands import printed
 from megatron_ext.core.errors import DEBUG, CheckpointError
 from megatron_ext.engine import launcher
 
@@ -85,4 +86,4 @@ def write(command: Callable[..., Result], *paths: Any, quiet: bool = False, **op
     started = time.monotonic()
     with progress.shown("writing", quiet) as report_progress:
         result = command(*paths, progress=report_progress, notify=messages.warn, **options)
-    messages.result(result, time.monotonic() - started)
+    messages.show(printed.result(result, time.monotonic() - started))

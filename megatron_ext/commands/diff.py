@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from megatron_ext.commands import arguments, reading
+from megatron_ext.commands import arguments, printed, reading
 from megatron_ext.comparing import checkpoints
 from megatron_ext.comparing.findings import Findings, side_name
 from megatron_ext.core.checkpoint import Checkpoint
@@ -35,6 +35,9 @@ class Comparison:
     def same(self) -> bool:
         """Whether no difference was found."""
         return not self.differences
+
+    def __repr__(self) -> str:
+        return printed.comparison(self)
 
 
 def _in_words(findings: Findings, weights_only: bool) -> Comparison:

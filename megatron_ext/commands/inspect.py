@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from megatron_ext.commands import arguments, reading
+from megatron_ext.commands import arguments, printed, reading
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, well_formed
 from megatron_ext.core.notes import Note
@@ -83,6 +83,9 @@ class Report:
     version: int = 1
     global_batch: int | None = None
     run: RunSummary | None = None
+
+    def __repr__(self) -> str:
+        return printed.report(self)
 
 
 def _writer(checkpoint: Checkpoint, description: Description) -> Writer:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from megatron_ext.commands import reading
+from megatron_ext.commands import printed, reading
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.dtypes import Array
+from megatron_ext.core.errors import some
 from megatron_ext.core.geometry import Box
 from megatron_ext.core.parameter import Parameter
 from megatron_ext.core.tensors import Tensor
@@ -74,6 +75,21 @@ class Tensors(Mapping[str, Array]):
 
     def __contains__(self, name: object) -> bool:
         return name in self._parameters  # Mapping's own would read the tensor
+
+    def __repr__(self) -> str:
+        shown = list(self._parameters)[: printed.MOST_LISTED]
+        width = max(map(len, shown), default=0)
+        lines = [f"{printed.counted(len(self), 'tensor')} of {self._checkpoint.location.folder}"]
+        for name in shown:
+            parameter = self._parameters[name]
+            dtype = parameter.dtype(self._state or parameter.best)
+            lines.append(f"  {name:{width}}  {dtype.name:8}  {list(self.shape(name))}")
+        if len(self) > len(shown):
+            lines.append(f"  ... and {len(self) - len(shown)} more")
+        lines.append(f"Shown: {self._state or 'the most precise values'}. States: {', '.join(self.states)}.")
+        if self.missing:
+            lines.append(f"Never saved: {some(self.missing, 3)}.")
+        return printed.text(lines)
 
     def shape(self, name: str) -> tuple[int, ...]:
         """The shape of a tensor, without reading it."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megatron_ext.commands import arguments, reading
+from megatron_ext.commands import arguments, printed, reading
 from megatron_ext.comparing import consistency
 from megatron_ext.containers import safetensors, torch_read, weight_files
 from megatron_ext.containers.records import walk
@@ -47,6 +47,9 @@ class Verdict:
     files: int  # how many were checked
     nbytes: int
     version: int = 1
+
+    def __repr__(self) -> str:
+        return printed.verdict(self)
 
 
 def _storages_in(path: Path, check_crc: bool) -> set[Storage]:

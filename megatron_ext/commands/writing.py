@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_ext.commands import arguments, reading, request
+from megatron_ext.commands import arguments, printed, reading, request
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, plain, well_formed
 from megatron_ext.core.notes import Note
@@ -42,6 +42,9 @@ class Result:
     def nbytes(self) -> int:
         """The size of all the files together."""
         return sum(self.files.values())
+
+    def __repr__(self) -> str:
+        return printed.result(self)
 
 
 def begin(target: PathLike, options: arguments.Options) -> Target[arguments.Options]:
