@@ -20,7 +20,8 @@ from megatron_ext.trainers import model_folder
 from megatron_ext.trainers.peft import config as peft_config
 from megatron_ext.trainers.peft import merge, saved_adapter
 from megatron_ext.trainers.peft import names as peft_names
-from megatron_ext.transforms import base_model, optimizer_state, rename, schedule_free, selection, whole_model
+from megatron_ext.trainers.peft.config import AdapterConfig
+from megatron_ext.transforms import base_model, optimizer_state, own_config, rename, schedule_free, selection, whole_model
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -94,40 +95,68 @@ def _with_base(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
     base = options["base"]
     if not base:
         return checkpoint
+    config_path = model_folder.base_config(checkpoint, options["config"], base)
+    config = read_json(config_path) if config_path else {}
+    if config.get("quantization_config") and options["merge_lora"]:
+        raise CheckpointError(f"{config_path} describes a quantised model. Give --base the unquantised one.")
+    only_in_adapter_files = {}
+    for adapter in peft_names.adapters_in(checkpoint):
+        only_in_adapter_files |= saved_adapter.frozen_weights(checkpoint, adapter)
     with well_formed(Path(base)):
         base_tensors, base_files = weight_files.read(Path(base), options["check_crc"])
-    return base_model.completed(checkpoint, base_tensors).also_reading(*base_files)
+        checkpoint = base_model.completed(checkpoint, base_tensors, config).also_reading(*base_files)
+    return saved_adapter.with_changed_weights(checkpoint, only_in_adapter_files)
 
 
-def _with_lora_merged(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
+def _adapter(checkpoint: Checkpoint, options: ExportOptions) -> AdapterConfig:
+    name = peft_names.chosen_adapter(checkpoint, options["adapter"])
+    return peft_config.read(checkpoint, name, options["adapter_config"])
+
+
+def _with_lora_merged(checkpoint: Checkpoint, adapter: AdapterConfig, options: ExportOptions) -> Checkpoint:
     """The plain model that computes what the base does with the adapter."""
-    adapter = peft_names.chosen_adapter(checkpoint, options["adapter"])
-    config = peft_config.read(checkpoint, adapter, options["adapter_config"])
-    only_in_adapter_file = saved_adapter.frozen_weights(checkpoint, adapter)
-    checkpoint = _with_base(merge.ready_for_base(checkpoint, config), options)
-    checkpoint = saved_adapter.with_resized_weights(checkpoint, only_in_adapter_file)
+    checkpoint = merge.ready_for_base(checkpoint, adapter, has_base=bool(options["base"]))
+    checkpoint = _with_base(checkpoint, options)
     whole_model.refuse_gaps(checkpoint, options["allow_missing"])
-    with well_formed(config.path):
-        return merge.merged(checkpoint, adapter, config)
+    with well_formed(adapter.path):
+        return merge.merged(checkpoint, adapter)
 
 
-def _wanted_tensors(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
-    """The tensors that the user has asked for. Refuses if any of them is missing."""
-    if options["format"] == "peft":
-        return selection.selected(checkpoint, options["only"], options["drop"])
+def _whole_model(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
+    """With all the weights that can be had, and a record of those that cannot."""
+    class_ending = ""
     if options["merge_lora"]:
-        checkpoint = _with_lora_merged(checkpoint, options)
+        adapter = _adapter(checkpoint, options)
+        class_ending = adapter.class_ending
+        checkpoint = _with_lora_merged(checkpoint, adapter, options)
     else:
         checkpoint = _with_base(checkpoint, options)
-
     if options["exclude_frozen"]:
-        checkpoint = whole_model.without_frozen(checkpoint)
-    elif not _is_for_transformers(options) and whole_model.may_hide_gaps(checkpoint):
-        config_path = model_folder.find_config(checkpoint, None, options["base"])
-        if config_path:
-            checkpoint = whole_model.with_gaps_from_config(checkpoint, read_json(config_path))
-    checkpoint = selection.selected(checkpoint, options["only"], options["drop"])
-    return whole_model.refuse_gaps(checkpoint, options["allow_missing"])
+        return whole_model.without_frozen(checkpoint)
+
+    config_path = model_folder.find_config(checkpoint, options["config"], options["base"])
+    if config_path is None or checkpoint.trainer:
+        return checkpoint
+    has_only_bases_config = model_folder.find_config(checkpoint, options["config"], None) is None
+    if has_only_bases_config and _is_for_transformers(options):
+        with well_formed(config_path):
+            return own_config.for_task(checkpoint, read_json(config_path), class_ending)
+    if whole_model.may_hide_gaps(checkpoint) and not _is_for_transformers(options):
+        return whole_model.with_gaps_from_config(checkpoint, read_json(config_path))
+    return checkpoint
+
+
+def _as_model_of_its_own(part: Checkpoint, dropped: list[str], options: ExportOptions) -> Checkpoint:
+    """A part of a model, with the names and the config that its own class of transformers has."""
+    config_path = model_folder.find_config(part, options["config"], options["base"])
+    if config_path is None:
+        return part
+    config = part.config.settings if part.config else read_json(config_path)
+    renaming = options["rename_prefix"] or {}
+    stripped = [old for old, new in renaming.items() if not new]
+    new_name = rename.by_prefix(renaming, [*renaming, *dropped])
+    with well_formed(config_path):
+        return own_config.for_part(part, list(map(new_name, dropped)), stripped, config, options["allow_missing"])
 
 
 def _with_final_names(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
@@ -157,8 +186,14 @@ def export(source: PathLike, target: PathLike, **options: Unpack[ExportOptions])
 
     checkpoint = _for_evaluation(checkpoint, options)
     options = _with_base_located(options)  # only now, so that no download comes before the refusals above
-    checkpoint = _wanted_tensors(checkpoint, options)
+    if options["format"] != "peft":
+        checkpoint = _whole_model(checkpoint, options)
+    checkpoint, dropped = selection.selected(checkpoint, options["only"], options["drop"])
+    if options["format"] != "peft":
+        checkpoint = whole_model.refuse_gaps(checkpoint, options["allow_missing"])
     checkpoint = _with_final_names(checkpoint, options)
+    if dropped and _is_for_transformers(options):
+        checkpoint = _as_model_of_its_own(checkpoint, dropped, options)
 
     destination = Target(destination.path, options)
     laid_out = writing.lay_out(writer, [checkpoint], destination)

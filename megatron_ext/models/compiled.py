@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 WRAPPER = "_orig_mod"
 
@@ -19,13 +19,3 @@ def wrappers_in(names: Iterable[str]) -> set[str]:
         parts = name.split(".")
         wrappers.update(".".join(parts[: index + 1]) for index, part in enumerate(parts) if part == WRAPPER)
     return wrappers
-
-
-def wrapped(name: str, wrappers: Collection[str]) -> str:
-    """The name as a model with these `wrappers` has it."""
-    parts: list[str] = []
-    for part in plain(name).split("."):
-        while ".".join([*parts, WRAPPER]) in wrappers:
-            parts.append(WRAPPER)
-        parts.append(part)
-    return ".".join(parts)

@@ -76,11 +76,19 @@ def find_config(checkpoint: Checkpoint, given: PathLike | None, base: PathLike |
     return None
 
 
+def base_config(checkpoint: Checkpoint, given: PathLike | None, base: PathLike) -> Path | None:
+    """The config.json that describes the base model's files: its own, else the one that describes the run's model."""
+    folder = _base_folder(base)
+    if folder is not None and folders.is_file(folder / CONFIG):
+        return folder / CONFIG
+    return find_config(checkpoint, given, None)
+
+
 def _base_folder(base: PathLike | None) -> Path | None:
     if base is None:
         return None
     path = Path(base)
-    if path.name.endswith(".json"):  # the index of a sharded model
+    if re.fullmatch(WEIGHT_FILES, path.name) or path.name.endswith(".json"):  # its one file, or the index of several
         return path.parent
     return path
 

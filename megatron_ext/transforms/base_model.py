@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,7 +14,11 @@ from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Replicas
 from megatron_ext.core.placement import WHOLE, Opaque
 from megatron_ext.core.tensors import Tensor
-from megatron_ext.models import compiled
+from megatron_ext.models import module_kinds
+from megatron_ext.models.derived import is_derived
+from megatron_ext.models.hf_config import Config
+from megatron_ext.transforms import base_names
+from megatron_ext.transforms.base_names import Fitted, JobModules, module_of, unwrapped
 
 _BASE_LAYER = ".base_layer"  # where PEFT puts the module that it adapts
 _ANY_TENSOR = ".*"  # after a module's name in `excluded`: whichever tensors it may have had
@@ -35,78 +38,35 @@ _ADAPTERS = (
 )
 
 
-def _module_of(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def _wrapper_prefix(modules: Collection[str], base_names: Iterable[str]) -> str:
-    """What a wrapper (PEFT, Lightning) put before the base's names: the prefix under which most modules match."""
-    base_modules = {_module_of(compiled.plain(name)) for name in base_names}
-    votes: Counter[str] = Counter()
-    for module in sorted({compiled.plain(module) for module in modules}):
-        prefix = ""
-        for part in module.split("."):
-            if module[len(prefix) :] in base_modules:
-                votes[prefix] += 1
-            prefix += f"{part}."
-    if not votes:
-        return ""
-
-    most_votes = max(votes.values())
-    best = [prefix for prefix, count in votes.items() if count == most_votes]
-    if "" in best:
-        return ""
-    if len(best) > 1:
-        raise CheckpointError(f"The base model fits equally under {some(best)}. Save it with the checkpoint's names.")
-    return best[0]
-
-
 @dataclass(frozen=True)
 class _Model:
     """What the checkpoint tells of the model that it was saved from."""
 
     saved: set[str]  # the names that have values
     missing: set[str]  # the names that are known to lack them
-    modules: set[str]
+    modules: JobModules
     lists_modules: bool  # whether `modules` also has those of which nothing was saved
     may_lack_more: bool  # whether weights may be absent that are not in `missing`
-    prefix: str  # stands before the base's names
-    compiled_modules: set[str]  # those that torch.compile has put into the names
 
     @staticmethod
-    def of(checkpoint: Checkpoint, base_names: Iterable[str]) -> _Model:
+    def of(checkpoint: Checkpoint) -> _Model:
         saved = {*checkpoint.parameters, *checkpoint.aliases}
         missing = set(checkpoint.missing)
-        modules = set(checkpoint.outline.modules)
-        modules |= {_module_of(name) for name in saved | missing}
-        modules |= {module.removesuffix(_BASE_LAYER) for module in modules}
+        modules = JobModules({*checkpoint.outline.modules, *map(module_of, saved | missing)})
 
         # Where an exclusion leaves no trace, only the list of modules tells what belongs to the model.
         lists_modules = bool(checkpoint.outline.modules)
         may_hide_exclusions = lists_modules and not checkpoint.outline.records_exclusions
         may_lack_more = checkpoint.excluded is not None or may_hide_exclusions
-        prefix = _wrapper_prefix(modules, base_names)
-        return _Model(saved, missing, modules, lists_modules, may_lack_more, prefix, compiled.wrappers_in(modules))
+        return _Model(saved, missing, modules, lists_modules, may_lack_more)
 
-    def placed(self, base_name: str) -> str:
-        """The name of one of the base's tensors inside this model's wrappers."""
-        return compiled.wrapped(self.prefix + base_name, self.compiled_modules)
-
-    def name_for(self, base_name: str) -> str:
-        """The checkpoint's name for one of the base's tensors."""
-        module, _, leaf = self.placed(base_name).rpartition(".")
-        if module + _BASE_LAYER in self.modules:
-            return f"{module}{_BASE_LAYER}.{leaf}"
-        return self.placed(base_name)
-
-    def lacks(self, base_name: str) -> bool:
+    def lacks(self, name: str) -> bool:
         """Whether one of the base's tensors belongs to this model, and was not saved."""
-        name = self.name_for(base_name)
         if name in self.missing:
             return True
-        if name in self.saved or not self.may_lack_more:
+        if name in self.saved or not self.may_lack_more or is_derived(name):  # a buffer is saved if the model keeps it
             return False
-        return not self.lists_modules or _module_of(self.placed(base_name)) in self.modules
+        return not self.lists_modules or not module_of(name) or self.modules.has_module_for(name)
 
 
 def _check_same_shape(name: str, parameter: Parameter, base_tensor: Tensor) -> None:
@@ -149,20 +109,58 @@ def _as_frozen(name: str, base_tensor: Tensor, checkpoint: Checkpoint) -> Parame
     return Parameter(Kind.FROZEN, Opaque((base_tensor.shape,)), {WEIGHT: Replicas.of({WHOLE: base_tensor})})
 
 
-def _take(checkpoint: Checkpoint, model: _Model, base: Mapping[str, Tensor]) -> dict[str, Parameter]:
-    """The base's tensors that the checkpoint lacks, under the checkpoint's names."""
-    taken = {}
-    for base_name, base_tensor in base.items():
-        name = model.name_for(base_name)
-        if name in checkpoint.parameters and checkpoint.topology.tp == 1:
-            _check_same_shape(name, checkpoint.parameters[name], base_tensor)
-        elif model.lacks(base_name):
-            taken[name] = _as_frozen(name, base_tensor, checkpoint)
+def _kind_of(name: str, checkpoint: Checkpoint) -> Kind | None:
+    """None for a tensor that was not saved."""
+    return checkpoint.parameters[name].kind if name in checkpoint.parameters else None
 
-    for alias, name in checkpoint.aliases.items():  # the base may hold a tied weight under its other name
-        base_name = compiled.plain(alias)[len(model.prefix) :]
-        if name in model.missing and name not in taken and base_name in base:
-            taken[name] = _as_frozen(name, base[base_name], checkpoint)
+
+def _with_tied_names(base: Fitted, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The base's tensors under all their names. Its files hold a tied weight once."""
+    tensors = dict(base.tensors)
+    ties = [*base.ties.items(), *checkpoint.aliases.items()]
+    for tied, source in ties:
+        if tied in tensors:
+            tensors.setdefault(source, tensors[tied])
+    for tied, source in ties:
+        # A placeholder beside a trained weight may be tied to that, in a save that records no ties.
+        is_stale = tied in checkpoint.placeholders and _kind_of(source, checkpoint) == Kind.TRAINABLE
+        if source in tensors and not is_stale:
+            tensors.setdefault(tied, tensors[source])
+    return tensors
+
+
+def _tied_to_saved(base: Fitted, checkpoint: Checkpoint, model: _Model) -> dict[str, str]:
+    """The excluded weights that were saved all the same: DeepSpeed leaves only the first name of a tied one out."""
+    aliases = {}
+    for pair in base.ties.items():
+        for name, other in (pair, pair[::-1]):
+            is_saved_frozen = _kind_of(other, checkpoint) not in (None, Kind.TRAINABLE)
+            if is_saved_frozen and name not in checkpoint.placeholders and model.lacks(name):
+                aliases[name] = other
+    return aliases
+
+
+class _Taken(NamedTuple):
+    """What a checkpoint gains, under its own names."""
+
+    parameters: dict[str, Parameter]
+    aliases: dict[str, str]
+
+
+def _take(checkpoint: Checkpoint, model: _Model, base: Fitted) -> _Taken:
+    """The base's tensors that the checkpoint lacks. Those that are one tensor in the base stay tied."""
+    taken = _Taken({}, _tied_to_saved(base, checkpoint, model))
+    first_names: dict[Tensor, str] = {}
+    for name, tensor in _with_tied_names(base, checkpoint).items():
+        if name in checkpoint.parameters and checkpoint.topology.tp == 1:
+            _check_same_shape(name, checkpoint.parameters[name], tensor)
+        elif name in taken.aliases or not model.lacks(name):
+            continue
+        elif tensor in first_names and name not in checkpoint.aliases.values():
+            taken.aliases[name] = first_names[tensor]
+        else:
+            first_names[tensor] = name
+            taken.parameters[name] = _as_frozen(name, tensor, checkpoint)
     return taken
 
 
@@ -170,8 +168,8 @@ def _modules_of_absent_layers(model: _Model, base_names: Iterable[str]) -> list[
     """The modules of layers of which the base has nothing, though it has these modules' weights for other layers."""
     layers_in_base = set()
     modules_with_weights = set()
-    for base_name in base_names:
-        if match := _IN_LAYER.fullmatch(_module_of(model.placed(base_name))):
+    for name in base_names:
+        if match := _IN_LAYER.fullmatch(unwrapped(module_of(name))):
             layers_in_base.add((match["stack"], match["number"]))
             modules_with_weights.add((match["stack"], match["module"]))
 
@@ -186,38 +184,59 @@ def _modules_of_absent_layers(model: _Model, base_names: Iterable[str]) -> list[
 
 
 def _still_excluded(
-    checkpoint: Checkpoint, model: _Model, base_names: Iterable[str], taken: Collection[str]
+    checkpoint: Checkpoint, model: _Model, base: Fitted, taken: Collection[str], left_over: Collection[str]
 ) -> tuple[str, ...]:
-    """Where weights may still be missing, now that those of the base are taken."""
-    excluded = [name for name in checkpoint.excluded or () if name not in taken]
-    absent_modules = _modules_of_absent_layers(model, base_names)
-    if not absent_modules:
-        # A module with no tensor on either side has no weights, unless it is tied to another.
-        return tuple(name for name in excluded if not name.endswith(_ANY_TENSOR))
+    """Where weights are still missing, now that those of the base are taken."""
+    complete = {*model.saved, *taken}
+    filled_modules = {unwrapped(module_of(name)) for name in complete if not name.endswith(".bias")}
+    excluded = []
+    for name in checkpoint.excluded or ():
+        # PEFT's base layer need not call its tensor 'weight': fused experts do not.
+        is_filled = name.endswith(f"{_BASE_LAYER}.weight") and unwrapped(module_of(name)) in filled_modules
+        if name not in complete and not is_filled and not name.endswith(_ANY_TENSOR):
+            excluded.append(name)
+    if not model.may_lack_more:
+        return tuple(excluded)
 
-    # The base is only a part of a model, so that a module without tensors may well lack them.
-    if model.may_lack_more:
-        excluded += [module + _ANY_TENSOR for module in absent_modules]
-    filled_modules = {_module_of(name).removesuffix(_BASE_LAYER) for name in (*model.saved, *taken)}
-    return tuple(name for name in dict.fromkeys(excluded) if name.removesuffix(_ANY_TENSOR) not in filled_modules)
+    # Of a module with no tensor on either side, only the name and its like in other layers tell whether it had any.
+    occupied = filled_modules | {module_of(module) for module in model.modules}
+    occupied |= {unwrapped(module_of(name)) for name in (*excluded, *checkpoint.placeholders)}
+    empty = [module for module in sorted(model.modules) if module not in occupied]
+    replaced = tuple(f"{module_of(module)}." for module in model.modules if module.endswith(".modules_to_save"))
+    in_absent_layers = set(_modules_of_absent_layers(model, base.tensors))
+    left_over_modules = {module_of(name).rpartition(".")[2] for name in left_over}
+    for module in empty:
+        if module.startswith(replaced) or ".lora_" in module:
+            continue
+        if module in in_absent_layers or module_kinds.has_weights(module.rpartition(".")[2], left_over_modules):
+            excluded.append(module + _ANY_TENSOR)
+    return tuple(excluded)
 
 
-def completed(checkpoint: Checkpoint, base: Mapping[str, Tensor]) -> Checkpoint:
-    """With the weights that it lacks, and only those, from `base`. Whatever stays missing is still listed."""
-    model = _Model.of(checkpoint, base)
+def completed(checkpoint: Checkpoint, base_tensors: Mapping[str, Tensor], config: Config) -> Checkpoint:
+    """With the weights that it lacks, and only those, from a base model. Whatever stays missing is still listed.
+
+    `config` is the base's, or empty.
+    """
+    model = _Model.of(checkpoint)
+    base = base_names.fitted(base_tensors, config, model.modules)
     taken = _take(checkpoint, model, base)
-    if not taken and checkpoint.missing:
-        raise CheckpointError(f"The base model has none of {some(checkpoint.missing)}. It has {some(base)}.")
+    taken_names = {*taken.parameters, *taken.aliases}
+    if not taken_names and checkpoint.missing:
+        raise CheckpointError(f"The base model has none of {some(checkpoint.missing)}. It has {some(base_tensors)}.")
 
+    used = {*model.saved, *taken_names}
+    left_over = [name for name in base.tensors if name not in used and not is_derived(name)]
     checkpoint = replace(
         checkpoint,
-        parameters={**checkpoint.parameters, **taken},
-        placeholders={name: dtype for name, dtype in checkpoint.placeholders.items() if name not in taken},
-        excluded=_still_excluded(checkpoint, model, base, taken) or None,
+        parameters={**checkpoint.parameters, **taken.parameters},
+        aliases={**checkpoint.aliases, **taken.aliases},
+        placeholders={name: dtype for name, dtype in checkpoint.placeholders.items() if name not in taken_names},
+        excluded=_still_excluded(checkpoint, model, base, taken_names, left_over) or None,
     )
-    if taken:
-        checkpoint = checkpoint.noting(Note.of("taken-from-base", names=list(taken)))
-    foreign = [name for name in base if model.name_for(name) not in model.saved and not model.lacks(name)]
-    if foreign:
-        checkpoint = checkpoint.noting(Note.of("not-taken-from-base", names=foreign))
+    if taken.parameters:
+        checkpoint = checkpoint.noting(Note.of("taken-from-base", names=list(taken.parameters)))
+    if left_over:
+        names = [unwrapped(name).removeprefix(base.prefix) for name in left_over]
+        checkpoint = checkpoint.noting(Note.of("not-taken-from-base", names=names))
     return checkpoint

@@ -10,13 +10,13 @@ from megatron_ext.options import Patterns
 from megatron_ext.transforms import rename
 
 
-def selected(checkpoint: Checkpoint, only: Patterns, drop: Patterns) -> Checkpoint:
-    """With the tensors that `only` matches, if it is given, less those that `drop` does.
+def selected(checkpoint: Checkpoint, only: Patterns, drop: Patterns) -> tuple[Checkpoint, list[str]]:
+    """With what `only` matches, if it is given, less those that `drop` does. Gives the others' names too.
 
     Weights that were never saved are no longer missed if they are left out.
     """
     if not only and not drop:
-        return checkpoint
+        return checkpoint, []
     objects = checkpoint.outline.objects
     names = [*checkpoint.parameters, *checkpoint.aliases, *checkpoint.missing, *objects]
     kept = set(rename.selected(only, names) if only else names) - set(rename.selected(drop, names))
@@ -28,4 +28,5 @@ def selected(checkpoint: Checkpoint, only: Patterns, drop: Patterns) -> Checkpoi
     if excluded:
         excluded = tuple(name for name in excluded if name in kept) or None
     outline = replace(part.outline, objects={name: objects[name] for name in objects if name in kept})
-    return replace(part, excluded=excluded, outline=outline)
+    dropped = [name for name in names if name not in kept and name not in objects]
+    return replace(part, excluded=excluded, outline=outline), dropped

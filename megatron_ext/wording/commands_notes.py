@@ -6,6 +6,11 @@ NOTES: dict[str, str] = {
         "The run trained on quantised weights. The adapter is merged into the base's unquantised ones, so the logits "
         "are those of that base with the adapter."
     ),
+    "part-needs-its-class": "Load this part with {name}.from_pretrained. AutoModel would build a larger model around it.",
+    "part-has-no-pooler": "The model has no pooler, so {name} makes up a random one. The hidden states are not affected.",
+    "labels-unnamed": (
+        "The head has {count} labels, and no file of the run names them. To name them, give the job's config with --config."
+    ),
     # Writing
     "source-links-left-out": "Nothing is taken from these links in the source: {links:some}.",
     "marker-will-change": "{marker} named '{old_tag}', and will name '{new_tag}'.",

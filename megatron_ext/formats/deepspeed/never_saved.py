@@ -15,11 +15,10 @@ from megatron_ext.formats.deepspeed import release, run_state, stage3_weights
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
 from megatron_ext.formats.deepspeed.ranks import Ranks
 from megatron_ext.formats.deepspeed.run_state import EXCLUDED_FROZEN
+from megatron_ext.models import module_kinds
 
 _LORA_MATRIX = re.compile(r"(?P<module>.+)\.lora_(A|embedding_A)\b")
 _INSIDE_A_BLOCK = re.compile(r"(?P<list>.*?\b)(?P<number>\d+)\.(?P<inner>.+)")
-# Some models have nn.Identity under such a name in one block, and a layer with weights in the next.
-_MAY_BE_IDENTITY = re.compile(r"\d+|proj|adapter|.*(norm|ln|bn|shortcut|skip|sample|residual|res_conv|project|scale).*")
 
 
 class _Block(NamedTuple):
@@ -100,7 +99,7 @@ def _weights_that_siblings_have(names: Collection[str], modules: Sequence[str]) 
         for block in blocks:
             absent = [inner for inner in with_weights if f"{block}.{inner}.weight" not in names]
             lacks_all = len(with_weights) > 1 and len(absent) == len(with_weights)
-            if lacks_all or not all(_may_be_identity(inner) for inner in absent):
+            if lacks_all or not all(module_kinds.may_be_identity(inner.rpartition(".")[2]) for inner in absent):
                 lacking += [f"{block}.{inner}.weight" for inner in absent]
     return lacking
 
@@ -122,10 +121,6 @@ def _blocks_by_kind(modules: Sequence[str]) -> dict[_BlockKind, list[str]]:
 
 def _any_has_weight(blocks: Sequence[str], inner_module: str, names: Collection[str]) -> bool:
     return any(f"{block}.{inner_module}.weight" in names for block in blocks)
-
-
-def _may_be_identity(module: str) -> bool:
-    return _MAY_BE_IDENTITY.fullmatch(module.rpartition(".")[2]) is not None
 
 
 def saved_in_part(shapes: Mapping[str, Shape]) -> list[str]:

@@ -59,7 +59,7 @@ class PeftFormat(WeightsAlone):
         side_files = hf_files.gather(options.get("tokenizer"), None, export_hf.trainer_folder(checkpoint))
         hf_files.write(plan, side_files, {})
 
-        others = {addition.adapter for addition in map(names.added, checkpoint.parameters) if addition} - {adapter}
+        others = set(names.adapters_in(checkpoint)) - {adapter}
         if others:
             checkpoint = checkpoint.noting(Note.of("other-adapters-left-out", adapters=sorted(others)))
         return LaidOut(plan, checkpoint.also_reading(adapter_config.path, *side_files.values()))
@@ -103,7 +103,7 @@ def _refuse_unsaved_parts(checkpoint: Checkpoint, adapter: str) -> None:
             lacking.append(name)
     if lacking:
         raise CheckpointError(
-            f"The adapter's {some(lacking, 3)} was frozen, and never saved. Use the {config.WEIGHTS} that the job wrote."
+            f"The adapter's {some(lacking, 3)} was frozen, and never saved. Use the job's own {config.WEIGHTS}."
         )
 
 

@@ -18,14 +18,26 @@ from megatron_ext.storage.files import read_json
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 _DEFAULT_ADAPTER = "default"
+_CLASS_ENDINGS = {  # by task_type
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
 
 
 @dataclass(frozen=True)
 class AdapterConfig:
     """A LoRA adapter's settings, under PEFT's keys."""
 
+    name: str  # the adapter's, in the job
     path: Path
     settings: Mapping[str, Any]
+
+    @property
+    def class_ending(self) -> str:
+        """As much of the name of the model's class as the config tells. It may be empty."""
+        recorded = (self.settings.get("auto_mapping") or {}).get("base_model_class")
+        return str(recorded or _CLASS_ENDINGS.get(str(self.settings.get("task_type")), ""))
 
     def scale(self, target: str, rank: int) -> float:
         """What the update is multiplied by. `target` is the adapted module or parameter, whose tensors have `rank`."""
@@ -78,4 +90,4 @@ def read(checkpoint: Checkpoint, adapter: str, given: PathLike | None) -> Adapte
             f"{path} has the peft_type {settings.get('peft_type')}, and only LORA is supported. "
             "--format safetensors gives the tensors under the job's names."
         )
-    return AdapterConfig(path, settings)
+    return AdapterConfig(adapter, path, settings)

@@ -49,7 +49,7 @@ _OTHER_METHODS = (
 _STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
-def ready_for_base(checkpoint: Checkpoint, config: AdapterConfig) -> Checkpoint:
+def ready_for_base(checkpoint: Checkpoint, config: AdapterConfig, has_base: bool) -> Checkpoint:
     """Refuses what cannot be merged. Quantised weights count as never saved, so that the base's take their place."""
     switched_on = [key for key, value in config.settings.items() if value and key not in _HARMLESS_KEYS]
     if other_methods := [key for key in switched_on if key in _OTHER_METHODS]:
@@ -74,6 +74,12 @@ def ready_for_base(checkpoint: Checkpoint, config: AdapterConfig) -> Checkpoint:
         raise CheckpointError(
             f"init_lora_weights='{start}' changed the frozen weights as the run began, and they were not saved. Use "
             "--format peft. If --base is the changed model, give an --adapter-config with init_lora_weights true."
+        )
+    recorded_base = config.settings.get("base_model_name_or_path")
+    if lacks_adapted_weights and recorded_base and not has_base:
+        raise CheckpointError(
+            "The frozen weights were never saved. Give the model that training started from with --base: "
+            f"the adapter's config names {recorded_base}."
         )
     return checkpoint
 
@@ -114,13 +120,13 @@ def _sort(checkpoint: Checkpoint, adapter: str) -> _Sorted:
     return tensors
 
 
-def merged(checkpoint: Checkpoint, adapter: str, config: AdapterConfig) -> Checkpoint:
+def merged(checkpoint: Checkpoint, config: AdapterConfig) -> Checkpoint:
     """The plain model, under its own names. The checkpoint must have all its frozen weights."""
-    tensors = _sort(checkpoint, adapter)
+    tensors = _sort(checkpoint, config.name)
     originals = {name: checkpoint.parameters[owner] for name, owner in tensors.owners.items()}
     weights = {name: parameter.whole(parameter.best) for name, parameter in originals.items()}
     updates_by_name = updates.by_weight(tensors.parts, weights, config)
-    if quantised := [name for name in updates_by_name if not originals[name].holds_numbers]:
+    if quantised := [name for name in updates_by_name if not _is_plain(originals[name])]:
         raise CheckpointError(f"{some(quantised, 3)} is quantised. Give --base the unquantised model.")
     new_values = _updated_weights(updates_by_name, weights) | _updated_biases(updates_by_name, weights)
 
@@ -151,6 +157,11 @@ def merged(checkpoint: Checkpoint, adapter: str, config: AdapterConfig) -> Check
     if tensors.other_adapters:
         return plain.noting(Note.of("other-adapters-left-out", adapters=sorted(tensors.other_adapters)))
     return plain
+
+
+def _is_plain(weight: Parameter) -> bool:
+    """8-bit floats mean nothing without their scales."""
+    return weight.holds_numbers and weight.dtype().itemsize > 1
 
 
 def _left_alone_by_a_tie(

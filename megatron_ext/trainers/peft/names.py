@@ -67,15 +67,19 @@ def in_plain_model(name: str) -> str:
     return _AROUND_MODULES.sub("", f"{inside}.").removesuffix(".")
 
 
+def adapters_in(checkpoint: Checkpoint) -> list[str]:
+    """The names of its adapters."""
+    return sorted({addition.adapter for addition in map(added, checkpoint.parameters) if addition})
+
+
 def chosen_adapter(checkpoint: Checkpoint, requested: str | None) -> str:
     """The name of the adapter that the user asked for, or else of the only one that the run trains."""
-    adapters = set()
-    trained = set()
+    adapters = adapters_in(checkpoint)
+    trained = []
     for name, parameter in checkpoint.parameters.items():
-        if addition := added(name):
-            adapters.add(addition.adapter)
-            if parameter.kind == Kind.TRAINABLE:
-                trained.add(addition.adapter)
+        addition = added(name)
+        if addition and parameter.kind == Kind.TRAINABLE and addition.adapter not in trained:
+            trained.append(addition.adapter)
     if not adapters:
         raise CheckpointError(
             f"{checkpoint.location.folder} holds no LoRA adapter of PEFT's. Use --format hf or safetensors, "
@@ -84,8 +88,8 @@ def chosen_adapter(checkpoint: Checkpoint, requested: str | None) -> str:
     if requested in adapters:
         return str(requested)
     if requested is None and len(trained or adapters) == 1:
-        return (trained or adapters).pop()
-    raise CheckpointError(f"Which adapter is meant? Give --adapter {choices(sorted(adapters))}.")
+        return (trained or adapters)[0]
+    raise CheckpointError(f"Which adapter is meant? Give --adapter {choices(adapters)}.")
 
 
 def outside_the_model(names: Collection[str]) -> list[str]:

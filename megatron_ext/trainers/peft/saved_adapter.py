@@ -1,7 +1,7 @@
 """The frozen weights that only the adapter file beside a Trainer checkpoint holds.
 
-The DeepSpeed save leaves frozen weights out. But PEFT puts the embedding and the head into its own file if the vocabulary
-was resized, or if the embedding has an adapter, and their new rows exist nowhere else.
+The DeepSpeed save leaves frozen weights out. But PEFT puts the embedding and the head into its own file if the
+vocabulary was resized, or if the embedding has an adapter, and their new rows exist nowhere else.
 """
 
 from __future__ import annotations
@@ -13,7 +13,9 @@ from megatron_ext.containers import weight_files
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Replicas
 from megatron_ext.core.placement import WHOLE, Opaque
-from megatron_ext.core.tensors import Tensor
+from megatron_ext.core.tensors import Tensor, cast
+from megatron_ext.engine import piecewise
+from megatron_ext.engine.scan import Scan
 from megatron_ext.storage import folders
 from megatron_ext.trainers.peft import config, names
 
@@ -40,12 +42,23 @@ def frozen_weights(checkpoint: Checkpoint, adapter: str) -> dict[str, Tensor]:
     return frozen
 
 
-def with_resized_weights(checkpoint: Checkpoint, saved: Mapping[str, Tensor]) -> Checkpoint:
-    """With the `saved` weights in the place of those from the base that have another shape."""
+def _is_changed(from_base: Tensor, saved: Tensor) -> bool:
+    """Whether the job did more to the base's weight than round it."""
+    if from_base.shape != saved.shape:
+        return True
+    scan = Scan(threads=1)
+    with scan.reader() as reader:
+        return piecewise.whole_gap([cast(from_base, saved.dtype), saved], reader).count > 0
+
+
+def with_changed_weights(checkpoint: Checkpoint, saved: Mapping[str, Tensor]) -> Checkpoint:
+    """With the `saved` weights in the place of those from the base, where the job has resized or set them."""
     parameters = dict(checkpoint.parameters)
     for name in checkpoint.state_dict_names():
         tensor = saved.get(names.in_file(name))
         owner = checkpoint.aliases.get(name, name)
-        if tensor is not None and parameters[owner].placement.shard_shape(0, 1) != tensor.shape:
+        if tensor is None or parameters[owner].kind != Kind.FROZEN or not parameters[owner].holds_numbers:
+            continue
+        if _is_changed(parameters[owner].whole(WEIGHT), tensor):
             parameters[owner] = Parameter(Kind.FROZEN, Opaque((tensor.shape,)), {WEIGHT: Replicas.of({WHOLE: tensor})})
     return replace(checkpoint, parameters=parameters)

@@ -92,7 +92,7 @@ def _on_layer(module: str, parts: Parts, weights: Mapping[str, Tensor], config: 
 def _is_square_conv1d(module: str, weights: Mapping[str, Tensor], config: AdapterConfig) -> bool:
     """Whether a square layer is GPT-2's Conv1D, whose weight is [inputs, outputs] and which always has a bias.
 
-    PEFT goes by the layer's class, and the config keeps only the last layer's answer. So the layers beside it count first.
+    PEFT goes by the layer's class, and the config keeps only the last layer's answer. So its neighbours count first.
     """
     if f"{module}.bias" not in weights:
         return False
