@@ -152,6 +152,20 @@ class Bench:
         }
         self.table("Stage 3 to safetensors, not synced", source, commands)
 
+    def merge(self) -> None:
+        script = Path(__file__).with_name("lora.py")
+        for size in ("0.4b", "3b"):
+            source = self.work / f"lora-{size}"
+            if not (source / "run/latest").exists():
+                measure([sys.executable, script, source, "--generate", size])
+            flags = ("--format", "hf", "--base", source / "base", "--merge-lora", "--dtype", "bfloat16", "--no-fsync")
+            commands = {
+                "export --merge-lora": self.ours("export", source / "run", *flags),
+                "merge_and_unload": [sys.executable, script, source, "--merge-into", self.out / "model"],
+                "cp -r": ["cp", "-r", "--reflink=never", source / "base", self.out],
+            }
+            self.table(f"LoRA of a {size} Llama, not synced", source, commands)
+
     def scaling(self) -> None:
         """Synced, since the larger result fits no cache. The sources are sparse, so that the disk holds it."""
         for model in ("400m", "4b"):
@@ -168,9 +182,9 @@ class Bench:
 
 
 if __name__ == "__main__":
-    parts = ("copy", "optimizers", "synced", "universal", "export", "bloom", "scaling")
+    parts = ("copy", "optimizers", "synced", "universal", "export", "merge", "bloom", "scaling")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path, help="a folder with 45 GB free, or 80 GB for scaling")
+    parser.add_argument("work", type=Path, help="a folder with 55 GB free, or 90 GB for scaling")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
