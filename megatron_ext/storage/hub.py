@@ -33,7 +33,7 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
-PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
+PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json", "*_tokenizer/*")
 _CONFIG_FILES = ("config.json", "generation_config.json")
 
 

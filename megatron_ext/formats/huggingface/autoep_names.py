@@ -10,11 +10,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from megatron_ext.containers.weight_files import Entry
-from megatron_ext.core.dtypes import Array
 from megatron_ext.core.errors import CheckpointError, choices
-from megatron_ext.core.geometry import Box
-from megatron_ext.core.reading import Reader
-from megatron_ext.core.tensors import Tensor, shard
+from megatron_ext.core.stacks import Member
+from megatron_ext.core.tensors import shard
 from megatron_ext.models.hf_config import Config
 
 _FIRST_STACK = "experts.w1"
@@ -42,20 +40,6 @@ _FAMILIES = {
     "deepseek_v2": _Names("mlp", _PROJECTIONS),
     "deepseek_v3": _Names("mlp", _PROJECTIONS),
 }
-
-
-class _OneExpert(Tensor):
-    """One matrix of a stack."""
-
-    __slots__ = ("number", "stack")
-
-    def __init__(self, stack: Tensor, number: int) -> None:
-        super().__init__(stack.shape[1:], stack.dtype)
-        self.stack = stack
-        self.number = number
-
-    def gather(self, box: Box, out: Array, reader: Reader) -> None:
-        self.stack.gather(Box((self.number, *box.start), (self.number + 1, *box.stop)), out[None], reader)
 
 
 def restored(entries: dict[str, Entry], config: Config) -> dict[str, Entry]:
@@ -88,7 +72,7 @@ def _in_layer(name: str, key: str, entry: Entry, family: _Names) -> dict[str, En
         stack = shard(entry.value, entry.placement)
         matrices = {}
         for number in range(stack.shape[0]):
-            matrices[f"experts.{number}.{projection}.weight"] = Entry.of(_OneExpert(stack, number))
+            matrices[f"experts.{number}.{projection}.weight"] = Entry.of(Member(stack, number))
         return matrices
     if key in _ROUTER:
         return {_ROUTER[key]: entry}

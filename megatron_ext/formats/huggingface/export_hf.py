@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,14 +13,16 @@ from megatron_ext.containers.weight_files import Entry
 from megatron_ext.core.checkpoint import Checkpoint, Wrapper
 from megatron_ext.core.dtypes import DType
 from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.core.losses import Loss
 from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import Kind
 from megatron_ext.core.placement import WHOLE
 from megatron_ext.core.plan import Plan
-from megatron_ext.formats.huggingface import autoep_names, config_template, hf_files, name_checks
+from megatron_ext.formats.huggingface import autoep_names, config_sizes, config_template, hf_files, name_checks, saved_names, tied_weights
 from megatron_ext.formats.huggingface.hf_files import TOKEN_IDS, Files
-from megatron_ext.formats.huggingface.name_checks import HEAD
-from megatron_ext.models import hf_config, hf_names, hf_slots, roles
+from megatron_ext.models import hf_config, hf_disk_names, hf_names, hf_slots, hf_versions, roles
+from megatron_ext.options import ExportOptions
+from megatron_ext.storage.files import read_json
 from megatron_ext.trainers.model_folder import CONFIG, find_config
 from megatron_ext.transforms import vocabulary
 
@@ -29,6 +33,22 @@ class ExportedModel(NamedTuple):
     entries: dict[str, Entry]  # by transformers' names
     config: dict[str, Any]
     notes: list[Note]
+    losses: Sequence[Loss] = ()
+
+
+class Origin(Enum):
+    """Where a config comes from."""
+
+    TRAINER = auto()  # which saved it from the running model
+    BASE = auto()
+    OTHER = auto()
+
+
+class Template(NamedTuple):
+    """The config from which the written one is made."""
+
+    settings: dict[str, Any]
+    origin: Origin
 
 
 def trainer_folder(checkpoint: Checkpoint) -> Path | None:
@@ -36,6 +56,20 @@ def trainer_folder(checkpoint: Checkpoint) -> Path | None:
     if checkpoint.wrapper == Wrapper.TRAINER:
         return checkpoint.location.save
     return None
+
+
+def template_of(checkpoint: Checkpoint, path: Path | None, options: ExportOptions) -> Template | None:
+    """The config that was found at `path`, unless the command has made one for a part of the model."""
+    origin = Origin.OTHER
+    if path and not options.get("config"):
+        if find_config(checkpoint, None, None) is None:
+            origin = Origin.BASE
+        elif trainer_folder(checkpoint):
+            origin = Origin.TRAINER
+    is_as_found = checkpoint.config is None or (not checkpoint.is_run and options.get("config"))
+    if checkpoint.config and not is_as_found:
+        return Template(dict(checkpoint.config.settings), origin)
+    return Template(read_json(path), origin) if path else None
 
 
 def without_padding(checkpoint: Checkpoint, files: Files) -> Checkpoint:
@@ -98,58 +132,62 @@ def _is_under_own_names(checkpoint: Checkpoint, changes: Mapping[str, str]) -> b
     return find_config(checkpoint, None, None) is not None
 
 
-def _with_head_settled(model: ExportedModel, checkpoint: Checkpoint, is_complete: bool) -> ExportedModel:
-    """Where the config ties the head, leaves a head out that is tied, and unties one that was trained apart."""
-    if HEAD not in model.entries or not hf_config.is_tied(model.config):
-        return model
-    without_head = {name: entry for name, entry in model.entries.items() if name != HEAD}
-    if model.entries[HEAD] in without_head.values():
-        return model._replace(entries=without_head)
-    was_trained = HEAD in checkpoint.parameters and checkpoint.parameters[HEAD].kind == Kind.TRAINABLE
-    if was_trained and is_complete and hf_names.is_causal(model.config):
-        config = {**model.config, "tie_word_embeddings": False}
-        return ExportedModel(model.entries, config, [*model.notes, Note.of("head-untied-in-config")])
-    return model
+def _trained(checkpoint: Checkpoint, named: Mapping[str, Entry]) -> set[Entry]:
+    names = [name for name, parameter in checkpoint.parameters.items() if parameter.kind == Kind.TRAINABLE]
+    return {named[name] for name in names if name in named}
+
+
+def _lacking_note(lacking: list[str], allow_missing: bool) -> list[Note]:
+    if not lacking:
+        return []
+    if not allow_missing:
+        raise CheckpointError(
+            f"The config calls for {some(lacking, 12)}, which the checkpoint lacks. If they were frozen and never "
+            "saved, give the model that training started from with --base, or pass --allow-missing."
+        )
+    return [Note.of("export-lacks-configured-weights", names=lacking)]
 
 
 def from_transformers(
-    checkpoint: Checkpoint,
-    named: dict[str, Entry],
-    config: dict[str, Any] | None,
-    changes: Mapping[str, str],
-    allow_missing: bool,
+    checkpoint: Checkpoint, named: dict[str, Entry], template: Template | None, options: ExportOptions
 ) -> ExportedModel:
-    """A model that was trained under transformers' own names, once its tensors are checked against its config.
-
-    `changes` are the prefixes that the user has replaced.
-    """
-    if config is None:
+    """A model that was trained under transformers' own names, once its tensors are checked against its config."""
+    if template is None:
         raise CheckpointError(
             "This is no Megatron or GPT-NeoX model, and there is no config.json with it. "
             "Give its config with --config, or use --format safetensors."
         )
+    config = copy.deepcopy(template.settings)
+    changes = options.get("rename_prefix") or {}
     name_checks.refuse_adapters(named)
     entries = {name.replace("_orig_mod.", ""): entry for name, entry in named.items()}  # torch.compile's wrapper
     if not _is_under_own_names(checkpoint, changes):
         name_checks.refuse_wrapper_prefix(entries, config, checkpoint.wrapper, changes)
     entries = autoep_names.restored(entries, config)
+    parts = saved_names.parts_of(config, entries)
+    entries = hf_disk_names.renamed(entries, parts)
 
-    notes = []
     lacking = hf_names.lacking_weights(config, entries)
-    if lacking and not allow_missing:
-        raise CheckpointError(
-            f"The config calls for {some(lacking, 12)}, which the checkpoint lacks. If they were frozen and never "
-            "saved, give the model that training started from with --base, or pass --allow-missing."
-        )
-    if lacking:
-        notes.append(Note.of("export-lacks-configured-weights", names=lacking))
+    if template.origin == Origin.BASE:
+        config_sizes.grow_vocabulary(config, parts, entries)
+    if template.origin != Origin.TRAINER:
+        lacking = config_sizes.refuse_other_sizes(parts, entries, lacking)
+    notes = _lacking_note(lacking, options.get("allow_missing", False))
     name_checks.refuse_misfits(entries, config, lacking)
-    return _with_head_settled(ExportedModel(entries, config, notes), checkpoint, is_complete=not lacking)
+
+    notes += tied_weights.settle(entries, config, parts, _trained(checkpoint, named))
+    earlier_saves = [trainer_folder(checkpoint), options.get("base")]
+    saved = saved_names.saved(entries, config, parts, [Path(path) for path in earlier_saves if path])
+    return ExportedModel(saved.entries, config, notes + saved.notes, saved.losses)
 
 
 def write_side_files(plan: Plan, config: dict[str, Any], dtype: DType, files: Files, ids: dict[str, int]) -> None:
     """Plans config.json and the files beside it. The configs get the `ids` of the tokenizer's special tokens."""
-    config = {**config, "torch_dtype": dtype.name, "dtype": dtype.name}  # transformers 4 and 5
-    hf_files.write_json(plan, CONFIG, hf_files.with_ids(config, ids))
+    config = hf_versions.for_both_versions(hf_files.with_ids(config, ids))
+    for settings in hf_versions.nested(config):
+        is_stated = "model_type" in settings and (settings.get("dtype") or settings.get("torch_dtype"))
+        if settings is config or is_stated:
+            settings.update(torch_dtype=dtype.name, dtype=dtype.name)  # transformers 4 and 5
+    hf_files.write_json(plan, CONFIG, config)
     plan.markers.append(CONFIG)
     hf_files.write(plan, files, ids)

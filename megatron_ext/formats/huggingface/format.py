@@ -64,32 +64,29 @@ class HuggingFaceFormat(WeightsAlone):
         dtype = dtype_named(options["dtype"])
         tokenizer = options.get("tokenizer")
         config_path = model_folder.find_config(checkpoint, options.get("config"), options.get("base"))
-        template = read_json(config_path) if config_path else None
+        template = export_hf.template_of(checkpoint, config_path, options)
         side_files = hf_files.gather(tokenizer, config_path, export_hf.trainer_folder(checkpoint))
         precision_notes = model_folder.precision_note(checkpoint, dtype)
 
         if checkpoint.architecture:
             checkpoint = export_hf.without_padding(checkpoint, side_files)
             by_role = model_folder.entries(checkpoint, dtype)
-            is_users_template = bool(options.get("config"))
-            entries, config, notes = export_hf.from_roles(checkpoint, by_role, template, is_users_template, side_files)
+            settings = template.settings if template else None
+            model = export_hf.from_roles(checkpoint, by_role, settings, bool(options.get("config")), side_files)
         else:
-            by_name = model_folder.entries(checkpoint, dtype)
-            renames = options.get("rename_prefix") or {}
-            allow_missing = options.get("allow_missing", False)
-            entries, config, notes = export_hf.from_transformers(checkpoint, by_name, template, renames, allow_missing)
+            model = export_hf.from_transformers(checkpoint, model_folder.entries(checkpoint, dtype), template, options)
 
         special_ids = {}
         if checkpoint.architecture or tokenizer:
             special_ids = hf_files.special_ids(side_files)
         plan = Plan()
-        export_hf.write_side_files(plan, config, dtype, side_files, special_ids)
-        model_folder.lay_out(entries, "safetensors", options["max_shard_size"], plan)
+        export_hf.write_side_files(plan, model.config, dtype, side_files, special_ids)
+        model_folder.lay_out(model.entries, "safetensors", options["max_shard_size"], plan)
 
         checkpoint = checkpoint.also_reading(*side_files.values())
         if config_path:
             checkpoint = checkpoint.also_reading(config_path)
-        return LaidOut(plan, checkpoint.noting(*precision_notes, *notes))
+        return LaidOut(plan, checkpoint.noting(*precision_notes, *model.notes).losing(*model.losses))
 
 
 FORMAT: Format = HuggingFaceFormat()

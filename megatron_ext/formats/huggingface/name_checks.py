@@ -15,15 +15,18 @@ from megatron_ext.core.tensors import Tensor, Zeros, shard
 from megatron_ext.models import hf_config, hf_names, hf_slots
 from megatron_ext.models.family import Family
 from megatron_ext.models.hf_config import Config
+from megatron_ext.models.hf_ties import HEAD
 
-HEAD = "lm_head.weight"
 _IN_ADAPTER = re.compile(r"\.(lora_|base_layer\.|modules_to_save\.)")
 
 
 def refuse_adapters(names: Collection[str]) -> None:
     """Refuses the tensors of a PEFT model."""
     if adapters := [name for name in names if _IN_ADAPTER.search(name)]:
-        raise CheckpointError(f"transformers has no place for {some(adapters, 2)}. Use --format safetensors and PEFT.")
+        raise CheckpointError(
+            f"transformers has no place for {some(adapters, 2)}. "
+            "--format peft writes the adapter, and --merge-lora the model with the adapter merged into it."
+        )
 
 
 def refuse_wrapper_prefix(
