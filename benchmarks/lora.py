@@ -20,6 +20,7 @@ def generate(size: str, folder: Path) -> None:
     """Writes the base in bf16, and a stage 2 save with its adapter as Trainer leaves them."""
     import deepspeed
 
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
     hidden, layers = SIZES[size]
     config = transformers.LlamaConfig(
         hidden_size=hidden, intermediate_size=3 * hidden, num_hidden_layers=layers, num_attention_heads=16

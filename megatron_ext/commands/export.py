@@ -21,7 +21,15 @@ from megatron_ext.trainers.peft import config as peft_config
 from megatron_ext.trainers.peft import merge, saved_adapter
 from megatron_ext.trainers.peft import names as peft_names
 from megatron_ext.trainers.peft.config import AdapterConfig
-from megatron_ext.transforms import base_model, optimizer_state, own_config, rename, schedule_free, selection, whole_model
+from megatron_ext.transforms import (
+    base_model,
+    optimizer_state,
+    own_config,
+    rename,
+    schedule_free,
+    selection,
+    whole_model,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from megatron_ext.core.geometry import Shape
-from megatron_ext.models import hf_disk_names, hf_table
+from megatron_ext.models import hf_table, hf_ties
 from megatron_ext.models.hf_config import Config
 from megatron_ext.models.hf_table import ModelClass, Part
 
@@ -30,7 +30,7 @@ class Match(NamedTuple):
     def absent_sources(self, names: Collection[str]) -> dict[str, str]:
         """The weights that the class ties some of these to, and that are not among them. All by its own names."""
         own_names = set(map(self.named, names))
-        ties = hf_disk_names.declared_ties(Part("", (), self.model_class, {}), own_names)
+        ties = hf_ties.declared(Part("", (), self.model_class, {}), own_names)
         absent = {source: tied for tied, source in ties.items() if tied in own_names and source not in own_names}
         return {source: tied for source, tied in absent.items() if source.count(".") == 1}  # such as T5's shared.weight
 
@@ -76,7 +76,7 @@ def _candidates(parts: list[Part], names: Collection[str], stripped: Collection[
 
 
 def matches(config: Config, names: Collection[str], stripped: Collection[str] = ()) -> list[Match]:
-    """The classes that the tensors fill, the likeliest first. The prefixes in `stripped` once stood before the names."""
+    """The classes that the tensors fill, the likeliest first. `stripped` has prefixes that the names once had."""
     parts = [part for part in hf_table.parts(config) if part.keys is not None]
     modules = [prefix.strip(".") for prefix in stripped]
     return [match for match in _candidates(parts, names, modules) if match.is_filled_by(names)]
@@ -88,7 +88,7 @@ def config_for(match: Match, whole: Config) -> dict[str, Any]:
     if match.part.keys:
         config.setdefault("model_type", match.model_class.model_type)
     if match.new_prefix:
-        config[hf_disk_names.TIE] = hf_disk_names.is_tying(hf_table.parts(whole)[0])
+        config[hf_ties.TIE] = hf_ties.is_tying(hf_table.parts(whole)[0])
     return config
 
 

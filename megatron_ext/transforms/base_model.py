@@ -199,8 +199,7 @@ def _still_excluded(
         return tuple(excluded)
 
     # Of a module with no tensor on either side, only the name and its like in other layers tell whether it had any.
-    occupied = filled_modules | {module_of(module) for module in model.modules}
-    occupied |= {unwrapped(module_of(name)) for name in (*excluded, *checkpoint.placeholders)}
+    occupied = set(JobModules(map(module_of, (*complete, *excluded, *checkpoint.placeholders))))
     empty = [module for module in sorted(model.modules) if module not in occupied]
     replaced = tuple(f"{module_of(module)}." for module in model.modules if module.endswith(".modules_to_save"))
     in_absent_layers = set(_modules_of_absent_layers(model, base.tensors))

@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from megatron_ext.core.errors import CheckpointError, some
 from megatron_ext.core.tensors import Tensor
-from megatron_ext.models import hf_disk_names, hf_table
+from megatron_ext.models import hf_disk_names, hf_table, hf_ties
 from megatron_ext.models.derived import is_derived
 from megatron_ext.models.hf_config import Config
+from megatron_ext.models.hf_rules import Rules
 
 # What torch and PEFT put between a module's name and its tensors.
 _WRAPPER = re.compile(r"_orig_mod|_\w+_wrapped_module|base_layer|original_module|token_adapter")
@@ -102,9 +103,13 @@ def _fitted(form: _Form, prefix: str, modules: JobModules, older_names: Mapping[
 
 def _older_names(modules: JobModules, prefix: str, config: Config) -> dict[str, str]:
     """The job's modules by transformers 5's names for them, where the job's release had others."""
-    weights = [f"{module.removeprefix(prefix)}.weight" for module in modules if module.startswith(prefix)]
-    new_names = hf_disk_names.renamed(weights, hf_table.parts(config))
-    return {module_of(new): module_of(old) for old, new in new_names.items() if new != old}
+    parts = hf_table.parts(config)
+    if not parts:
+        return {}
+    rules = Rules(parts)
+    own_names = {module.removeprefix(prefix) for module in modules if module.startswith(prefix)}
+    older_names = {module_of(rules.loaded(f"{name}.weight")): name for name in sorted(own_names)}
+    return {new: old for new, old in older_names.items() if new not in own_names}
 
 
 def _candidates(on_disk: _Form, in_memory: _Form | None, config: Config, modules: JobModules) -> Iterator[Fitted]:
@@ -144,7 +149,7 @@ def _best(candidates: Collection[Fitted], modules: JobModules) -> Fitted:
     rivals = [other for other in best if {module_of(name) for name in _placed(other, modules)} != names]
     if rivals:
         prefixes = dict.fromkeys(candidate.prefix for candidate in (best[0], *rivals))
-        raise CheckpointError(f"The base model fits equally under {some(prefixes)}. Save it with the checkpoint's names.")
+        raise CheckpointError(f"The base model fits equally under {some(prefixes)}. Save it with the run's names.")
     return best[0]
 
 
@@ -164,14 +169,14 @@ def _best_inner(forms: Iterable[_Form], whole: Fitted, config: Config, modules: 
     for other in better:
         placed, others = _placed(best, modules), _placed(other, modules)
         if placed.keys() == others.keys() and any(placed[name] is not others[name] for name in placed):
-            raise CheckpointError("Several models inside the base fit the checkpoint alike. Give the one that was used.")
+            raise CheckpointError("Several models inside the base fit alike. Give the one that the run used.")
     return best
 
 
 def fitted(base: Mapping[str, Tensor], config: Config, modules: JobModules) -> Fitted:
     """The tensors of the base's files under the job's names. `config` is the base's, or empty."""
     tensors = {unwrapped(name): tensor for name, tensor in base.items()}
-    on_disk = _Form(tensors, hf_disk_names.ties(config, tensors))
+    on_disk = _Form(tensors, hf_ties.ties(config, tensors))
     try:
         converted = hf_disk_names.in_memory(tensors, config)
     except CheckpointError:
@@ -179,7 +184,7 @@ def fitted(base: Mapping[str, Tensor], config: Config, modules: JobModules) -> F
         if _is_all_placed(as_it_is, modules):  # transformers 4 converted nothing
             return as_it_is
         raise
-    in_memory = _Form(converted, hf_disk_names.ties(config, converted))
+    in_memory = _Form(converted, hf_ties.ties(config, converted))
     whole = _best(list(_candidates(on_disk, in_memory, config, modules)), modules)
     if _is_all_placed(whole, modules):
         return whole

@@ -1,4 +1,4 @@
-"""Gives a model a config of its own, where the one at hand describes a larger model or the base that it started from."""
+"""Gives a model its own config, where the one at hand describes a larger model or the base that it started from."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ def _is_known(config: Config) -> bool:
 
 def _as_in_memory(names: Collection[str], config: Config) -> dict[str, str]:
     """transformers 5's names for those of a job under any release."""
-    in_memory = hf_disk_names.renamed([compiled.plain(name) for name in names], hf_table.parts(config))
-    return {name: in_memory[compiled.plain(name)] for name in names}
+    by_new_name = hf_disk_names.renamed({compiled.plain(name): name for name in names}, hf_table.parts(config))
+    return {name: new_name for new_name, name in by_new_name.items()}
 
 
 def _as_class(checkpoint: Checkpoint, in_memory: dict[str, str], match: Match, config: Config) -> Checkpoint:
@@ -40,8 +40,10 @@ def _as_class(checkpoint: Checkpoint, in_memory: dict[str, str], match: Match, c
     return replace(checkpoint, aliases=aliases, config=ModelConfig((), lambda: config))
 
 
-def _holes(kept: Collection[str], dropped: Collection[str]) -> list[str]:
+def _holes(match: Match, kept: Collection[str], dropped: Collection[str]) -> list[str]:
     """The dropped tensors that the class still has a place for. The config says how many numbered blocks it has."""
+    kept = [match.named(name) for name in kept]
+    dropped = [match.named(name) for name in dropped if name.startswith(match.old_prefix)]
     modules = hf_classes.top_modules(kept)
     kept_blocks = {block[0] for name in kept if (block := _NUMBERED_BLOCK.match(name))}
     holes = []
@@ -76,9 +78,9 @@ def for_part(
             "--allow-missing."
         )
 
-    match = matches[0]
-    inside = [match.named(spelling[name]) for name in dropped if spelling[name].startswith(match.old_prefix)]
-    holes = _holes([match.named(name) for name in kept], inside)
+    left_out = [spelling[name] for name in dropped]
+    match = min(matches, key=lambda match: bool(_holes(match, kept, left_out)))
+    holes = _holes(match, kept, left_out)
     if holes and not allow_missing:
         raise CheckpointError(
             f"{match.model_class.name} would fill {some(holes)} with random values. Keep them, or pass --allow-missing."

@@ -6,10 +6,10 @@ NOTES: dict[str, str] = {
         "The run trained on quantised weights. The adapter is merged into the base's unquantised ones, so the logits "
         "are those of that base with the adapter."
     ),
-    "part-needs-its-class": "Load this part with {name}.from_pretrained. AutoModel would build a larger model around it.",
-    "part-has-no-pooler": "The model has no pooler, so {name} makes up a random one. The hidden states are not affected.",
+    "part-needs-its-class": "Load this part with {name}.from_pretrained. AutoModel would build more around it.",
+    "part-has-no-pooler": "The model has no pooler, so {name} makes up a random one. Hidden states do not use it.",
     "labels-unnamed": (
-        "The head has {count} labels, and no file of the run names them. To name them, give the job's config with --config."
+        "The head has {count} labels, and no file of the run names them. --config can give their names."
     ),
     # Writing
     "source-links-left-out": "Nothing is taken from these links in the source: {links:some}.",

@@ -102,9 +102,7 @@ def with_other_sizes(config, heads):
             if key in LAYER_COUNTS:
                 uses["layers"] += 1
                 setattr(part, key, max(value - uses["layers"], 1))
-            elif key == "head_dim" and not heads:
-                setattr(part, key, value * 2)
-            elif key == "num_attention_heads" and heads:
+            elif (key == "head_dim" and not heads) or (key == "num_attention_heads" and heads):
                 setattr(part, key, value * 2)
             elif SIZES.search(key):
                 uses[value] += 1

@@ -35,3 +35,12 @@ def stage_2(save, groups, dp, names=None):
         }
         torch.save({"optimizer_state_dict": saved}, folder / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
     return truth
+
+
+def saved_at_stage_0(save, module, tag="global_step1"):
+    """What DeepSpeed saves of a module that has no optimizer."""
+    (save / tag).mkdir(parents=True)
+    (save / "latest").write_text(tag)
+    state = {"module": module, "buffer_names": [], "global_steps": 1, "ds_version": "0.20.3"}
+    torch.save(state | {"dp_world_size": 1, "mp_world_size": 1}, save / tag / "mp_rank_00_model_states.pt")
+    return save

@@ -16,6 +16,7 @@ from megatron_ext.models import hf_names
 from support import corpus, models, reference, synthetic
 from support.damage import changing
 from support.reference import assert_same
+from support.synthetic import saved_at_stage_0
 
 EXCLUDED = corpus.CASES["zero3-bf16-excludefrozen-dp2-ds0.20.3"]
 SIZES = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -31,15 +32,6 @@ def tiny(kind, **changes):
     name, settings = MODELS[kind]
     model_class = getattr(transformers, name)
     return model_class(model_class.config_class(architectures=[name], **SIZES | settings | changes))
-
-
-def saved_at_stage_0(save, module, tag="global_step1"):
-    """What DeepSpeed saves of a module that has no optimizer."""
-    (save / tag).mkdir(parents=True)
-    (save / "latest").write_text(tag)
-    state = {"module": module, "buffer_names": [], "global_steps": 1, "ds_version": "0.20.3"}
-    torch.save(state | {"dp_world_size": 1, "mp_world_size": 1}, save / tag / "mp_rank_00_model_states.pt")
-    return save
 
 
 def loaded(model, folder):

@@ -1,0 +1,144 @@
+"""--base, for jobs whose model is not simply the base's class under transformers 5."""
+
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import megatron_ext
+from megatron_ext import CheckpointError
+from support import transformers4
+from support.classes import PIXELS, TOKENS, built
+from support.reference import assert_same
+from support.synthetic import saved_at_stage_0
+
+QUERIES = {"target_modules": ["q_proj"]}
+
+
+def lora_run(folder, loader, lora, **options):
+    """Saves a model with a random adapter as DeepSpeed does under exclude_frozen_parameters."""
+    model = getattr(transformers, loader).from_pretrained(folder / "base", **options)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **lora)).eval()
+    module = model.state_dict()
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            del module[name]
+    saved_at_stage_0(folder / "save", module)
+    model.peft_config["default"].save_pretrained(folder / "save")
+    return model
+
+
+def merge(folder, **options):
+    options = {"format": "hf", "base": folder / "base", "merge_lora": True, **options}
+    return megatron_ext.export(folder / "save", folder / "out", **options)
+
+
+def assert_computes_alike(loader, folder, model, inputs):
+    merged, report = getattr(transformers, loader).from_pretrained(folder / "out", output_loading_info=True)
+    assert not any(report.values()), report
+    assert merged.config.architectures == [type(model.get_base_model()).__name__]
+    torch.testing.assert_close(merged(**inputs)[0], model(**inputs)[0], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(
+    ("loader", "task", "labels"),
+    [
+        ("AutoModelForSequenceClassification", "SEQ_CLS", 1),
+        ("AutoModelForTokenClassification", "TOKEN_CLS", 5),
+        ("AutoModel", "FEATURE_EXTRACTION", 2),
+    ],
+)
+def test_a_language_model_was_tuned_for_another_task(loader, task, labels, tied, tmp_path):
+    built("LlamaForCausalLM", tie_word_embeddings=tied, pad_token_id=0).save_pretrained(tmp_path / "base")
+    model = lora_run(tmp_path, loader, {**QUERIES, "task_type": task}, num_labels=labels)
+    notes = merge(tmp_path).notes
+    assert_computes_alike(loader, tmp_path, model, TOKENS)
+    assert any("not taken from the base: lm_head.weight" in note for note in notes) != tied
+
+
+def test_an_image_classifier_got_other_labels(tmp_path):
+    built("ViTForImageClassification", num_labels=7).save_pretrained(tmp_path / "base")
+    lora = {**QUERIES, "modules_to_save": ["classifier"]}
+    model = lora_run(tmp_path, "AutoModelForImageClassification", lora, num_labels=3, ignore_mismatched_sizes=True)
+    merge(tmp_path)
+    assert_computes_alike("AutoModelForImageClassification", tmp_path, model, PIXELS)
+
+
+def test_a_classifier_started_from_a_bare_encoder(tmp_path):
+    built("BertForSequenceClassification").bert.save_pretrained(tmp_path / "base")
+    model = lora_run(tmp_path, "AutoModelForSequenceClassification", {"task_type": "SEQ_CLS"}, num_labels=3)
+    merge(tmp_path)
+    assert_computes_alike("AutoModelForSequenceClassification", tmp_path, model, TOKENS)
+
+
+@pytest.mark.parametrize("output", ["hf", "safetensors"])
+def test_a_frozen_layer_that_the_job_made_up_is_missed(output, tmp_path):
+    built("BertForMaskedLM").save_pretrained(tmp_path / "base")
+    lora_run(tmp_path, "AutoModelForSequenceClassification", {"task_type": "SEQ_CLS"})
+    with pytest.raises(CheckpointError, match=r"never saved: base_model\.model\.bert\.pooler\.dense"):
+        merge(tmp_path, format=output)
+
+
+def test_weights_that_find_no_place_leave_no_gap_unnoticed(tmp_path):
+    built("MixtralForCausalLM").save_pretrained(tmp_path / "base")
+    lora_run(tmp_path, "AutoModelForCausalLM", QUERIES)
+    (tmp_path / "base/config.json").unlink()  # only that tells how the experts are fused
+    with pytest.raises(CheckpointError, match=r"never saved: .*layers\.0\.mlp\.experts"):
+        merge(tmp_path, format="safetensors", merge_lora=False)
+
+
+def test_a_quantised_base_is_not_merged_into(tmp_path):
+    built("LlamaForCausalLM").save_pretrained(tmp_path / "base")
+    lora_run(tmp_path, "AutoModelForCausalLM", QUERIES)
+    weights = load_file(tmp_path / "base/model.safetensors")
+    weights |= {name: value.to(torch.float8_e4m3fn) for name, value in weights.items() if "q_proj" in name}
+    save_file(weights, tmp_path / "base/model.safetensors")
+    with pytest.raises(CheckpointError, match="is quantised"):
+        merge(tmp_path)
+    config = json.loads((tmp_path / "base/config.json").read_text())
+    (tmp_path / "base/config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    with pytest.raises(CheckpointError, match="describes a quantised model"):
+        merge(tmp_path)
+
+
+def test_a_token_that_the_job_set_in_a_frozen_embedding_comes_along(tmp_path):
+    built("LlamaForCausalLM", tie_word_embeddings=False).save_pretrained(tmp_path / "base")
+    model = lora_run(tmp_path, "AutoModelForCausalLM", QUERIES)
+    model.get_input_embeddings().weight[5] = 1
+    model.save_pretrained(tmp_path / "save", save_embedding_layers=True)
+    merge(tmp_path)
+    assert_computes_alike("AutoModelForCausalLM", tmp_path, model, TOKENS)
+
+
+_STATE_DICTS_IN_4 = """
+import sys, torch, transformers
+for folder in sys.argv[1:]:
+    model = getattr(transformers, folder.split("/")[-1]).from_pretrained(f"{folder}/base")
+    torch.save(model.state_dict(), f"{folder}/in_memory.pt")
+"""
+
+
+@pytest.mark.slow
+def test_jobs_under_transformers_4_had_other_names(tmp_path):
+    folders = [
+        tmp_path / name for name in ("LlavaForConditionalGeneration", "MixtralForCausalLM", "ViTForImageClassification")
+    ]
+    for folder in folders:
+        model = built(folder.name)
+        saved_at_stage_0(folder / "first", model.state_dict())
+        model.config.save_pretrained(folder / "first")
+        megatron_ext.export(folder / "first", folder / "base", format="hf")
+    transformers4.python("-c", _STATE_DICTS_IN_4, *folders)
+
+    for folder in folders:
+        module = torch.load(folder / "in_memory.pt")
+        whole = dict(module)
+        for name in list(module)[1:]:
+            del module[name]
+        saved_at_stage_0(folder / "save", module)
+        megatron_ext.export(folder / "save", folder / "out", base=folder / "base")
+        assert_same(load_file(folder / "out/model.safetensors"), whole)
