@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import inspect
 import os
 import pickle
 import pkgutil
@@ -29,6 +30,8 @@ PARTS = {
     "musicgen": {"text_encoder": "t5", "audio_encoder": "encodec", "decoder": "musicgen_decoder"},
     "musicgen_melody": {"text_encoder": "t5", "audio_encoder": "encodec", "decoder": "musicgen_melody_decoder"},
 }
+DETECTORS = ("detr", "conditional_detr", "deformable_detr", "dab-detr", "table-transformer")  # their default is timm's
+PARTS |= {model_type: {"backbone_config": "resnet"} for model_type in DETECTORS}
 # What default configs leave open, though their models need it.
 OPEN_SETTINGS = {"pad_token_id": 0, "vocab_size": 1000, "head_dim": 64, "num_key_value_heads": 2}
 OPEN_SETTINGS |= dict.fromkeys(("n_routed_experts", "n_shared_experts", "num_experts_per_tok", "num_experts"), 2)
@@ -102,9 +105,7 @@ def with_other_sizes(config, heads):
             if key in LAYER_COUNTS:
                 uses["layers"] += 1
                 setattr(part, key, max(value - uses["layers"], 1))
-            elif key == "head_dim" and not heads:
-                setattr(part, key, value * 2)
-            elif key == "num_attention_heads" and heads:
+            elif (key == "head_dim" and not heads) or (key == "num_attention_heads" and heads):
                 setattr(part, key, value * 2)
             elif SIZES.search(key):
                 uses[value] += 1
@@ -183,6 +184,20 @@ def seen(model):
     return Seen(type(model).__name__, config.model_type, model.base_model_prefix, config.to_dict(), shapes, ties, inner)
 
 
+def inner_in_source(model_class):
+    """For a class that does not build: by path, the name of each inner model's class, and the key of its config."""
+    assignments = r"self\.(\w+)(?:: [\w.]+)? = (\w+)(?:\._?from_config)?\(\s*(?:config=)?(?:self\.)?config(?:\.(\w+))?"
+    module = sys.modules[model_class.__module__]
+    inner = {}
+    for path, name, key in re.findall(assignments, inspect.getsource(model_class.__init__)):
+        value = getattr(module, name, None)
+        if re.fullmatch("AutoModel.*|AutoBackbone", name) or (
+            isinstance(value, type) and issubclass(value, PreTrainedModel)
+        ):
+            inner.setdefault(path, (name, key))
+    return inner
+
+
 class Surveyed(NamedTuple):
     """A class, and what two builds of it in different sizes show. Each is None if it fails."""
 
@@ -192,6 +207,7 @@ class Surveyed(NamedTuple):
     ties: dict
     model: Seen | None
     other: Seen | None
+    inner: dict  # as its source has them, if it does not build
 
 
 def survey(twice=True):
@@ -203,7 +219,9 @@ def survey(twice=True):
         builds = [None if build is None else seen(build) for build in (model, other)]
         model_type = getattr(model_class.config_class, "model_type", "")
         ties = model_class._tied_weights_keys if isinstance(model_class._tied_weights_keys, dict) else {}
-        surveyed.append(Surveyed(model_class.__name__, model_type, model_class.base_model_prefix, ties, *builds))
+        inner = inner_in_source(model_class) if model is None else {}
+        prefix = model_class.base_model_prefix
+        surveyed.append(Surveyed(model_class.__name__, model_type, prefix, ties, *builds, inner))
     return surveyed
 
 

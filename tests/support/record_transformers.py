@@ -26,6 +26,7 @@ KINDS = {
     "@seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     "@backbone": modeling_auto.MODEL_FOR_BACKBONE_MAPPING_NAMES,
 }
+AUTO_CLASSES = dict(zip(("AutoModel", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoBackbone"), KINDS))
 ACTIONS = {
     "MergeModulelist dim=0": hf_rules.STACK,
     "MergeModulelist dim=0, Concatenate dim=1": hf_rules.STACK,
@@ -75,7 +76,13 @@ def rule(transform):
     if len(transform.source_patterns) > 1 and action(transform) == hf_rules.RENAME:  # it cannot be undone
         return [hf_rules.OLD_PREFIX, patterns(transform), [], [], transform.target_patterns]
     reverse = transform.reverse_transform()
-    return [action(transform), patterns(transform), reverse.target_patterns, patterns(reverse), transform.target_patterns]
+    return [
+        action(transform),
+        patterns(transform),
+        reverse.target_patterns,
+        patterns(reverse),
+        transform.target_patterns,
+    ]
 
 
 def own_shapes(model):
@@ -207,11 +214,13 @@ def record(surveyed, surveyed_in_4):
     sizes = Numbered()
     forms = {}
     for found in surveyed:
-        forms.setdefault(found.name, (found.model_type, {"prefix": found.prefix, "ties": found.ties}))
+        inner = {path: [AUTO_CLASSES.get(name, name), key] for path, (name, key) in found.inner.items()}
+        forms.setdefault(found.name, (found.model_type, {"prefix": found.prefix, "ties": found.ties, "inner": inner}))
         if found.model:
-            inner_forms = forms_of(found.model, found.other, sizes)
-            forms |= {name: form for name, form in inner_forms.items() if "modules" not in forms.get(name, "  ")[1]}
-            forms[found.name] = inner_forms[found.name]
+            for name, (model_type, form) in forms_of(found.model, found.other, sizes).items():
+                known = forms[name][1] if name in forms else {}
+                if "modules" not in known or (name == found.name and (form.get("sizes") or not known.get("sizes"))):
+                    forms[name] = (model_type, form)
     write(forms, sizes, types_in_4)
 
     old_models = {found.name: found.model for found in surveyed_in_4}

@@ -18,7 +18,15 @@ from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import Kind
 from megatron_ext.core.placement import WHOLE
 from megatron_ext.core.plan import Plan
-from megatron_ext.formats.huggingface import autoep_names, config_sizes, config_template, hf_files, name_checks, saved_names, tied_weights
+from megatron_ext.formats.huggingface import (
+    autoep_names,
+    config_sizes,
+    config_template,
+    hf_files,
+    name_checks,
+    saved_names,
+    tied_weights,
+)
 from megatron_ext.formats.huggingface.hf_files import TOKEN_IDS, Files
 from megatron_ext.models import hf_config, hf_disk_names, hf_names, hf_slots, hf_versions, roles
 from megatron_ext.options import ExportOptions
