@@ -1,21 +1,22 @@
-"""edit: changes tensors, names, moments, the step or what is frozen, and may reshape in the same pass."""
+"""edit: changes tensors, shapes, names, moments, the step or what is frozen, and may reshape in the same pass."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from megatron_ext.commands import arguments, new_values, reading, writing
+from megatron_ext.commands import arguments, new_values, reading, surgery, writing
 from megatron_ext.commands.writing import Result
 from megatron_ext.core.checkpoint import Checkpoint, Edited
 from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.core.tensors import Tensor
 from megatron_ext.formats import registry
 from megatron_ext.formats.protocol import Format, Target
 from megatron_ext.options import EditOptions, PathLike, Patterns
 from megatron_ext.storage import scratch
-from megatron_ext.transforms import edits, freezing, optimizer_state, rename, tensor_parallel
+from megatron_ext.transforms import edits, freezing, optimizer_state, rename, tensor_parallel, vocabulary
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -26,6 +27,7 @@ class _Selection:
     """Which tensors each edit concerns, with every pattern turned into the source's names."""
 
     replaced: set[str]  # a tied tensor under the name that holds its values
+    resizable: list[str]  # those that may be replaced by a tensor of another shape
     computed: list[str]  # those that go through the user's function
     frozen: list[str]
     unfrozen: list[str]
@@ -59,6 +61,7 @@ def _select(checkpoint: Checkpoint, replaced_names: Collection[str], options: Ed
     all_names = [*checkpoint.parameters, *checkpoint.aliases, *checkpoint.placeholders]
     return _Selection(
         replaced={checkpoint.aliases.get(name, name) for name in replaced_names},
+        resizable=_matching_parameters(checkpoint, options["resize"]),
         computed=computed,
         frozen=_matching_parameters(checkpoint, options["freeze"]),
         unfrozen=_matching_parameters(checkpoint, options["unfreeze"]),
@@ -72,6 +75,8 @@ def _refuse_impossible(checkpoint: Checkpoint, selection: _Selection, options: E
     contradictory = [name for name in selection.frozen if name in selection.unfrozen]
     if contradictory:
         raise CheckpointError(f"{some(contradictory)} would be both frozen and unfrozen. Narrow the patterns.")
+    if options["resize"] and selection.replaced.isdisjoint(selection.resizable):
+        raise CheckpointError("--resize matches no saved tensor that is replaced. Give the new ones with --replace.")
     if options["reset_step"] and checkpoint.wrapper:
         raise CheckpointError(
             f"{checkpoint.wrapper.value} keeps counts of its own, so the step cannot be reset. Export the model."
@@ -112,7 +117,8 @@ def _merged(
 def _with_structure_edited(checkpoint: Checkpoint, selection: _Selection, options: EditOptions) -> Checkpoint:
     """All edits but those of values."""
     resets_only_some = selection.reset and options["reset_moments"] is not True
-    if selection.frozen or selection.unfrozen or selection.dropped or resets_only_some:
+    changes_shapes = options["resize"] or options["add_tokens"]
+    if selection.frozen or selection.unfrozen or selection.dropped or resets_only_some or changes_shapes:
         checkpoint = optimizer_state.carried_over(checkpoint)  # these must know whose each of its entries is
 
     if selection.frozen:
@@ -127,31 +133,53 @@ def _with_structure_edited(checkpoint: Checkpoint, selection: _Selection, option
     if changes_names:
         checkpoint = rename.renamed(checkpoint, selection.new_name)
 
-    changes_values = selection.replaced or options["function"]
+    changes_values = selection.replaced or options["function"] or changes_shapes
     if changes_names or changes_values or options["reset_step"]:
         return replace(checkpoint, edited=Edited.MODEL)
     return replace(checkpoint, edited=Edited.OPTIMIZER)
 
 
+def _read(source: PathLike, destination: Target[EditOptions]) -> Checkpoint:
+    """With new tokens, --vocab-size applies to any model, and is checked once their tensors are known."""
+    options = destination.options.copy()
+    if options["add_tokens"]:
+        options["vocab_size"] = None
+    checkpoint = writing.read_source(source, replace(destination, options=options))
+    if options["add_tokens"] and vocabulary.padded_size(checkpoint):
+        return vocabulary.with_true_size(checkpoint, destination.options["vocab_size"])
+    return checkpoint
+
+
+def _with_replacements(
+    checkpoint: Checkpoint, tensors: Mapping[str, Tensor], selection: _Selection, options: EditOptions
+) -> Checkpoint:
+    edited = edits.with_tensors(checkpoint, tensors, selection.resizable)
+    if not selection.resizable:
+        return edited
+    return surgery.after_resizing(checkpoint, edited, selection.dropped, options)
+
+
 def edit(source: PathLike, target: PathLike, **options: Unpack[EditOptions]) -> Result:
     """Writes the save directory `target`. All names and patterns are those of the source.
 
-    Tensors are replaced and go through `function` first. Then come freezing, resetting, dropping and renaming.
+    Tensors are replaced and go through `function` first. Then come new tokens, freezing, resetting, dropping and
+    renaming.
     `function(name, array)` gets each whole tensor in `function_of`, in float32. It may change the array in place, or
     return a new one.
     """
     options = arguments.with_defaults(options, EditOptions)
+    surgery.check_options(options)
     destination = writing.begin(target, options)
     writer = registry.named(registry.NATIVE)
 
-    checkpoint = writing.read_source(source, destination)
+    checkpoint = _read(source, destination)
     replacements = new_values.given(options["replace"], options["check_crc"])
     checkpoint = checkpoint.also_reading(*replacements.files)
     selection = _select(checkpoint, replacements.tensors, options)
     _refuse_impossible(checkpoint, selection, options)
 
     checkpoint = _merged(checkpoint, selection, writer, destination)
-    checkpoint = edits.with_tensors(checkpoint, replacements.tensors)
+    checkpoint = _with_replacements(checkpoint, replacements.tensors, selection, options)
     command = f"edit, replacing {sorted(replacements.fingerprints.items())}"
 
     with ExitStack() as until_written:
@@ -160,6 +188,8 @@ def edit(source: PathLike, target: PathLike, **options: Unpack[EditOptions]) -> 
             results = new_values.computed(checkpoint, selection.computed, options["function"], scratch_file)
             checkpoint = edits.with_tensors(checkpoint, results.tensors)
             command += f", computing {sorted(results.fingerprints.items())}"
+        checkpoint = surgery.with_added_tokens(checkpoint, selection.dropped, options)
+        checkpoint = surgery.with_given_config(checkpoint, options["config"])
         checkpoint = _with_structure_edited(checkpoint, selection, options)
 
         laid_out = writing.lay_out(writer, [checkpoint], destination)

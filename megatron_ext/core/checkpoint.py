@@ -83,6 +83,8 @@ class Vocabulary:
 
     tokens: int | None = None  # the true size, without padding rows, if it is known
     is_padded: bool = False  # whether the trainer pads it to fit any TP degree
+    added_tokens: int = 0  # how many of the tokens an edit has added. The writer then pads the rows anew
+    rows_before_adding: int | None = None  # the padded size that the trainer's settings still describe
 
 
 @dataclass(frozen=True)
@@ -183,6 +185,7 @@ class Checkpoint(Generic[NativeT]):
     progress: Progress = Progress()
 
     edited: Edited = Edited.NOTHING
+    rewritten_files: Mapping[Path, str] = field(default_factory=dict)  # new text for side files, such as config.json
     notes: tuple[Note, ...] = ()  # harmless information
     losses: tuple[Loss, ...] = ()  # what the job so far cannot carry over. Nothing is written until all are accepted
 

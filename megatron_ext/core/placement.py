@@ -6,7 +6,7 @@ is declared once and serves for merging and for splitting. There are four kinds,
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
@@ -183,3 +183,14 @@ class Opaque:
 
 
 Placement = Replicated | Sliced | Recorded | Opaque
+
+
+def with_shape(placement: Placement, shape: Shape) -> Placement:
+    """The same split for a tensor of another shape. It must be of one part, and if Opaque or Recorded of one rank."""
+    if isinstance(placement, Sliced):
+        return replace(placement, shape=shape, sizes=((WHOLE, shape[placement.dim]),))
+    if isinstance(placement, Replicated):
+        return replace(placement, shape=shape)
+    if isinstance(placement, Recorded):
+        return Recorded(shape, ((shape, whole_block(shape)),))
+    return replace(placement, shapes=(shape,))

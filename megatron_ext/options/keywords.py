@@ -171,6 +171,16 @@ class EditOptions(ReshapeOptions, total=False):
         NOT_IN_REQUEST,
         Flag(COMMAND, "Take its tensors in place of ours."),
     ]
+    resize: Annotated[
+        Patterns, PATTERNS, Default(()), Flag(COMMAND, "--replace may change their shape. Their moments become zero.")
+    ]
+    add_tokens: Annotated[
+        int | None, WHOLE_NUMBER, Flag(COMMAND, "Give embeddings and head this many new tokens, as mean rows.")
+    ]
+    token_tensors: Annotated[
+        Patterns, PATTERNS, Default(()), Flag(COMMAND, "What --add-tokens grows, where the names do not tell.")
+    ]
+    config: Annotated[PathLike | None, PATH_OR_HUB_NAME, Flag(COMMAND, "A config.json in place of the saved one.")]
     function: Annotated[Callable[[str, Any], Any] | None, FUNCTION, NOT_IN_REQUEST]
     function_of: Annotated[Patterns, PATTERNS, Default(".*")]
     freeze: Annotated[Patterns, PATTERNS, Default(()), Flag(COMMAND, "Drop their masters and moments.")]

@@ -9,22 +9,20 @@ from typing import Any
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.dtypes import DType, is_float
 from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.core.geometry import Shape
 from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import Group
 from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Replicas, Scalar, cast_value
-from megatron_ext.core.placement import WHOLE, Opaque
+from megatron_ext.core.placement import WHOLE, Opaque, Recorded, Sliced, with_shape
 from megatron_ext.core.tensors import Same, Tensor, Value, Zeros, merge, with_rows
 from megatron_ext.transforms import vocabulary
-
-# These states are no averages of gradients but earlier values of the weight, and an optimizer starts them at it:
-# the iterate of a schedule-free optimizer, and the starting point of Prodigy, D-Adaptation and MADGRAD.
-_WEIGHT_LIKE_STATES = ("z", "p0", "x0")
+from megatron_ext.transforms.optimizer_state import WEIGHT_LIKE_STATES
 
 
 def _with_weight_like_states_restarted(parameter: Parameter) -> Parameter:
     values = {}
     for state in parameter.moments:
-        if state in _WEIGHT_LIKE_STATES:
+        if state in WEIGHT_LIKE_STATES:
             values[state] = cast_value(parameter.value(parameter.best), parameter.dtype(state))
     return parameter.with_values(values)
 
@@ -49,13 +47,45 @@ def _check_fits(name: str, tensor: Tensor, parameter: Parameter) -> None:
         dtype_fits = is_float(tensor.dtype) == is_float(parameter.dtype())
     shape = parameter.placement.shard_shape(0, 1)
     if tensor.shape != shape or not dtype_fits:
+        remedy = "Give it whole, as 'export' writes it."
+        if dtype_fits:
+            remedy += f" If it is meant to have another shape, take it from --replace and pass --resize {name}."
         raise CheckpointError(
             f"The new {name} is {tensor.dtype.name} {list(tensor.shape)}, and the checkpoint's is "
-            f"{parameter.dtype().name} {list(shape)}. Give it whole, as 'export' writes it."
+            f"{parameter.dtype().name} {list(shape)}. {remedy}"
         )
 
 
-def _replaced(checkpoint: Checkpoint, name: str, tensor: Tensor) -> Parameter:
+def _resizing_obstacle(checkpoint: Checkpoint, parameter: Parameter, shape: Shape) -> str | None:
+    """Why a parameter cannot take this shape, and the way on."""
+    placement = parameter.placement
+    if parameter.packed:
+        return "it is quantised, and other tensors describe its shape. Export the model and start a new run"
+    if len(shape) != parameter.ndim or 0 in shape:
+        return f"it must have {parameter.ndim} dimensions, and none of them empty"
+    if vocabulary.is_vocabulary(parameter):
+        return "the trainer works its rows out from the tokenizer. Use --add-tokens, and --replace on the result"
+    if checkpoint.trainer and not isinstance(placement, Opaque):
+        return f"its shape follows from the arguments of {checkpoint.trainer}. Export the model, and import it anew"
+    if isinstance(placement, Sliced) and len(placement.sizes) > 1:
+        return "it is fused, and its parts' new sizes are not known. Reshape to --tp 1, and edit without --rules"
+    if any(isinstance(other.placement, Recorded) for other in checkpoint.parameters.values()):
+        return "the save records each rank's share of it. Reshape to --tp 1 first"
+    if reason := with_shape(placement, shape).obstacle(checkpoint.topology.tp):
+        return f"{reason}. Reshape to another --tp first"
+    return None
+
+
+def _resized(checkpoint: Checkpoint, name: str, shape: Shape) -> Parameter:
+    """The parameter in another shape, with zeros for all its states. Its step count stays."""
+    parameter = checkpoint.parameters[name]
+    if obstacle := _resizing_obstacle(checkpoint, parameter, shape):
+        raise CheckpointError(f"Cannot resize {name} to {list(shape)}: {obstacle}.")
+    zeros = {state: {WHOLE: Zeros(shape, parameter.dtype(state))} for state in parameter.states}
+    return replace(parameter.with_values(zeros), placement=with_shape(parameter.placement, shape))
+
+
+def _replaced(checkpoint: Checkpoint, name: str, tensor: Tensor, may_resize: bool) -> Parameter:
     """The parameter `name`, with this tensor as its master and its weight."""
     if name in checkpoint.placeholders:
         return _for_placeholder(name, tensor, checkpoint.placeholders[name])
@@ -66,6 +96,8 @@ def _replaced(checkpoint: Checkpoint, name: str, tensor: Tensor) -> Parameter:
     unpadded_shape = (checkpoint.vocabulary.tokens, *parameter.placement.shard_shape(0, 1)[1:])
     if vocabulary.is_vocabulary(parameter) and tensor.shape == unpadded_shape:
         tensor = _with_old_padding(tensor, parameter)
+    if may_resize and tensor.shape != parameter.placement.shard_shape(0, 1):
+        parameter = _resized(checkpoint, name, tensor.shape)
     _check_fits(name, tensor, parameter)
 
     parts = merge(parameter.placement, [tensor])
@@ -84,8 +116,8 @@ def _agreed(name: str, copies: Sequence[Tensor]) -> Tensor:
     return Same(list(copies), complaint)
 
 
-def with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Checkpoint:
-    """With these whole tensors as its values. Moments stay.
+def with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, Tensor], resizable: Collection[str] = ()) -> Checkpoint:
+    """With these whole tensors as its values. Moments stay, unless a `resizable` parameter gets another shape.
 
     A tied weight may be given under any of its names, or the same under several.
     """
@@ -102,7 +134,7 @@ def with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> Check
     parameters = dict(checkpoint.parameters)
     placeholders = dict(checkpoint.placeholders)
     for name, copies in copies_by_name.items():
-        parameters[name] = _replaced(checkpoint, name, _agreed(name, copies))
+        parameters[name] = _replaced(checkpoint, name, _agreed(name, copies), may_resize=name in resizable)
         placeholders.pop(name, None)
     return replace(checkpoint, parameters=parameters, placeholders=placeholders)
 

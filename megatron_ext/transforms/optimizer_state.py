@@ -9,6 +9,10 @@ from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.parameter import Parameter
 from megatron_ext.wording import sentences
 
+# These states are no averages of gradients but earlier values of the weight, and an optimizer starts them at it:
+# the iterate of a schedule-free optimizer, and the starting point of Prodigy, D-Adaptation and MADGRAD.
+WEIGHT_LIKE_STATES = ("z", "p0", "x0")
+
 
 def carried_over(
     checkpoint: Checkpoint[NativeT], keeps_entries: bool = False, minds_order: bool = True

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.dtypes import Array
 from megatron_ext.core.errors import CheckpointError
-from megatron_ext.core.geometry import Box
+from megatron_ext.core.geometry import Box, with_dim
+from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import WEIGHT, Parameter
-from megatron_ext.core.placement import WHOLE, Sliced
-from megatron_ext.core.tensors import InMemory, Tensor, cast, with_rows
+from megatron_ext.core.placement import WHOLE, Sliced, with_shape
+from megatron_ext.core.tensors import InMemory, Mosaic, Tensor, Transposed, Value, Zeros, cast, with_rows
 from megatron_ext.engine import piecewise
 from megatron_ext.engine.reader import Reader
+from megatron_ext.transforms.optimizer_state import WEIGHT_LIKE_STATES
+
+MOST_ROWS = (1 << 31) - 1
 
 
 def is_vocabulary(parameter: Parameter) -> bool:
@@ -67,11 +73,16 @@ def mean_row(tensor: Tensor, rows: int) -> Array:
     return total / rows
 
 
+def _states_like_weight(parameter: Parameter) -> list[str]:
+    """The states in which a new row starts at the weight's value. In the others it starts at zero."""
+    return [state for state in parameter.states if state in (WEIGHT, parameter.best, *WEIGHT_LIKE_STATES)]
+
+
 def _mean_rows(parameter: Parameter, tokens: int, shape: tuple[int, ...]) -> dict[str, Tensor]:
     """For the weight and the master: a tensor of which each row is the tokens' mean, rounded as the weight is."""
     row = mean_row(parameter.value(parameter.best)[WHOLE], tokens).astype(parameter.dtype())
     rows = InMemory(np.broadcast_to(row, shape))
-    return {state: cast(rows, parameter.dtype(state)) for state in (WEIGHT, parameter.best)}
+    return {state: cast(rows, parameter.dtype(state)) for state in _states_like_weight(parameter)}
 
 
 def _resized(parameter: Parameter, size: int, mean: bool, tokens: int | None) -> Parameter:
@@ -87,8 +98,7 @@ def _resized(parameter: Parameter, size: int, mean: bool, tokens: int | None) ->
     for state in parameter.states:
         values[state] = {WHOLE: with_rows(parameter.value(state)[WHOLE], size, new_rows.get(state))}
 
-    placement = replace(placement, shape=shape, sizes=((WHOLE, shape[placement.dim]),))
-    return replace(parameter.with_values(values), placement=placement)
+    return replace(parameter.with_values(values), placement=with_shape(placement, shape))
 
 
 def with_size(checkpoint: Checkpoint, size: int, mean: bool = False) -> Checkpoint:
@@ -101,3 +111,52 @@ def with_size(checkpoint: Checkpoint, size: int, mean: bool = False) -> Checkpoi
         if is_vocabulary(parameter):
             parameters[name] = _resized(parameter, size, mean, checkpoint.vocabulary.tokens)
     return replace(checkpoint, parameters=parameters)
+
+
+def _mean_entry(parameter: Parameter, axis: int, tokens: int) -> Array:
+    """The mean over the first `tokens` entries along `axis`, in the master's precision. That axis is kept, as 1."""
+    best = parameter.value(parameter.best)[WHOLE]
+    if axis == 1:
+        best = Transposed(best)
+    return np.expand_dims(mean_row(best, tokens), axis).astype(best.dtype)
+
+
+def _with_entries(value: Value, new_entries: Tensor, axis: int, start: int) -> Value:
+    """With `new_entries` from `start` on. They take the place of padding, and reach beyond it if they must."""
+    old = value[WHOLE]
+    old_size = old.shape[axis]
+    stop = start + new_entries.shape[axis]
+    whole = Box.whole(with_dim(old.shape, axis, max(old_size, stop)))
+    kept = [whole.along(axis, 0, start)]
+    if stop < old_size:
+        kept.append(whole.along(axis, stop, old_size))
+    from_old = [(box, box.start) for box in kept]
+    from_new = [(whole.along(axis, start, stop), whole.start)]
+    return {WHOLE: Mosaic(whole.shape, old.dtype, [(old, from_old), (new_entries, from_new)])}
+
+
+def _with_new_tokens(parameter: Parameter, axis: int, tokens: int, count: int) -> Parameter:
+    old_shape = parameter.placement.parts[WHOLE]
+    added_shape = with_dim(old_shape, axis, count)
+    means = InMemory(np.broadcast_to(_mean_entry(parameter, axis, tokens), added_shape))
+
+    states = {}
+    for state, replicas in parameter.states.items():
+        new_entries: Tensor = Zeros(added_shape, parameter.dtype(state))
+        if state in _states_like_weight(parameter):
+            new_entries = cast(means, parameter.dtype(state))
+        states[state] = replicas.map(partial(_with_entries, new_entries=new_entries, axis=axis, start=tokens))
+    shape = with_dim(old_shape, axis, max(old_shape[axis], tokens + count))
+    return replace(parameter, states=states, placement=with_shape(parameter.placement, shape))
+
+
+def with_new_tokens(checkpoint: Checkpoint, axes: Mapping[str, int], tokens: int, count: int) -> Checkpoint:
+    """With `count` more after the first `tokens`, each their mean with zero moments. `axes` says which tensors grow.
+
+    A padding row that becomes a token's starts anew too: training has taught the model never to predict it.
+    """
+    parameters = dict(checkpoint.parameters)
+    for name, axis in axes.items():
+        parameters[name] = _with_new_tokens(parameters[name], axis, tokens, count)
+    note = Note.of("tokens-added", first=tokens, last=tokens + count - 1, names=list(axes))
+    return replace(checkpoint, parameters=parameters).noting(note)

@@ -13,6 +13,17 @@ NOTES: dict[str, str] = {
     "learning-rate-stays": (
         "The saved learning rate stays. It applies to the first step, unless the scheduler sets it on loading."
     ),
+    "tokens-added": (
+        "Tokens {first} to {last} are new in {names:some12}: each is the mean of the old ones, with zero moments. "
+        "No tokenizer is changed, so add them to the job's."
+    ),
+    "job-needs-vocabulary": (
+        "The job must build its model with {rows} rows before it resumes. In transformers: "
+        "model.resize_token_embeddings({rows})."
+    ),
+    "tensors-resized": "These have zero moments, and the job must build them in their new shapes: {names:some12}.",
+    "nothing-resized": "No shape changes, so all moments stay. --reset-moments-of sets them to zero.",
+    "labels-renamed": "config.json now has {count} labels, named from LABEL_0 on. --config gives one with your names.",
     "unfrozen-join-group": "Unfrozen parameters join group {group}, in the model's order, with zero moments.",
     # The whole model
     "taken-from-base": "Taken from the base model: {names:some}.",

@@ -120,7 +120,15 @@ def copy_tag_folder(
         if name == f"{CONFIGS}/{path.name}" and path.suffix in write_neox_configs.SUFFIXES:
             plan.add(prefix + name, output.literal(write_neox_configs.updated(read_small(path), checkpoint)))
         elif path not in leaving_out:
-            copy_file(plan, prefix + name, path)
+            _carry(plan, checkpoint, prefix + name, path)
+
+
+def _carry(plan: Plan, checkpoint: DeepSpeedCheckpoint, name: str, path: Path) -> None:
+    """Plans a copy of a side file, or the text that an edit has given it."""
+    if path in checkpoint.rewritten_files:
+        plan.write(name, checkpoint.rewritten_files[path])
+    else:
+        copy_file(plan, name, path)
 
 
 def write(plan: Plan, checkpoint: DeepSpeedCheckpoint, tag: str, rewritten: Mapping[str, str]) -> list[Note]:
@@ -151,7 +159,7 @@ def _copy_save_directory(
         if name in rewritten:
             plan.write(name, rewritten[name])
         elif path not in generators and path not in leaving_out:
-            copy_file(plan, name, path)
+            _carry(plan, checkpoint, name, path)
 
 
 def _write_markers(plan: Plan, checkpoint: DeepSpeedCheckpoint, tag: str) -> None:

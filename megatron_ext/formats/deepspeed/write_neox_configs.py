@@ -17,9 +17,10 @@ def updated(config: bytes, checkpoint: DeepSpeedCheckpoint) -> bytes:
     config = _with_value(config, "model_parallel_size", _NUMBER, checkpoint.topology.tp)
     stages = checkpoint.topology.pp if checkpoint.native.modules.layers else 0  # 0 builds no PipelineModule
     config = _with_value(config, "pipe_parallel_size", _NUMBER, stages)
-    divisor = checkpoint.native.args.get("make_vocab_size_divisible_by")
-    if type(divisor) is int:
-        config = _with_value(config, "make_vocab_size_divisible_by", _NUMBER, divisor)
+    for key in ("make_vocab_size_divisible_by", "padded_vocab_size"):
+        size = checkpoint.native.args.get(key)
+        if type(size) is int:
+            config = _with_value(config, key, _NUMBER, size)
     method = checkpoint.native.args.get("pp_partition_method")
     if isinstance(method, str):
         config = _with_value(config, "pipe_partition_method", _TEXT, method)

@@ -132,6 +132,8 @@ def _add_layout_flags(advice: LaunchAdvice, target: DeepSpeedCheckpoint) -> None
     for key in ("pp_partition_method", padding.DIVISOR, padding.PAD_TO):
         if value := target.native.args.get(key):
             advice.add_flags("--" + key.replace("_", "-"), value)
+    if target.vocabulary.added_tokens and (size := target.native.args.get(padding.GIVEN_SIZE)):
+        advice.add_flags("--vocab-size", size)
     if target.native.zero_stage is not None:
         advice.add_flags("--zero-stage", target.native.zero_stage)
 

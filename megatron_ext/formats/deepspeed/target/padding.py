@@ -13,13 +13,14 @@ from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.run_state import UNIVERSAL_INFO, section
 from megatron_ext.formats.deepspeed.target import trainer_args
 from megatron_ext.formats.deepspeed.universal.split_rules import TRUE_SIZE_UNKNOWN
-from megatron_ext.transforms.vocabulary import can_pad, padded_size, with_size
+from megatron_ext.transforms.vocabulary import MOST_ROWS, can_pad, padded_size, with_size
 
 DIVISOR = "make_vocab_size_divisible_by"  # the trainer pads to a multiple of this times TP
 PAD_TO = "pad_vocab_size_to"  # BigScience's fork takes the padded size outright
 PADDED = "padded_vocab_size"
+TRUE_SIZE = "original_vocab_size"
+GIVEN_SIZE = "vocab_size"  # what a tokenizer without files is told
 _USUAL_DIVISOR = 128
-_MOST_ROWS = (1 << 31) - 1
 
 
 class _UsualSize(NamedTuple):
@@ -31,13 +32,13 @@ class _UsualSize(NamedTuple):
 
 def recorded_vocabulary(args: Mapping[str, Any], run: dict[str, Any]) -> Vocabulary:
     """What the trainer's arguments and the first model file say of it. BLOOM-era files do not record the true size."""
-    sizes = [args.get("original_vocab_size")]
+    sizes = [args.get(TRUE_SIZE)]
     info = section(run, UNIVERSAL_INFO)
     if not info.get(TRUE_SIZE_UNKNOWN):
-        sizes.append(info.get("original_vocab_size"))
-    sizes.append(section(run, "checkpoint_info").get("original_vocab_size"))
-    if args.get("tokenizer_type") == "NullTokenizer" and type(args.get("vocab_size")) is int:
-        sizes.append(args["vocab_size"] + 1)  # it adds an end-of-document token
+        sizes.append(info.get(TRUE_SIZE))
+    sizes.append(section(run, "checkpoint_info").get(TRUE_SIZE))
+    if args.get("tokenizer_type") == "NullTokenizer" and type(args.get(GIVEN_SIZE)) is int:
+        sizes.append(args[GIVEN_SIZE] + 1)  # it adds an end-of-document token
     tokens = next((size for size in sizes if _is_count(size)), None)
     return Vocabulary(tokens, is_padded=_is_count(args.get(DIVISOR)))
 
@@ -53,13 +54,15 @@ def repad(
         if wanted not in (None, "keep"):
             raise CheckpointError("--padded-vocab-size needs a model with one known vocabulary size. Leave it out.")
         return checkpoint
-    if wanted is None and (tp == checkpoint.topology.tp or not can_pad(checkpoint)):
+    if checkpoint.vocabulary.rows_before_adding:
+        old_rows = checkpoint.vocabulary.rows_before_adding
+    elif wanted is None and (tp == checkpoint.topology.tp or not can_pad(checkpoint)):
         return checkpoint
 
     usual = _usual_size(checkpoint, old_rows, tp)
     rows = _chosen_rows(wanted, old_rows, usual)
     _check_rows(rows, old_rows, checkpoint.vocabulary.tokens, tp)
-    changes = {PADDED: rows}
+    changes = {PADDED: rows, **_token_counts(checkpoint)}
     if can_pad(checkpoint) and (rows != usual.rows or not usual.is_certain):
         changes.update(_pinning_arguments(checkpoint, rows, tp))
 
@@ -69,7 +72,7 @@ def repad(
     if wanted is None and is_guessing and not checkpoint.native.args.get(PAD_TO):
         checkpoint = checkpoint.noting(Note.of("vocabulary-size-not-recorded", rows=old_rows))
     if rows != old_rows:
-        could_keep = wanted is None and old_rows % tp == 0
+        could_keep = wanted is None and old_rows % tp == 0 and old_rows >= (checkpoint.vocabulary.tokens or 0)
         checkpoint = checkpoint.noting(_resize_note(old_rows, rows, new_rows, could_keep))
     return checkpoint
 
@@ -82,16 +85,25 @@ def _round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
 
 
+def _token_counts(checkpoint: DeepSpeedCheckpoint) -> dict[str, int]:
+    """The arguments that count the tokens, with those that an edit has added."""
+    args = checkpoint.native.args
+    counting = [key for key in (TRUE_SIZE, GIVEN_SIZE) if _is_count(args.get(key))]
+    return {key: args[key] + checkpoint.vocabulary.added_tokens for key in counting}
+
+
 def _usual_size(checkpoint: DeepSpeedCheckpoint, old_rows: int, tp: int) -> _UsualSize:
+    needed_rows = max(old_rows, checkpoint.vocabulary.tokens or 0)  # new tokens may have outgrown the padding
     if not can_pad(checkpoint):
-        return _UsualSize(old_rows, is_certain=True)
+        return _UsualSize(needed_rows, is_certain=True)
     divisor = checkpoint.native.args[DIVISOR]
     if checkpoint.native.args.get(PAD_TO):
-        return _UsualSize(_round_up(old_rows, lcm(divisor, tp)), is_certain=old_rows % tp == 0)
+        still_fits = old_rows % tp == 0 and needed_rows == old_rows
+        return _UsualSize(_round_up(needed_rows, lcm(divisor, tp)), is_certain=still_fits)
 
     old_multiple = divisor * checkpoint.topology.tp
     if divisor != _USUAL_DIVISOR and old_multiple == old_rows:  # set to pin the size, by _pinning_arguments
-        return _UsualSize(_round_up(old_rows, tp), is_certain=False)
+        return _UsualSize(_round_up(needed_rows, tp), is_certain=False)
     if tokens := checkpoint.vocabulary.tokens:
         return _UsualSize(_round_up(tokens, divisor * tp), is_certain=True)
 
@@ -109,7 +121,7 @@ def _chosen_rows(wanted: int | str | None, old_rows: int, usual: _UsualSize) -> 
         rows = old_rows
     else:
         rows = wanted
-    if not isinstance(rows, int) or not 0 < rows <= _MOST_ROWS:
+    if not isinstance(rows, int) or not 0 < rows <= MOST_ROWS:
         raise CheckpointError(f"--padded-vocab-size takes a number of rows or 'keep', not {rows}.")
     return rows
 
@@ -117,6 +129,8 @@ def _chosen_rows(wanted: int | str | None, old_rows: int, usual: _UsualSize) -> 
 def _check_rows(rows: int, old_rows: int, tokens: int | None, tp: int) -> None:
     if rows % tp:
         raise CheckpointError(f"A vocabulary of {rows} rows does not divide by TP={tp}. Use {_round_up(rows, tp)}.")
+    if tokens and old_rows <= rows < tokens:
+        raise CheckpointError(f"{rows} rows are too few for {tokens} tokens. Leave --padded-vocab-size out.")
     refusal = f"Cannot cut the vocabulary from {old_rows} to {rows} rows"
     if tokens and rows < tokens:
         raise CheckpointError(f"{refusal}: the vocabulary has {tokens} tokens.")

@@ -91,9 +91,11 @@ def _with_engine_keys(
         "buffer_names": buffer_names,
         "ds_config": deepspeed_config.for_target(state.get("ds_config"), source, target),
     }
-    checkpoint_info = section(state, "checkpoint_info")
-    if padding.PADDED in checkpoint_info and (padded_size := vocabulary.padded_size(target)):
-        changes["checkpoint_info"] = {**checkpoint_info, padding.PADDED: padded_size}
+    if checkpoint_info := section(state, "checkpoint_info"):
+        sizes = {padding.PADDED: vocabulary.padded_size(target)}
+        if target.vocabulary.added_tokens:
+            sizes[padding.TRUE_SIZE] = target.vocabulary.tokens
+        changes["checkpoint_info"] = {key: sizes.get(key) or value for key, value in checkpoint_info.items()}
     return {key: changes.get(key, value) for key, value in state.items()}
 
 

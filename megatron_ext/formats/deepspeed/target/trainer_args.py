@@ -22,6 +22,8 @@ COUNTERS = ("iteration", "curr_iteration", "consumed_train_samples", "consumed_v
 CONFIG_COPIES = ("deepspeed_configuration", "deepspeed_config_dict")  # where Megatron keeps the DeepSpeed config
 # The ranks' copies take these only if the writer has changed them. What the user supplied is not saved otherwise.
 VOCABULARY_AND_PIPELINE = (
+    "vocab_size",
+    "original_vocab_size",
     "padded_vocab_size",
     "pad_vocab_size_to",
     "make_vocab_size_divisible_by",
