@@ -117,8 +117,7 @@ def _merged(
 def _with_structure_edited(checkpoint: Checkpoint, selection: _Selection, options: EditOptions) -> Checkpoint:
     """All edits but those of values."""
     resets_only_some = selection.reset and options["reset_moments"] is not True
-    changes_shapes = options["resize"] or options["add_tokens"]
-    if selection.frozen or selection.unfrozen or selection.dropped or resets_only_some or changes_shapes:
+    if selection.frozen or selection.unfrozen or selection.dropped or resets_only_some:
         checkpoint = optimizer_state.carried_over(checkpoint)  # these must know whose each of its entries is
 
     if selection.frozen:
@@ -133,7 +132,7 @@ def _with_structure_edited(checkpoint: Checkpoint, selection: _Selection, option
     if changes_names:
         checkpoint = rename.renamed(checkpoint, selection.new_name)
 
-    changes_values = selection.replaced or options["function"] or changes_shapes
+    changes_values = selection.replaced or options["function"] or options["add_tokens"]
     if changes_names or changes_values or options["reset_step"]:
         return replace(checkpoint, edited=Edited.MODEL)
     return replace(checkpoint, edited=Edited.OPTIMIZER)
@@ -178,8 +177,8 @@ def edit(source: PathLike, target: PathLike, **options: Unpack[EditOptions]) -> 
     selection = _select(checkpoint, replacements.tensors, options)
     _refuse_impossible(checkpoint, selection, options)
 
-    checkpoint = _merged(checkpoint, selection, writer, destination)
-    checkpoint = _with_replacements(checkpoint, replacements.tensors, selection, options)
+    unedited = _merged(checkpoint, selection, writer, destination)
+    checkpoint = _with_replacements(unedited, replacements.tensors, selection, options)
     command = f"edit, replacing {sorted(replacements.fingerprints.items())}"
 
     with ExitStack() as until_written:
@@ -189,6 +188,9 @@ def edit(source: PathLike, target: PathLike, **options: Unpack[EditOptions]) -> 
             checkpoint = edits.with_tensors(checkpoint, results.tensors)
             command += f", computing {sorted(results.fingerprints.items())}"
         checkpoint = surgery.with_added_tokens(checkpoint, selection.dropped, options)
+        if options["resize"] or options["add_tokens"]:
+            minds_order = surgery.treats_twins_apart(unedited, checkpoint)
+            checkpoint = optimizer_state.carried_over(checkpoint, minds_order=minds_order)
         checkpoint = surgery.with_given_config(checkpoint, options["config"])
         checkpoint = _with_structure_edited(checkpoint, selection, options)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, well_formed
+from megatron_ext.core.geometry import Shape
 from megatron_ext.core.notes import Note
 from megatron_ext.options import EditOptions, PathLike
 from megatron_ext.storage import folders
@@ -15,7 +16,7 @@ from megatron_ext.storage.files import read_json
 from megatron_ext.trainers import config_sizes, model_folder, token_tensors
 from megatron_ext.trainers.config_sizes import Config, Shapes
 from megatron_ext.trainers.token_tensors import TokenTensors
-from megatron_ext.transforms import rename, vocabulary
+from megatron_ext.transforms import rename, tensor_parallel, vocabulary
 
 _TOKENIZER = "tokenizer.json"
 
@@ -161,7 +162,7 @@ def _find_in_plain_model(checkpoint: Checkpoint, dropped: Collection[str], optio
     if checkpoint.topology.tp > 1:
         raise CheckpointError(
             "Cannot add tokens: how this model's vocabulary would be split is not known. "
-            "Reshape it to --tp 1 first, or give its tensors the split 'vocabulary' in a --rules file."
+            "Give its tensors the split 'vocabulary' in a --rules file."
         )
     shapes = _shapes_that_stay(checkpoint, dropped)
     chosen = rename.selected(options["token_tensors"], shapes)
@@ -189,6 +190,22 @@ def with_added_tokens(checkpoint: Checkpoint, dropped: Collection[str], options:
     count = options["add_tokens"]
     if count is None:
         return checkpoint
+    if tensor_parallel.has_recorded_shares(checkpoint):
+        raise CheckpointError("Cannot add tokens: the save records each rank's share. Reshape it to --tp 1 first.")
     if rows := vocabulary.padded_size(checkpoint):
         return _with_tokens_in_known_model(checkpoint, rows, count, options)
     return _with_tokens_in_plain_model(checkpoint, count, dropped, options)
+
+
+def treats_twins_apart(source: Checkpoint, edited: Checkpoint) -> bool:
+    """Whether two parameters of one shape have had their moments changed in different ways.
+
+    Only then does it matter which of an optimizer's unnamed entries is whose.
+    """
+    outcomes: dict[Shape, set[Shape | None]] = {}  # by old shape: the new one, or None if the moments are untouched
+    for name, old in source.parameters.items():
+        new = edited.parameters[name]
+        for state in old.moments:
+            outcome = None if new.states[state] is old.states[state] else new.placement.shard_shape(0, 1)
+            outcomes.setdefault(old.placement.shard_shape(0, 1), set()).add(outcome)
+    return any(len(different) > 1 for different in outcomes.values())

@@ -19,7 +19,7 @@ from megatron_ext.transforms import vocabulary
 
 # The last part of a module's name. The first kind is about tokens in any model, the second only if its size fits too.
 _TOKEN_MODULE = re.compile(
-    r"embed_tokens|word_embeddings?|wte|embed_in|tok(en)?_emb(ed|eddings?)?|tokens_embed"
+    r"embed_tokens|word_embeddings?|wte|embed_in|input_embedding|tok(en)?_emb(ed|eddings?)?|tokens_embed"
     r"|(\w+_)?lm_head|embed_out|vocab_projector|lm_loss|final_logits_bias"
 )
 _LIKELY_MODULE = re.compile(
@@ -114,8 +114,10 @@ def _refuse_never_saved(checkpoint: Checkpoint) -> None:
     lacking = []
     for name in checkpoint.missing:
         is_adapters_own = ".lora_" in name
-        if _is_named(name, _TOKEN_MODULE) and not is_adapters_own and _module(name) not in with_copies:
+        if may_be_named_for_tokens(name) and not is_adapters_own and _module(name) not in with_copies:
             lacking.append(name)
+    if checkpoint.excluded == ():
+        lacking.append("a weight that the save does not name")
     if lacking:
         raise CheckpointError(
             f"Cannot add tokens: {some(lacking)} was frozen and never saved, so the job takes it from its base model. "

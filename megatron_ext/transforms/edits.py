@@ -13,9 +13,9 @@ from megatron_ext.core.geometry import Shape
 from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import Group
 from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Replicas, Scalar, cast_value
-from megatron_ext.core.placement import WHOLE, Opaque, Recorded, Sliced, with_shape
+from megatron_ext.core.placement import WHOLE, Opaque, Sliced, with_shape
 from megatron_ext.core.tensors import Same, Tensor, Value, Zeros, merge, with_rows
-from megatron_ext.transforms import vocabulary
+from megatron_ext.transforms import tensor_parallel, vocabulary
 from megatron_ext.transforms.optimizer_state import WEIGHT_LIKE_STATES
 
 
@@ -69,7 +69,7 @@ def _resizing_obstacle(checkpoint: Checkpoint, parameter: Parameter, shape: Shap
         return f"its shape follows from the arguments of {checkpoint.trainer}. Export the model, and import it anew"
     if isinstance(placement, Sliced) and len(placement.sizes) > 1:
         return "it is fused, and its parts' new sizes are not known. Reshape to --tp 1, and edit without --rules"
-    if any(isinstance(other.placement, Recorded) for other in checkpoint.parameters.values()):
+    if tensor_parallel.has_recorded_shares(checkpoint):
         return "the save records each rank's share of it. Reshape to --tp 1 first"
     if reason := with_shape(placement, shape).obstacle(checkpoint.topology.tp):
         return f"{reason}. Reshape to another --tp first"

@@ -7,7 +7,7 @@ from dataclasses import replace
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, choices, some
 from megatron_ext.core.parameter import Parameter
-from megatron_ext.core.placement import WHOLE, Opaque, Placement, Sliced
+from megatron_ext.core.placement import WHOLE, Opaque, Placement, Recorded, Sliced
 from megatron_ext.core.tensors import Merged, merge
 from megatron_ext.transforms import vocabulary
 
@@ -54,6 +54,12 @@ def without_rule(checkpoint: Checkpoint) -> dict[str, str]:
         if isinstance(parameter.placement, Opaque):
             reasons[name] = parameter.placement.reason
     return reasons
+
+
+def has_recorded_shares(checkpoint: Checkpoint) -> bool:
+    """Whether the save lists what each TP rank holds, as AutoTP's does. That list fits only the saved shapes."""
+    placements = (parameter.placement for parameter in checkpoint.parameters.values())
+    return checkpoint.topology.tp > 1 and any(isinstance(placement, Recorded) for placement in placements)
 
 
 def _refuse_unknown_splits(checkpoint: Checkpoint, action: str) -> None:

@@ -1,6 +1,7 @@
 """New tokens and new heads, resumed by real DeepSpeed, the real Trainer and the tensor-parallel trainer."""
 
 import bitsandbytes as bnb
+import deepspeed
 import peft
 import prodigyopt
 import pytest
@@ -23,13 +24,19 @@ LIKE_THE_WEIGHT = ("fp32", "z", "p0")
 NEW_HEAD = {"weight": torch.linspace(-0.2, 0.2, 5 * 13).view(5, 13), "bias": torch.linspace(-0.1, 0.1, 5)}
 
 
+def by_token(flat, in_columns):
+    return flat.view(-1, OLD).T if in_columns else flat.view(OLD, -1)
+
+
 def grown(state, names, columns=()):
     """What a job's flat optimizer state must be with the new tokens. `columns` have a column for each."""
     expected = dict(state)
     for (name, key), flat in state.items():
         if name in names and key != "step":
-            rows = flat.view(-1, OLD).T if name in columns else flat.view(OLD, -1)
-            new_row = rows.double().mean(0).float() if key in LIKE_THE_WEIGHT else torch.zeros(rows.shape[1])
+            rows = by_token(flat, name in columns)
+            new_row = torch.zeros(rows.shape[1])
+            if key in LIKE_THE_WEIGHT:
+                new_row = by_token(state[name, "fp32"], name in columns).double().mean(0).float()
             rows = torch.cat([rows, new_row.expand(NEW - OLD, -1)])
             expected[name, key] = (rows.T if name in columns else rows).flatten()
     return expected
@@ -77,7 +84,14 @@ def operated(folder, **options):
 
 @pytest.mark.parametrize(
     ("stage", "precision", "settings"),
-    [(0, "fp16", plain.NO_LOSS_SCALE), (0, "bf16", {}), (1, "fp32", {}), (2, "fp16", {}), (3, "bf16", {})],
+    [
+        (0, "fp16", plain.NO_LOSS_SCALE),
+        (0, "bf16", {}),
+        (0, "fp32", {}),
+        (1, "fp32", {}),
+        (2, "fp16", {}),
+        (3, "bf16", {}),
+    ],
     ids=lambda value: "" if isinstance(value, dict) else str(value),
 )
 def test_deepspeed_resumes_with_new_tokens_and_a_new_head(stage, precision, settings, folder):
@@ -87,10 +101,6 @@ def test_deepspeed_resumes_with_new_tokens_and_a_new_head(stage, precision, sett
 
     expected = with_new_head(grown(state, ["embed.weight"]), head)
     dtype = plain.PRECISIONS[precision]
-    if (stage, precision) == (0, "bf16") and torch.equal(
-        state["embed.weight", "fp32"].to(dtype).float(), state["embed.weight", "fp32"]
-    ):
-        expected = {key: t.to(dtype).float() for key, t in expected.items()}
     assert_same(new_state, expected)
     embedding = expected["embed.weight", "fp32"].view(NEW, 13)
     changed = {**head, "embed.weight": embedding, "lm_head.weight": embedding}
@@ -125,7 +135,7 @@ OPTIMIZERS = {
 def test_other_optimizers_resume(optimizer, folder):
     settings = {"optimizer": OPTIMIZERS[optimizer], "scheduler": False}
     state, _, losses = job(2, saving, folder / "old", 2, "bf16", **settings)[0]
-    head = operated(folder)
+    head = operated(folder, accept_loss="rank-state" if optimizer == "Prodigy" else None)  # its d is each rank's own
     new_state, _, new_losses = job(2, resuming, folder / "new", 2, "bf16", **settings)[0]
     expected = with_new_head(grown(state, ["embed.weight"]), head)
     if optimizer == "8-bit":  # its blocks now begin elsewhere, so the moments are rounded again
@@ -134,6 +144,30 @@ def test_other_optimizers_resume(optimizer, folder):
             largest = max(values.abs().max() for (_, kind), values in state.items() if kind == key[1])
             assert (found - wanted).abs().max() <= 0.02 * largest and not found[wanted == 0].any()
     assert_same(new_state, expected)
+    assert new_losses == pytest.approx(losses, abs=0.5)
+
+
+def with_muon(folder, model, resumes):
+    torch.manual_seed(0)
+    module = model()
+    muon = {"type": "Muon", "params": {"lr": 0.01, "momentum": 0.9, "torch_adam": True}}
+    config = plain.config(2, "bf16", {"reduce_scatter": False}, optimizer=muon)
+    module.gate.kernel.requires_grad_(False)  # Muon takes only matrices
+    engine = deepspeed.initialize(model=module, model_parameters=trained(module), config=config)[0]
+    if resumes:
+        engine.load_checkpoint(folder)
+    else:
+        plain.train(engine, 3)
+        engine.save_checkpoint(folder)
+    return live_state.optimizer_state(engine), plain.train(engine, 3)
+
+
+def test_muon_resumes(folder):
+    state, losses = job(2, with_muon, folder / "old", plain.Model, resumes=False)[0]
+    assert ("value_head.weight", "momentum_buffer") in state
+    head = operated(folder)
+    new_state, new_losses = job(2, with_muon, folder / "new", wider_model, resumes=True)[0]
+    assert_same(new_state, with_new_head(grown(state, ["embed.weight"]), head))
     assert new_losses == pytest.approx(losses, abs=0.5)
 
 
@@ -188,13 +222,14 @@ def resumed_after(folder, stage, before, after, **edits):
     state, _ = job(2, with_trainer, folder / "run", before[0], stage, before[1])[0]
     edited = folder / "checkpoint-3"
     once(megatron_ext.edit, folder / "run/checkpoint-3", edited, **edits)
-    assert not list(edited.glob("*.safetensors"))
+    assert not list(edited.glob("*.safetensors"))  # they would have the old shapes
     new_state, losses = job(2, with_trainer, folder / "resumed", after[0], stage, after[1], str(edited))[0]
     assert len(losses) == 7 and losses[6] < losses[3]
     return state, new_state
 
 
 def check_export(folder, auto_class, state):
+    transformers.integrations.deepspeed.unset_hf_deepspeed_config()  # or stage 3 would partition the loaded model
     megatron_ext.export(folder / "checkpoint-3", folder / "model", format="hf")
     model, report = getattr(transformers, auto_class).from_pretrained(folder / "model", output_loading_info=True)
     assert not any(report.values()), report
