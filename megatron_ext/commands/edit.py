@@ -16,6 +16,7 @@ from megatron_ext.formats import registry
 from megatron_ext.formats.protocol import Format, Target
 from megatron_ext.options import EditOptions, PathLike, Patterns
 from megatron_ext.storage import scratch
+from megatron_ext.trainers.peft import saved_adapter
 from megatron_ext.transforms import edits, freezing, optimizer_state, rename, tensor_parallel, vocabulary
 
 if TYPE_CHECKING:
@@ -193,6 +194,7 @@ def edit(source: PathLike, target: PathLike, **options: Unpack[EditOptions]) -> 
             checkpoint = optimizer_state.carried_over(checkpoint, minds_order=minds_order)
         checkpoint = surgery.with_given_config(checkpoint, options["config"])
         checkpoint = _with_structure_edited(checkpoint, selection, options)
+        checkpoint = saved_adapter.after_edit(checkpoint, unedited)
 
         laid_out = writing.lay_out(writer, [checkpoint], destination)
         return writing.run(laid_out, destination, command)

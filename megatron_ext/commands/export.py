@@ -16,7 +16,7 @@ from megatron_ext.formats.protocol import Target
 from megatron_ext.options import ExportOptions, PathLike
 from megatron_ext.storage import hub
 from megatron_ext.storage.files import read_json
-from megatron_ext.trainers import model_folder
+from megatron_ext.trainers import model_folder, own_config
 from megatron_ext.trainers.peft import config as peft_config
 from megatron_ext.trainers.peft import merge, saved_adapter
 from megatron_ext.trainers.peft import names as peft_names
@@ -24,7 +24,7 @@ from megatron_ext.trainers.peft.config import AdapterConfig
 from megatron_ext.transforms import (
     base_model,
     optimizer_state,
-    own_config,
+   
     rename,
     schedule_free,
     selection,
@@ -107,9 +107,7 @@ def _with_base(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
     config = read_json(config_path) if config_path else {}
     if config.get("quantization_config") and options["merge_lora"]:
         raise CheckpointError(f"{config_path} describes a quantised model. Give --base the unquantised one.")
-    only_in_adapter_files = {}
-    for adapter in peft_names.adapters_in(checkpoint):
-        only_in_adapter_files |= saved_adapter.frozen_weights(checkpoint, adapter)
+    only_in_adapter_files = saved_adapter.of_all_adapters(checkpoint)
     with well_formed(Path(base)):
         base_tensors, base_files = weight_files.read(Path(base), options["check_crc"])
         checkpoint = base_model.completed(checkpoint, base_tensors, config).also_reading(*base_files)

@@ -76,7 +76,6 @@ def label_count(config: Config) -> int:
 
 
 def _with_labels(config: Config, count: int, new_shapes: Shapes) -> Config:
-    """The old names are of another task, so the labels get transformers' default ones."""
     old_count = label_count(config)
     unchanged = [name for name, shape in new_shapes.items() if _LABEL_HEAD.search(name) and shape[:1] == (old_count,)]
     if unchanged:
@@ -84,7 +83,12 @@ def _with_labels(config: Config, count: int, new_shapes: Shapes) -> Config:
             f"The labels go from {old_count} to {count}, but not in {some(unchanged)}. "
             f"Replace that too. If it has labels of its own: {_GIVE_CONFIG}"
         )
+    return with_label_count(config, count)
 
+
+def with_label_count(config: Config, count: int) -> Config:
+    """The old names are of another task, so the labels get transformers' default ones."""
+    old_count = label_count(config)
     config = dict(config)
     labels = [f"LABEL_{index}" for index in range(count)]
     config["id2label"] = {str(index): label for index, label in enumerate(labels)}

@@ -49,6 +49,10 @@ NOTES: dict[str, str] = {
     ),
 }
 LOSSES: dict[str, tuple[str, str]] = {
+    "frozen-only-in-adapter-file": (
+        "The adapter's file is out of date after the edit, and is left out. Only it holds the frozen {names:some}.",
+        "Nothing is lost if the job took them from its base model unchanged.",
+    ),
     "unknown-lora-settings": (
         "The adapter's config sets {keys:some}. We do not know whether that changes how it is merged.",
         "--format peft needs no such knowledge.",

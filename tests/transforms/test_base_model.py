@@ -112,6 +112,8 @@ def test_a_token_that_the_job_set_in_a_frozen_embedding_comes_along(tmp_path):
     model.save_pretrained(tmp_path / "save", save_embedding_layers=True)
     merge(tmp_path)
     assert_computes_alike("AutoModelForCausalLM", tmp_path, model, TOKENS)
+    with pytest.raises(CheckpointError, match=r"Only it holds the frozen .*embed_tokens.*--accept-loss frozen-weights"):
+        megatron_ext.edit(tmp_path / "save", tmp_path / "edited", reset_step=True)
 
 
 _STATE_DICTS_IN_4 = """

@@ -10,7 +10,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from megatron_ext.containers import weight_files
-from megatron_ext.core.checkpoint import Checkpoint
+from megatron_ext.core.checkpoint import Checkpoint, Edited
+from megatron_ext.core.losses import Loss, LossName
+from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Replicas
 from megatron_ext.core.placement import WHOLE, Opaque
 from megatron_ext.core.tensors import Tensor, cast
@@ -40,6 +42,25 @@ def frozen_weights(checkpoint: Checkpoint, adapter: str) -> dict[str, Tensor]:
         if name not in trained and not is_pefts_own and len(tensor.shape) > 0 and tensor.numel:
             frozen[name] = tensor
     return frozen
+
+
+def of_all_adapters(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The `frozen_weights` in any adapter's file."""
+    tensors = {}
+    for adapter in names.adapters_in(checkpoint):
+        tensors |= frozen_weights(checkpoint, adapter)
+    return tensors
+
+
+def after_edit(checkpoint: Checkpoint, unedited: Checkpoint) -> Checkpoint:
+    """An edit of the model leaves the adapter's file behind. That is a loss if it holds frozen weights."""
+    if checkpoint.edited != Edited.MODEL:
+        return checkpoint
+    saved = {names.in_file(name) for name in unedited.state_dict_names()}
+    only_there = [name for name in of_all_adapters(unedited) if name not in saved]
+    if not only_there:
+        return checkpoint
+    return checkpoint.losing(Loss(LossName.FROZEN_WEIGHTS, Note.of("frozen-only-in-adapter-file", names=only_there)))
 
 
 def _is_changed(from_base: Tensor, saved: Tensor) -> bool:

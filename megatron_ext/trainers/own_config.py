@@ -12,10 +12,10 @@ from megatron_ext.core.notes import Note
 from megatron_ext.models import compiled, hf_classes, hf_disk_names, hf_table
 from megatron_ext.models.hf_classes import POOLER, Match
 from megatron_ext.models.hf_config import Config
+from megatron_ext.trainers import config_sizes
 from megatron_ext.transforms import rename
 
 _NUMBERED_BLOCK = re.compile(r".*?\.\d+\.")
-_DEFAULT_LABELS = 2
 
 
 def _is_known(config: Config) -> bool:
@@ -124,9 +124,8 @@ def for_task(checkpoint: Checkpoint, base_config: Config, class_ending: str) -> 
     config = dict(base_config) if is_bases_class else hf_classes.config_for(match, base_config)
     shapes = {in_memory[name]: each.placement.shard_shape(0, 1) for name, each in checkpoint.parameters.items()}
     labels = hf_classes.labels_in_head(match.model_class, shapes)
-    if labels not in (None, len(config.get("id2label") or ()) or _DEFAULT_LABELS):
-        config["id2label"] = {str(number): f"LABEL_{number}" for number in range(labels or 0)}
-        config["label2id"] = {label: int(number) for number, label in config["id2label"].items()}
+    if labels and labels != config_sizes.label_count(config):
+        config = config_sizes.with_label_count(config, labels)
         checkpoint = checkpoint.noting(Note.of("labels-unnamed", count=labels))
     if config == base_config:
         return checkpoint
