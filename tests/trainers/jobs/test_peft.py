@@ -9,10 +9,11 @@ import torch
 import transformers
 from deepspeed.utils import safe_get_full_fp32_param
 from safetensors.torch import load_file
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import megatron_ext
 from megatron_ext import CheckpointError
-from support import corpus, plain
+from support import corpus, plain, transformers4
 from support.world import job, once
 
 pytestmark = pytest.mark.mpi
@@ -61,7 +62,8 @@ def load(path, tokens=None, **options):
     if tokens:
         torch.manual_seed(0)
         model.resize_token_embeddings(tokens, mean_resizing=False)
-        model.bfloat16().float()
+        for weight in model.parameters():  # the job holds the new rows in bf16
+            weight.data = weight.bfloat16().float()
     return model
 
 
@@ -90,6 +92,7 @@ def fine_tune(folder, base, lora, stage=2, batches=None, **more):
     rows = [{"input_ids": row, "labels": row} for row in (plain.batch(0) if batches is None else batches)]
     trainer = transformers.Trainer(adapted(base, lora, **more), arguments, train_dataset=rows)
     trainer.train()
+    unset_hf_deepspeed_config()  # or from_pretrained would go on partitioning
     return {
         name: safe_get_full_fp32_param(p).clone() for name, p in trainer.model.named_parameters() if p.requires_grad
     }
@@ -159,6 +162,12 @@ def test_a_published_model_is_fine_tuned_and_exported(folder):
     lora = {"target_modules": "all-linear", "r": 8, "lora_alpha": 16}
     masters = job(1, fine_tune, folder, base, lora, batches=plain.batch(0))[0]
     once(check_exports, folder, base, lora, masters, atol=5e-4)
+
+    def check_in_transformers_4():
+        (found,) = transformers4.outputs((folder / "merged", "AutoModelForCausalLM", {"input_ids": plain.batch(1)}))
+        torch.testing.assert_close(found, true_logits(base, lora, masters), atol=5e-4, rtol=0)
+
+    once(check_in_transformers_4)
 
 
 def test_what_would_not_give_the_runs_logits_is_refused(folder):
