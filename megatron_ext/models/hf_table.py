@@ -1,4 +1,4 @@
-"""What transformers' model classes hold, as tests/support/record_transformers.py found it. The facts are in hf_table.json."""
+"""What transformers' model classes hold. tests/support/record_transformers.py records it in hf_table.json."""
 
 from __future__ import annotations
 
