@@ -75,11 +75,6 @@ def _oriented(name: str, tensor: Tensor, config: Config) -> Tensor:
     return stacks.Stack([Transposed(stacks.Member(tensor, expert)) for expert in range(tensor.shape[0])])
 
 
-def _is_converted_already(name: str, rule: Rule) -> bool:
-    """Some patterns for the files also fit the names in memory. If those are the same, nothing tells."""
-    return rule.disk.texts != rule.memory.texts and rule.find(rule.memory, name) is not None
-
-
 def in_memory(tensors: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]:
     """The tensors of a model's files as from_pretrained has them in the config's class. Nothing is read.
 
@@ -94,7 +89,7 @@ def in_memory(tensors: Mapping[str, Tensor], config: Config) -> dict[str, Tensor
     experts: dict[tuple[str, Rule], Pieces] = defaultdict(dict)
     for name, tensor in renamed(tensors, parts).items():
         rule, found = rules.on_loading(name) or (None, None)
-        if rule is None or found is None or _is_converted_already(name, rule):
+        if rule is None or found is None:
             _put(result, name, tensor)
         elif rule.action == hf_rules.STACK:
             fused_name = found.replaced_by(rule.memory.texts[0])

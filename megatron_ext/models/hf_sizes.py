@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from megatron_ext.core.geometry import Shape
@@ -12,6 +13,7 @@ from megatron_ext.models.hf_config import Config
 from megatron_ext.models.hf_rules import numberless
 from megatron_ext.models.hf_table import Part, Size
 
+IMPLIED_HEAD_SIZE = "the size of a head"  # stands as a key where head_dim has no default of its own
 _NUMBER = re.compile(r"\.(\d{1,9})(?=\.)")
 
 
@@ -53,9 +55,10 @@ def _value(config: Config, key: str) -> int | None:
         return len(value)
     if key == "id2label" and config:
         return _value(config, "num_labels") or 2
-    if key == "head_dim" and value is None:
+    if key == IMPLIED_HEAD_SIZE:
         hidden, heads = _value(config, "hidden_size"), _value(config, "num_attention_heads")
-        return hidden // heads if hidden and heads and "head_dim" in config else None
+        if hidden and heads:
+            return _value(config, "head_dim") or hidden // heads
     return value if type(value) is int else None
 
 
@@ -71,11 +74,12 @@ def stated(config: Config, keys: str) -> int | None:
 
 
 def misfits(parts: Sequence[Part], shapes: Mapping[str, Shape]) -> Iterator[Misfit]:
-    """Each size that no tensor of its name has. `shapes` are by the names in memory."""
+    """Each of the config's sizes that none of the tensors bears out which should. `shapes` are by names in memory."""
     sizes = measured(shapes)
     for part in parts:
-        for size in part.model_class.sizes:
-            expected = stated(part.config, size.keys)
-            found = sizes.get((part.named(size.name), size.axis))
-            if expected and found and expected not in found:
-                yield Misfit(part, size, expected, max(found))
+        for keys, witnesses in groupby(part.model_class.sizes, key=lambda size: size.keys):
+            expected = stated(part.config, keys)
+            found = {size: sizes.get((part.named(size.name), size.axis), set()) for size in witnesses}
+            present = [size for size in found if found[size]]
+            if expected and present and not any(expected in found[size] for size in present):
+                yield Misfit(part, present[0], expected, max(found[present[0]]))

@@ -17,7 +17,10 @@ from support import architectures, record_transformers, transformers4
 
 MAPPING = conversion_mapping._build_checkpoint_conversion_mapping()
 # Their tensors are interleaved, permuted, transposed or cut unevenly on the way to disk.
-REFUSED = re.compile("Dummy")
+REFUSED = re.compile(
+    "BailingHybrid|Ergo|Ernie4_5_VL|Glm5Next|GradiumPhonon|Inkling|Kimi_K25|KimiLinear|LaraMini|MiniMaxM3|MistralLarge4"
+    "|Molmo[23]|OlmoHybrid|Ovis2_5|Step3p7"
+)
 
 
 def test_the_table_has_every_rule_and_every_type():

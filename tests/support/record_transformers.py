@@ -8,7 +8,7 @@ models/hf_table.py and models/hf_rules.py explain the result.
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import transformers
@@ -33,7 +33,7 @@ ACTIONS = {
     "Chunk dim=0": hf_rules.CHUNK,
     "Transpose dim0=1 dim1=2 check_dims=True": hf_rules.ORIENT,
 }
-PRODUCTS = ("num_attention_heads*head_dim", "num_key_value_heads*head_dim")
+PROJECTIONS = {"num_attention_heads": (".o_proj.weight", 1), "num_key_value_heads": (".k_proj.weight", 0)}
 
 
 class Numbered(dict):
@@ -90,24 +90,41 @@ def own_shapes(model):
     return {name: shape for name, shape in model.shapes.items() if not name.startswith(inner)}
 
 
+def numbers_in(config, other, path=()):
+    """Each number of a config and of those in it, in both builds."""
+    for key, value in config.items():
+        if type(value) is int:
+            yield (*path, key), (value, other.get(key))
+        elif isinstance(value, dict) and isinstance(other.get(key), dict):
+            yield from numbers_in(value, other[key], (*path, key))
+
+
+def telling_keys(model, other):
+    """The keys that differ between the builds, in a way in which no other does."""
+    numbers = dict(numbers_in(model.config, other.config))
+    uses = Counter(numbers.values())
+    keys = [path[0] for path, (old, new) in numbers.items() if len(path) == 1 and old != new and uses[old, new] == 1]
+    return [key for key in keys if key in architectures.LAYER_COUNTS or architectures.SIZES.search(key)]
+
+
 def sizes_that_follow(model, other):
-    """For each key of the config, the first size that equals it in both builds, in which it differs."""
+    """For each key of the config, up to two sizes that equal it in both builds."""
     measured = [hf_sizes.measured(own_shapes(build)) for build in (model, other)]
-    keys = [key for key, value in model.config.items() if type(value) is int and value != other.config.get(key)]
+    head_size = "head_dim" if model.config.get("head_dim") else hf_sizes.IMPLIED_HEAD_SIZE
+    places = {key: list(measured[0]) for key in (*telling_keys(model, other), "id2label")}
+    for key in places.keys() & architectures.LAYER_COUNTS:
+        places[key] = [place for place in places[key] if place[0].endswith("#")]
+    for heads, (ending, axis) in PROJECTIONS.items():
+        places[f"{heads}*{head_size}"] = [(name, axis) for name, n in measured[0] if n == axis and name.endswith(ending)]
+
     sizes = []
-    for key in (*keys, *PRODUCTS, "id2label"):
+    for key, candidates in places.items():
         values = [hf_sizes.stated(build.config, key) for build in (model, other)]
-        if values[0] == values[1]:
+        if key == "id2label" and values[0] == values[1]:
             continue
-        fitting = []
-        for place in measured[0]:
-            is_count = key in architectures.LAYER_COUNTS
-            if is_count and not place[0].endswith("#"):
-                continue
-            if all(build.get(place) == {value} for build, value in zip(measured, values)):
-                fitting.append([*place, key])
-        fitting.sort(key=lambda size: size[1] != 1)  # a layer's input is less often fused or doubled than its output
-        sizes += fitting if key == "vocab_size" else fitting[:1]
+        fitting = [place for place in candidates if [build.get(place) for build in measured] == [{n} for n in values]]
+        inputs = [place for place in fitting if place[1] == 1]  # they are less often fused or doubled than outputs
+        sizes += [[*place, key] for place in dict.fromkeys((inputs or fitting)[:1] + fitting[-1:])]
     return sizes
 
 

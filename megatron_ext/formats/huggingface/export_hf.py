@@ -74,8 +74,7 @@ def template_of(checkpoint: Checkpoint, path: Path | None, options: ExportOption
             origin = Origin.BASE
         elif trainer_folder(checkpoint):
             origin = Origin.TRAINER
-    is_as_found = checkpoint.config is None or (not checkpoint.is_run and options.get("config"))
-    if checkpoint.config and not is_as_found:
+    if checkpoint.config:
         return Template(dict(checkpoint.config.settings), origin)
     return Template(read_json(path), origin) if path else None
 
@@ -169,10 +168,10 @@ def from_transformers(
     changes = options.get("rename_prefix") or {}
     name_checks.refuse_adapters(named)
     entries = {name.replace("_orig_mod.", ""): entry for name, entry in named.items()}  # torch.compile's wrapper
-    if not _is_under_own_names(checkpoint, changes):
+    parts = saved_names.parts_of(config, entries)
+    if not _is_under_own_names(checkpoint, changes) and not name_checks.has_all_modules(entries, parts):
         name_checks.refuse_wrapper_prefix(entries, config, checkpoint.wrapper, changes)
     entries = autoep_names.restored(entries, config)
-    parts = saved_names.parts_of(config, entries)
     entries = hf_disk_names.renamed(entries, parts)
 
     lacking = hf_names.lacking_weights(config, entries)

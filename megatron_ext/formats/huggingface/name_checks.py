@@ -6,15 +6,16 @@ It fills every weight whose name it does not find with random values, and only w
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from megatron_ext.containers.weight_files import Entry
 from megatron_ext.core.checkpoint import Wrapper
 from megatron_ext.core.errors import CheckpointError, some
 from megatron_ext.core.tensors import Tensor, Zeros, shard
-from megatron_ext.models import hf_config, hf_names, hf_slots
+from megatron_ext.models import hf_config, hf_disk_names, hf_names, hf_slots
 from megatron_ext.models.family import Family
 from megatron_ext.models.hf_config import Config
+from megatron_ext.models.hf_table import Part
 from megatron_ext.models.hf_ties import HEAD
 
 _IN_ADAPTER = re.compile(r"\.(lora_|base_layer\.|modules_to_save\.)")
@@ -27,6 +28,12 @@ def refuse_adapters(names: Collection[str]) -> None:
             f"transformers has no place for {some(adapters, 2)}. "
             "--format peft writes the adapter, and --merge-lora the model with the adapter merged into it."
         )
+
+
+def has_all_modules(entries: Mapping[str, Entry], parts: Sequence[Part]) -> bool:
+    """Whether loading finds each of the class's several modules, which it would not under a wrapper."""
+    modules = {name.partition(".")[0] for name in hf_disk_names.renamed(entries, parts)}
+    return bool(parts) and len(modules) > 1 and modules == set(parts[0].model_class.modules)
 
 
 def refuse_wrapper_prefix(

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import megatron_ext
 from megatron_ext import CheckpointError
@@ -92,11 +92,19 @@ def loaded(folder, class_name):
     return model
 
 
-def in_memory_names(model, folder):
-    """A state_dict as a job has it, and its config."""
-    model.config.save_pretrained(folder)
-    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+def save_of(state, folder):
+    """What an engine without an optimizer saves."""
+    (folder / "global_step0").mkdir(parents=True)
+    (folder / "latest").write_text("global_step0")
+    saved = {"module": state, "buffer_names": [], "optimizer": None, "param_shapes": None, "shared_params": {}}
+    saved |= {"global_steps": 0, "dp_world_size": 1, "mp_world_size": 1, "ds_version": "0.14.4"}
+    torch.save(saved, folder / "global_step0/mp_rank_00_model_states.pt")
     return folder
+
+
+def in_memory_names(model, folder):
+    model.config.save_pretrained(folder)
+    return save_of(model.state_dict(), folder)
 
 
 def exported(source, target, **options):
@@ -128,7 +136,8 @@ def test_the_tensors_are_those_of_save_pretrained(kind, tmp_path):
     if kind == "t5 1.1":  # version 4 has no head that is tied and not scaled
         theirs["lm_head.weight"] = theirs["shared.weight"]
     assert_same_tensors(exported(in_memory_names(model, tmp_path / "job"), tmp_path / "out", memory=3000), theirs)
-    assert_same_tensors(exported(tmp_path / "out", tmp_path / "again"), theirs)
+    older_job = save_of(theirs, tmp_path / "older job")
+    assert_same_tensors(exported(older_job, tmp_path / "again", config=tmp_path / "out"), theirs)
 
     tensors, _ = weight_files.read(tmp_path / "out")
     config = json.loads((tmp_path / "out/config.json").read_text())
@@ -158,7 +167,7 @@ import sys, torch, transformers
 for folder, class_name in zip(sys.argv[1::2], sys.argv[2::2]):
     model = getattr(transformers, class_name).from_pretrained(folder)
     model.config.save_pretrained(folder + "-4")
-    torch.save(model.state_dict(), folder + "-4/pytorch_model.bin")
+    torch.save(model.state_dict(), folder + "-4/state.pt")
 """
 
 
@@ -169,18 +178,19 @@ def test_a_job_under_version_4_gives_the_same_files(tmp_path):
     }
     transformers4.python("-c", SAVE_IN_4, *(word for kind in MODELS for word in (tmp_path / kind, MODELS[kind][0])))
     for kind, (name, _, inputs) in MODELS.items():
-        assert_same_tensors(exported(tmp_path / f"{kind}-4", tmp_path / f"{kind}-out"), written[kind])
+        job = save_of(torch.load(tmp_path / f"{kind}-4/state.pt"), tmp_path / f"{kind}-4")
+        assert_same_tensors(exported(job, tmp_path / f"{kind}-out"), written[kind])
         assert torch.allclose(output(loaded(tmp_path / f"{kind}-out", name), inputs), output(tiny(kind), inputs))
 
 
 @pytest.mark.parametrize(
     ("kind", "keys", "value", "words"),
     [
-        ("mixtral", "hidden_size", 32, "32 .hidden_size., and model.* has 16"),
+        ("mixtral", "hidden_size", 32, "32 .hidden_size., and .* has 16"),
         ("mixtral", "num_local_experts", 4, "4 .num_local_experts."),
         ("mixtral", "num_hidden_layers", 1, "there are 2 of model.layers"),
         ("mixtral", "num_hidden_layers", 3, "model.layers.2.*lacks"),
-        ("mixtral", "num_key_value_heads", 2, "num_key_value_heads times head_dim"),
+        ("mixtral", "num_key_value_heads", 2, "num_key_value_heads times the size of a head"),
         ("qwen3_moe", "moe_intermediate_size", 16, "moe_intermediate_size"),
         ("vit", "id2label", {"0": "a", "1": "b"}, "classifier.* has 3"),
         ("t5", "d_ff", 32, "d_ff"),
@@ -203,16 +213,14 @@ def test_a_grown_vocabulary_is_written_into_the_bases_config(tmp_path):
     model = tiny("llava")
     model.save_pretrained(tmp_path / "base")
     model.resize_token_embeddings(44, mean_resizing=False)
-    torch.save(model.state_dict(), tmp_path / "job.pt")
-    exported(tmp_path / "job.pt", tmp_path / "out", base=tmp_path / "base")
+    exported(save_of(model.state_dict(), tmp_path / "job"), tmp_path / "out", base=tmp_path / "base")
     assert torch.equal(output(loaded(tmp_path / "out", MODELS["llava"][0]), BOTH), output(model, BOTH))
 
 
 def write_model(folder, config, names):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
-    save_file({name: torch.ones(4, 4) for name in names}, folder / "model.safetensors")
-    return folder
+    return save_of({name: torch.ones(4, 4) for name in names}, folder)
 
 
 def test_another_kind_of_remapping_is_refused_by_name(tmp_path):
