@@ -76,9 +76,11 @@ def stated(config: Config, keys: str) -> int | None:
 def misfits(parts: Sequence[Part], shapes: Mapping[str, Shape]) -> Iterator[Misfit]:
     """Each of the config's sizes that none of the tensors bears out which should. `shapes` are by names in memory."""
     sizes = measured(shapes)
+    overridden = set()
     for part in parts:
+        overridden |= {(part.named(path).removesuffix("."), keys) for path, keys in part.model_class.overridden}
         for keys, witnesses in groupby(part.model_class.sizes, key=lambda size: size.keys):
-            expected = stated(part.config, keys)
+            expected = None if (part.path, keys) in overridden else stated(part.config, keys)
             found = {size: sizes.get((part.named(size.name), size.axis), set()) for size in witnesses}
             present = [size for size in found if found[size]]
             if expected and present and not any(expected in found[size] for size in present):

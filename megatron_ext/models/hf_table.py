@@ -35,6 +35,7 @@ class ModelClass:
     sizes: tuple[Size, ...]
     # By path: the class of a model inside it, or its kind such as BASE; and the dotted keys of that one's config.
     inner: Mapping[str, tuple[str, str | None]]
+    overridden: tuple[tuple[str, str], ...]  # an inner model's path, and keys that it sets anew for that one
     misread: tuple[str, ...]  # its names that the rules for loading would take for those on disk, with '#' for numbers
     flat: tuple[str, ...]  # the CLIP towers in it that never had a level of their own
 
@@ -85,6 +86,7 @@ def class_named(name: str) -> ModelClass | None:
         ties=form.get("ties", {}),
         sizes=tuple(Size(*facts()["sizes"][number]) for number in form.get("sizes", ())),
         inner={path: (kind, keys) for path, (kind, keys) in form.get("inner", {}).items()},
+        overridden=tuple((path, keys) for path, keys in form.get("overridden", ())),
         misread=tuple(form.get("misread", ())),
         flat=tuple(form.get("flat", ())),
     )

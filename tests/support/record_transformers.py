@@ -123,6 +123,9 @@ def sizes_that_follow(model, other):
         if key == "id2label" and values[0] == values[1]:
             continue
         fitting = [place for place in candidates if [build.get(place) for build in measured] == [{n} for n in values]]
+        if not fitting and re.search("experts|moe", key):  # the second build may have too few layers for experts
+            fitting = [place for place in candidates if "experts" in place[0] and measured[0][place] == {values[0]}]
+            fitting = [place for place in fitting if place not in measured[1]]
         inputs = [place for place in fitting if place[1] == 1]  # they are less often fused or doubled than outputs
         sizes += [[*place, key] for place in dict.fromkeys((inputs or fitting)[:1] + fitting[-1:])]
     return sizes
@@ -168,6 +171,15 @@ def config_of(model):
 def misread(model, rules):
     names = [name for name in model.shapes if rules.loaded(name) != name]
     return list(dict.fromkeys(map(numberless, names)))
+
+
+def overridden(model, other):
+    """The keys that a class changes in the config of an inner model."""
+    changed = set()
+    for build in filter(None, (model, other)):
+        for misfit in hf_sizes.misfits(hf_table.parts(config_of(build)), build.shapes):
+            changed.add((misfit.part.path, misfit.size.keys))
+    return sorted(changed)
 
 
 def flat_towers(rules, old_model):
@@ -241,7 +253,8 @@ def record(surveyed, surveyed_in_4):
     write(forms, sizes, types_in_4)
 
     old_models = {found.name: found.model for found in surveyed_in_4}
-    for model in filter(None, (found.model for found in surveyed)):
+    for model, other in ((found.model, found.other) for found in surveyed if found.model):
+        forms[model.name][1]["overridden"] = overridden(model, other)
         rules = hf_rules.Rules(hf_table.parts(config_of(model)))
         forms[model.name][1]["misread"] = misread(model, rules)
         forms[model.name][1]["flat"] = flat_towers(rules, old_models.get(model.name))

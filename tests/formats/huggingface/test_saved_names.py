@@ -22,7 +22,7 @@ ROTARY = {"rope_type": "default", "rope_theta": 37.0}
 TEXT = {**LAYERS, "vocab_size": 40, "num_key_value_heads": 1, "head_dim": 8, "rope_parameters": ROTARY}
 EXPERTS = {**TEXT, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
 IMAGES = {**LAYERS, "image_size": 8, "patch_size": 4}
-T5 = {"vocab_size": 40, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
+T5 = {"vocab_size": 40, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_decoder_layers": 1, "num_heads": 2}
 LLAVA = {
     "text_config": {**TEXT, "model_type": "qwen2"},
     "vision_config": {**IMAGES, "model_type": "clip_vision_model"},
