@@ -115,7 +115,9 @@ def sizes_that_follow(model, other):
     for key in places.keys() & architectures.LAYER_COUNTS:
         places[key] = [place for place in places[key] if place[0].endswith("#")]
     for heads, (ending, axis) in PROJECTIONS.items():
-        places[f"{heads}*{head_size}"] = [(name, axis) for name, n in measured[0] if n == axis and name.endswith(ending)]
+        places[f"{heads}*{head_size}"] = [
+            (name, axis) for name, n in measured[0] if n == axis and name.endswith(ending)
+        ]
 
     sizes = []
     for key, candidates in places.items():

@@ -172,6 +172,8 @@ def from_transformers(
     if not _is_under_own_names(checkpoint, changes) and not name_checks.has_all_modules(entries, parts):
         name_checks.refuse_wrapper_prefix(entries, config, checkpoint.wrapper, changes)
     entries = autoep_names.restored(entries, config)
+    if saved_names.are_final(entries, parts):
+        parts = []
     entries = hf_disk_names.renamed(entries, parts)
 
     lacking = hf_names.lacking_weights(config, entries)

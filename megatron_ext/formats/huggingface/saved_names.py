@@ -17,6 +17,8 @@ from megatron_ext.models import hf_disk_names, hf_rules, hf_table
 from megatron_ext.models.hf_config import Config
 from megatron_ext.models.hf_table import Part
 
+_SAVED_OTHERWISE_BY_5 = ("AltCLIPModel", "ViTMAEForPreTraining", "ViTMSNForImageClassification")
+
 
 class Saved(NamedTuple):
     """What to write, and what the user should hear of it."""
@@ -36,6 +38,13 @@ def parts_of(config: Config, names: Collection[str]) -> list[Part]:
     if any(rule.action == hf_rules.STACK for rule, _ in conversions):
         return parts
     return []
+
+
+def are_final(entries: Mapping[str, Entry], parts: Sequence[Part]) -> bool:
+    """Whether these are version 4's names of a class that version 5 saves under names which only it can load."""
+    if not parts or parts[0].model_class.name not in _SAVED_OTHERWISE_BY_5:
+        return False
+    return hf_disk_names.renamed(entries, parts).keys() != entries.keys()
 
 
 def _release(version: object) -> tuple[int, ...]:

@@ -230,6 +230,12 @@ def test_another_kind_of_remapping_is_refused_by_name(tmp_path):
         exported(job, tmp_path / "out")
 
 
+def test_names_of_version_4_stay_where_version_5_would_save_others(tmp_path):
+    names = ["vit.encoder.layer.0.attention.attention.key.weight", "classifier.dense.weight"]
+    config = {"model_type": "vit_msn", "architectures": ["ViTMSNForImageClassification"]}
+    assert exported(write_model(tmp_path / "job", config, names), tmp_path / "out").keys() == set(names)
+
+
 def test_a_model_that_is_newer_than_the_table_needs_consent(tmp_path):
     names = ["body.weight", "head.weight"]
     own = write_model(tmp_path / "own", {"model_type": "mine", "transformers_version": "5.0.0"}, names)
