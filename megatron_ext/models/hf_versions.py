@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -91,11 +92,18 @@ def _add_period_of_global_layers(config: Settings) -> None:
         config.setdefault("global_attn_every_n_layers", min(later, default=len(layer_types)))
 
 
+def _plain_float(value: Settings) -> Any:
+    """Version 5 writes infinity as an object. Both read the bare word."""
+    if value in ({"__float__": word} for word in ("Infinity", "-Infinity", "NaN")):
+        return float(value["__float__"])
+    return value
+
+
 def for_both_versions(config: Config) -> Settings:
     """A copy that versions 4.57 and 5 read alike. A model that version 4 does not have needs no more keys."""
-    result = copy.deepcopy(dict(config))
     if not hf_table.type_facts(config).get("in_4"):
-        return result
+        return copy.deepcopy(dict(config))
+    result: Settings = json.loads(json.dumps(dict(config)), object_hook=_plain_float)
     for settings in nested(result):
         model_type = str(settings.get("model_type"))
         _add_rotary_keys(settings)

@@ -1,6 +1,5 @@
 """Our table of transformers' models, held against transformers itself."""
 
-import copy
 import json
 import re
 
@@ -102,7 +101,8 @@ def test_every_architecture_is_saved_as_transformers_does_or_refused():
         if hf_table.class_named(model_class.__name__).modules and (model := architectures.built(model_class)):
             found[model_class.__name__] = mistakes(model)
     assert len(found) > 350
-    assert not {name: wrong for name, wrong in found.items() if wrong}
+    wrong = [f"{name}: {mistake}" for name in found for mistake in found[name]]
+    assert not wrong, "\n".join(wrong)
 
 
 def with_other_rotary_settings(config):
@@ -129,6 +129,11 @@ json.dump(read, open(sys.argv[1], "w"), default=str)
 """
 
 
+def read_in_5(config_class, settings, folder):
+    (folder / "config.json").write_text(json.dumps(settings))
+    return config_class.from_json_file(folder / "config.json").to_dict()
+
+
 def rotary_numbers(settings):
     """The bases and fractions that a config of version 5 has, at its own level."""
     rotary = settings.get("rope_parameters") or {}
@@ -153,7 +158,7 @@ def test_every_config_is_read_alike_by_both_versions(tmp_path):
         if ours == saved:
             continue
         written[model_type] = ours
-        before, after = (type(config).from_dict(copy.deepcopy(each)).to_dict() for each in (saved, ours))
+        before, after = (read_in_5(type(config), each, tmp_path) for each in (saved, ours))
         for old, new in zip(hf_versions.nested(before), hf_versions.nested(after)):
             changed = [key for key in old if new[key] != old[key] and not key.endswith("_config")]
             assert not set(changed) - {"encoder", "decoder"}, model_type
