@@ -226,8 +226,10 @@ def completed(checkpoint: Checkpoint, base_tensors: Mapping[str, Tensor], config
 
     used = {*model.saved, *taken_names}
     left_over = [name for name in base.tensors if name not in used and not is_derived(name)]
+    order = dict.fromkeys([*checkpoint.state_dict_names(), *taken.parameters, *taken.aliases])
     checkpoint = replace(
         checkpoint,
+        outline=replace(checkpoint.outline, order=tuple(order)),
         parameters={**checkpoint.parameters, **taken.parameters},
         aliases={**checkpoint.aliases, **taken.aliases},
         placeholders={name: dtype for name, dtype in checkpoint.placeholders.items() if name not in taken_names},

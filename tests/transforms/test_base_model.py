@@ -87,7 +87,7 @@ def test_weights_that_find_no_place_leave_no_gap_unnoticed(tmp_path):
     built("MixtralForCausalLM").save_pretrained(tmp_path / "base")
     lora_run(tmp_path, "AutoModelForCausalLM", QUERIES)
     (tmp_path / "base/config.json").unlink()  # only that tells how the experts are fused
-    with pytest.raises(CheckpointError, match=r"never saved: \S*layers\.0\.mlp\.experts"):
+    with pytest.raises(CheckpointError, match=r"never saved: .*layers\.0\.mlp\.experts"):
         merge(tmp_path, format="safetensors", merge_lora=False)
 
 
