@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megatron_ext.commands import arguments, reading, writing
+from threadpoolctl import threadpool_limits
+
+from megatron_ext.commands import arguments, completion, reading, writing
 from megatron_ext.commands.writing import Result
 from megatron_ext.containers import weight_files
 from megatron_ext.core.checkpoint import Checkpoint
@@ -17,14 +18,8 @@ from megatron_ext.options import ExportOptions, PathLike
 from megatron_ext.storage import hub
 from megatron_ext.storage.files import read_json
 from megatron_ext.trainers import model_folder, own_config
-from megatron_ext.trainers.peft import config as peft_config
-from megatron_ext.trainers.peft import merge, saved_adapter
-from megatron_ext.trainers.peft import names as peft_names
-from megatron_ext.trainers.peft.config import AdapterConfig
 from megatron_ext.transforms import (
-    base_model,
     optimizer_state,
-   
     rename,
     schedule_free,
     selection,
@@ -98,60 +93,6 @@ def _for_evaluation(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoin
     return schedule_free.for_evaluation(checkpoint)
 
 
-def _with_base(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
-    """With the weights that were never saved taken from the base model, if one was given."""
-    base = options["base"]
-    if not base:
-        return checkpoint
-    config_path = model_folder.base_config(checkpoint, options["config"], base)
-    config = read_json(config_path) if config_path else {}
-    if config.get("quantization_config") and options["merge_lora"]:
-        raise CheckpointError(f"{config_path} describes a quantised model. Give --base the unquantised one.")
-    only_in_adapter_files = saved_adapter.of_all_adapters(checkpoint)
-    with well_formed(Path(base)):
-        base_tensors, base_files = weight_files.read(Path(base), options["check_crc"])
-        checkpoint = base_model.completed(checkpoint, base_tensors, config).also_reading(*base_files)
-    return saved_adapter.with_changed_weights(checkpoint, only_in_adapter_files)
-
-
-def _adapter(checkpoint: Checkpoint, options: ExportOptions) -> AdapterConfig:
-    name = peft_names.chosen_adapter(checkpoint, options["adapter"])
-    return peft_config.read(checkpoint, name, options["adapter_config"])
-
-
-def _with_lora_merged(checkpoint: Checkpoint, adapter: AdapterConfig, options: ExportOptions) -> Checkpoint:
-    """The plain model that computes what the base does with the adapter."""
-    checkpoint = merge.ready_for_base(checkpoint, adapter, has_base=bool(options["base"]))
-    checkpoint = _with_base(checkpoint, options)
-    whole_model.refuse_gaps(checkpoint, options["allow_missing"])
-    with well_formed(adapter.path):
-        return merge.merged(checkpoint, adapter)
-
-
-def _whole_model(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
-    """With all the weights that can be had, and a record of those that cannot."""
-    class_ending = ""
-    if options["merge_lora"]:
-        adapter = _adapter(checkpoint, options)
-        class_ending = adapter.class_ending
-        checkpoint = _with_lora_merged(checkpoint, adapter, options)
-    else:
-        checkpoint = _with_base(checkpoint, options)
-    if options["exclude_frozen"]:
-        return whole_model.without_frozen(checkpoint)
-
-    config_path = model_folder.find_config(checkpoint, options["config"], options["base"])
-    if config_path is None or checkpoint.trainer:
-        return checkpoint
-    has_only_bases_config = model_folder.find_config(checkpoint, options["config"], None) is None
-    if has_only_bases_config and _is_for_transformers(options):
-        with well_formed(config_path):
-            return own_config.for_task(checkpoint, read_json(config_path), class_ending)
-    if whole_model.may_hide_gaps(checkpoint) and not _is_for_transformers(options):
-        return whole_model.with_gaps_from_config(checkpoint, read_json(config_path))
-    return checkpoint
-
-
 def _as_model_of_its_own(part: Checkpoint, dropped: list[str], options: ExportOptions) -> Checkpoint:
     """A part of a model, with the names and the config that its own class of transformers has."""
     config_path = model_folder.find_config(part, options["config"], options["base"])
@@ -177,6 +118,20 @@ def _with_final_names(checkpoint: Checkpoint, options: ExportOptions) -> Checkpo
     return checkpoint
 
 
+def _wanted_tensors(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
+    """The tensors that the user has asked for, under the names that they get. Refuses if any of them is missing."""
+    is_adapter = options["format"] == "peft"
+    if not is_adapter:
+        checkpoint = completion.completed(checkpoint, options)
+    checkpoint, dropped = selection.selected(checkpoint, options["only"], options["drop"])
+    if not is_adapter:
+        checkpoint = whole_model.refuse_gaps(checkpoint, options["allow_missing"])
+    checkpoint = _with_final_names(checkpoint, options)
+    if dropped and _is_for_transformers(options):
+        return _as_model_of_its_own(checkpoint, dropped, options)
+    return checkpoint
+
+
 def export(source: PathLike, target: PathLike, **options: Unpack[ExportOptions]) -> Result:
     """Writes the folder `target`, with values from the fp32 masters wherever there are any."""
     options = arguments.with_defaults(options, ExportOptions)
@@ -192,15 +147,9 @@ def export(source: PathLike, target: PathLike, **options: Unpack[ExportOptions])
 
     checkpoint = _for_evaluation(checkpoint, options)
     options = _with_base_located(options)  # only now, so that no download comes before the refusals above
-    if options["format"] != "peft":
-        checkpoint = _whole_model(checkpoint, options)
-    checkpoint, dropped = selection.selected(checkpoint, options["only"], options["drop"])
-    if options["format"] != "peft":
-        checkpoint = whole_model.refuse_gaps(checkpoint, options["allow_missing"])
-    checkpoint = _with_final_names(checkpoint, options)
-    if dropped and _is_for_transformers(options):
-        checkpoint = _as_model_of_its_own(checkpoint, dropped, options)
-
     destination = Target(destination.path, options)
-    laid_out = writing.lay_out(writer, [checkpoint], destination)
-    return writing.run(laid_out, destination, "export")
+    # A merge multiplies small matrices in each worker. With BLAS's own threads on top it takes ten times the CPU.
+    with threadpool_limits(1 if options["merge_lora"] else None, user_api="blas"):
+        checkpoint = _wanted_tensors(checkpoint, options)
+        laid_out = writing.lay_out(writer, [checkpoint], destination)
+        return writing.run(laid_out, destination, "export")
