@@ -34,7 +34,7 @@ def generate(size: str, folder: Path) -> None:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad])
     settings = {"train_batch_size": 1, "bf16": {"enabled": True}, "zero_optimization": {"stage": 2}}
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.distributed.init_process_group("gloo", f"file://{folder.absolute()}/rendezvous", rank=0, world_size=1)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
     engine.save_checkpoint(str(folder / "run"), exclude_frozen_parameters=True)
 

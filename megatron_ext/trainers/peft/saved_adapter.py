@@ -46,7 +46,7 @@ def frozen_weights(checkpoint: Checkpoint, adapter: str) -> dict[str, Tensor]:
 
 def of_all_adapters(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The `frozen_weights` in any adapter's file."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for adapter in names.adapters_in(checkpoint):
         tensors |= frozen_weights(checkpoint, adapter)
     return tensors
