@@ -24,7 +24,15 @@ from megatron_ext.options import (
 )
 from megatron_ext.options.declaration import RUNNING
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda word: word.replace("_", "-"),  # DeepSpeed's own flags have underscores
+    },
+)
 
 Source = Annotated[Path, Argument(metavar="SRC", help="A save directory or a tag folder.", show_default=False)]
 Saved = Annotated[Path, Argument(metavar="CKPT", help="A save directory or a tag folder.", show_default=False)]
@@ -137,4 +145,5 @@ def demo(keep: Annotated[Path | None, Option(help="Keep the result in this folde
 
 def main(arguments: list[str] | None = None) -> None:
     """Runs one command, by default the one in sys.argv, and exits with its status."""
+    messages.escape_what_cannot_be_shown()
     running.guarded(lambda: app(arguments, prog_name="megatron-ckpt"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import sys
 from dataclasses import asdict
@@ -11,6 +12,12 @@ from megatron_ext.core.errors import plain
 
 if TYPE_CHECKING:
     from megatron_ext import Comparison, Report, Verdict
+
+
+def escape_what_cannot_be_shown() -> None:
+    """A Latin-1 terminal cannot show a Chinese name. Standard error does this by itself."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def say(*lines: str) -> None:

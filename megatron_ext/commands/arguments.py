@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -37,15 +36,20 @@ def check_choice(keyword: str, word: object) -> None:
         raise CheckpointError(f"{option.flags[0].name} takes {choices(option.choices)}, not {word}.")
 
 
+def _tidied(keyword: str, value: Any) -> Any:
+    tidy = keywords.by_keyword()[keyword].takes.tidy
+    if tidy is None or value is None:
+        return value
+    return tidy(value)
+
+
 def with_defaults(given: Options, kind: type[Options]) -> Options:
     """A command's options, checked, and with every key of the TypedDict `kind`."""
     declaration.check(given, kind)
-    check(given)
     defaults = {option.keyword: option.default for option in declaration.declared_in(kind)}
-    options = defaults | {keyword: value for keyword, value in given.items() if value is not None}
-    for keyword, value in options.items():
-        if isinstance(value, Integral) and not isinstance(value, int):  # NumPy's, which would end up in a pickle
-            options[keyword] = int(value)
+    tidied = {keyword: _tidied(keyword, value) for keyword, value in given.items()}
+    check(tidied)
+    options = defaults | {keyword: value for keyword, value in tidied.items() if value is not None}
     return cast(Options, options)
 
 
@@ -53,7 +57,7 @@ def source_path(given: PathLike) -> Path:
     """A path to read from."""
     if not isinstance(given, (str, os.PathLike)):
         raise CheckpointError(f"A checkpoint is given by its path, not as {given!r}.")
-    return Path(given)
+    return Path(values.with_home_expanded(given))
 
 
 def local_path(given: PathLike, name: str) -> Path:

@@ -12,7 +12,7 @@ from megatron_ext.core.errors import CheckpointError, well_formed
 from megatron_ext.engine.staging import check_apart
 from megatron_ext.formats import registry
 from megatron_ext.formats.protocol import Hints
-from megatron_ext.options import ImportOptions, PathLike
+from megatron_ext.options import ImportOptions, PathLike, values
 from megatron_ext.storage import folders, hub
 from megatron_ext.trainers import model_folder
 
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 def _folder_of(model: PathLike) -> Path:
     """Where the model lies, after a download if it is a name on the hub."""
-    folder = hub.locate(model)
+    arguments.source_path(model)  # refuses what is neither a path nor a name
+    folder = hub.locate(values.with_home_expanded(model))
     if not folders.is_file(folder / model_folder.CONFIG):
         raise CheckpointError(f"{folder} has no config.json. Give the folder that save_pretrained wrote.")
     return folder

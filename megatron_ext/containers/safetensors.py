@@ -20,6 +20,7 @@ from megatron_ext.core.views import Storage, View
 from megatron_ext.storage.files import opened, parse_json
 
 _DTYPE_OF_NAME = {name: dtype for dtype, name in SAFETENSORS_NAME.items()}
+_UNDER_A_BYTE = ("F4", "F6_E2M3", "F6_E3M2")
 _LENGTH_BYTES = 8
 _ALIGNMENT_BYTES = 8
 _METADATA = "__metadata__"  # the header's one key that is no tensor
@@ -51,6 +52,11 @@ def parse(file: BinaryIO, size: int, path: str) -> dict[str, View]:
 def _view(name: str, entry: Any, data_start: int, path: str) -> View:
     """The tensor that an entry of the header describes."""
     dtype_name = entry.get("dtype") if isinstance(entry, dict) else None
+    if dtype_name in _UNDER_A_BYTE:
+        raise CheckpointError(
+            f"{name[:200]} in {path} is {dtype_name}, and values of under 8 bits are not supported. "
+            "Give the unquantised model, or move the file away."
+        )
     if not isinstance(dtype_name, str) or dtype_name not in _DTYPE_OF_NAME:
         raise MalformedError(f"tensor {name[:200]} has an unknown dtype")
     shape = checked_shape(entry.get("shape"))

@@ -36,6 +36,9 @@ _TABLE = [
     _Names(np.dtype(np.uint64), None, "U64"),
     _Names(np.dtype(ml_dtypes.float8_e4m3fn), None, "F8_E4M3"),
     _Names(np.dtype(ml_dtypes.float8_e5m2), None, "F8_E5M2"),
+    _Names(np.dtype(ml_dtypes.float8_e4m3fnuz), None, "F8_E4M3FNUZ"),
+    _Names(np.dtype(ml_dtypes.float8_e5m2fnuz), None, "F8_E5M2FNUZ"),
+    _Names(np.dtype(ml_dtypes.float8_e8m0fnu), None, "F8_E8M0"),
 ]
 BY_NAME = {row.dtype.name: row.dtype for row in _TABLE}
 STORAGE_CLASS = {row.dtype: row.storage_class for row in _TABLE if row.storage_class}
@@ -46,7 +49,6 @@ FLOAT16 = BY_NAME["float16"]
 BFLOAT16 = BY_NAME["bfloat16"]
 UINT8 = BY_NAME["uint8"]
 TRAINING_DTYPES = {dtype.name: dtype for dtype in (FLOAT32, BFLOAT16, FLOAT16)}
-_SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def is_float(dtype: DType) -> bool:
@@ -102,7 +104,6 @@ def as_bytes(array: Array) -> Array:
 
 def dtype_named(name: str) -> DType:
     """The training dtype that the user means."""
-    name = _SHORT_NAMES.get(name, name)
     if name not in TRAINING_DTYPES:
         raise CheckpointError(f"--dtype takes {choices(TRAINING_DTYPES)}, not {name}.")
     return TRAINING_DTYPES[name]

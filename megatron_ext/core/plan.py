@@ -54,9 +54,12 @@ def dtype_of(value: Value) -> DType:
 
 def check_name(name: str) -> None:
     """Refuses what cannot be a file's name. Names come from checkpoints, and must not lead outside the target."""
-    leads_elsewhere = name in ("", ".", "..") or "/" in name
-    if leads_elsewhere or not name.isprintable() or len(name.encode()) > _MAX_NAME_BYTES:
+    if _leads_elsewhere(name) or not name.isprintable() or len(name.encode()) > _MAX_NAME_BYTES:
         raise CheckpointError(f"{name!r} cannot be a file name. Rename it with 'megatron-ckpt edit --rename'.")
+
+
+def _leads_elsewhere(name: str) -> bool:
+    return name in ("", ".", "..") or "/" in name or "\0" in name
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,8 @@ class Plan:
     def add(self, path: str, file: Output) -> None:
         """Adds a file to the target. Those of its storages that still lie in the source are copied."""
         for name in path.split("/"):
-            check_name(name)
+            if _leads_elsewhere(name):  # any other name that the source's files have is fine
+                check_name(name)
         if path in self.files:
             raise CheckpointError(f"Two files of the target would be named {path}. Move the source's away.")
         storages = [self._in_target(storage) for _, storage in file.extents]
@@ -152,7 +156,7 @@ class Plan:
 
     def write(self, path: str, text: str) -> None:
         """Adds a text file to the target."""
-        self.add(path, output.literal(text.encode()))
+        self.add(path, output.literal(text.encode(errors="surrogateescape")))
 
     def check(self) -> None:
         """Proves by count that the jobs fill the files. The engine proves it again byte by byte."""

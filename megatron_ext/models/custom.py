@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from megatron_ext.core import patterns
 from megatron_ext.core.errors import CheckpointError, choices, plain, some
+from megatron_ext.core.text import decoded
 from megatron_ext.models import given_settings, rules
 from megatron_ext.models.rules import Rule
 
@@ -28,7 +29,6 @@ _SPLITS = {
 _FILE_KEYS = ("version", "rule", "args", "groups")
 _RULE_KEYS = ("match", "split", "dim", "parts", "groups", "units")
 _LARGEST_COUNT = 1 << 20
-_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 
 
 class UserRule(NamedTuple):
@@ -170,12 +170,6 @@ def _from_document(document: dict[str, Any]) -> Custom:
     return Custom(user_rules, args, tuple(tuple(group) for group in groups))
 
 
-def _decode(raw: bytes) -> str:
-    if raw.startswith(_UTF16_MARKS):
-        return raw.decode("utf-16")
-    return raw.decode("utf-8-sig")
-
-
 def _load_toml(text: str) -> dict[str, Any]:
     """A syntax error shows its line, with any invisible characters spelled out."""
     if sys.version_info >= (3, 11):
@@ -198,7 +192,7 @@ def _load_toml(text: str) -> dict[str, Any]:
 def parse(raw: bytes, origin: str) -> Custom:
     """Reads the content of a rules file. `origin` names the file in refusals."""
     try:
-        custom = _from_document(_load_toml(_decode(raw)))
+        custom = _from_document(_load_toml(decoded(raw)))
     except UnicodeError as error:
         raise CheckpointError(f"The rules file {origin} is not UTF-8 text. Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:

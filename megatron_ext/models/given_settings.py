@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_ext.core.errors import CheckpointError, choices
+from megatron_ext.options.parsers import as_whole
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,8 @@ class _Type:
 
 def _whole_from(least: int) -> _Type:
     def parse(text: str) -> int:
-        number = int(text)
-        if number < least:
+        number = as_whole(text)
+        if number is None or number < least:
             raise ValueError(text)
         return number
 

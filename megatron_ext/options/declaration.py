@@ -27,6 +27,7 @@ class Takes(NamedTuple):
 
     description: str = ""  # completes "tp takes ..."
     accepts: Callable[[Any], bool] | None = None  # None if the code that uses the value checks it
+    tidy: Callable[[Any], Any] | None = None  # before the check: turns other usual spellings into the proper one
     may_be_none: bool = True
     default: Any = None
     canonical: Callable[[Any], object] | None = None  # gives one form to all spellings of a value

@@ -20,6 +20,7 @@ from megatron_ext.options.declaration import (
 from megatron_ext.options.values import (
     ALL_OR_PATTERNS,
     BOUNDARIES,
+    DTYPE,
     FILE,
     FILES,
     FUNCTION,
@@ -140,14 +141,14 @@ class ImportOptions(TargetOptions, RunOptions, total=False):
     trainer: Annotated[
         Literal["deepspeedai", "bigscience", "neox"] | None, WORD, Flag(COMMAND, "By default the family's own.")
     ]
-    dtype: Annotated[DTypeName | None, WORD, Flag(COMMAND, "By default the model's own.")]
+    dtype: Annotated[DTypeName | None, DTYPE, Flag(COMMAND, "By default the model's own.")]
     add_zero_biases: Annotated[bool, SWITCH, Flag(COMMAND, "Where the trainer needs all or none.")]
 
 
 class ReshapeOptions(WriteOptions, TargetOptions, total=False):
     """The options of `reshape`."""
 
-    dtype: Annotated[DTypeName | None, WORD, Flag(TARGET, "Move the run between float16 and bfloat16.")]
+    dtype: Annotated[DTypeName | None, DTYPE, Flag(TARGET, "Move the run between float16 and bfloat16.")]
     new_rows: Annotated[Literal["zero", "mean"] | None, WORD, Flag(TARGET, "What new vocabulary rows start as.")]
     ep: Annotated[int | None, WHOLE_NUMBER, Flag(TARGET, "Expert-parallel degree.")]
     expert_group_size: Annotated[
@@ -216,7 +217,7 @@ class ExportOptions(WriteOptions, total=False):
         Default("safetensors"),
         Flag(COMMAND, "hf is for transformers' from_pretrained, and peft for PEFT's."),
     ]
-    dtype: Annotated[DTypeName, WORD, Default("float32"), Flag(COMMAND)]
+    dtype: Annotated[DTypeName, DTYPE, Default("float32"), Flag(COMMAND)]
     max_shard_size: Annotated[int, SIZE, Default("5GB"), Flag(COMMAND)]
     strip_prefix: Annotated[
         Sequence[str] | str, TEXTS, Default(()), Flag(COMMAND, "Take it off the names.", metavar="PREFIX")

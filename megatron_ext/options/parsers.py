@@ -2,12 +2,28 @@
 
 import json
 import re
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from megatron_ext.core.errors import CheckpointError
 
-_SIZE = r"\s*(?P<number>\d{1,15}(?:\.\d{1,15})?)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?\s*"
+_SIZE = r"\s*(?P<number>\d{1,15}(?:\.\d{1,15})?(?:e\+?\d{1,2})?)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?\s*"
+_GROUPED_BY_DOTS = r"\s*\d+\.\d{3}\s*"
+_MOST_DIGITS = 30
 _POWER_OF_PREFIX = {"k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def as_whole(text: str) -> int | None:
+    """The whole number that the text spells in any of Python's ways. None if it spells none."""
+    if re.fullmatch(_GROUPED_BY_DOTS, text):  # to many, 1.000 is a thousand
+        return None
+    try:
+        number = Decimal(text)
+    except InvalidOperation:
+        return None
+    if not number.is_finite() or number.adjusted() > _MOST_DIGITS or number != number.to_integral_value():
+        return None
+    return int(number)
 
 
 def _nbytes(text: str) -> int | None:
@@ -17,9 +33,17 @@ def _nbytes(text: str) -> int | None:
     if match["prefix"]:
         base = 1024 if match["binary"] else 1000
         return int(float(match["number"]) * base ** _POWER_OF_PREFIX[match["prefix"].lower()])
-    if match["number"].isdigit():
-        return int(match["number"])
-    return None  # a fraction of a byte is a forgotten unit
+    if "." in match["number"] and "e" not in match["number"].lower():
+        return None  # a fraction of a byte is a forgotten unit
+    return as_whole(match["number"])
+
+
+def whole_number(text: str, flag: str) -> int:
+    """Such as 1000000000, 1_000_000_000 or 1e9, as DeepSpeed's configs have it."""
+    number = as_whole(text)
+    if number is None:
+        raise CheckpointError(f"{flag} takes a whole number, not '{text}'.")
+    return number
 
 
 def size(text: str, flag: str) -> int:
@@ -52,9 +76,10 @@ def rows_or_keep(text: str, flag: str) -> int | str:
     word = text.strip().lower()
     if word == "keep":
         return word
-    if not re.fullmatch(r"[0-9]{1,12}", word):
+    rows = as_whole(word)
+    if rows is None or rows < 0:
         raise CheckpointError(f"{flag} takes a number of rows or 'keep', not '{text}'.")
-    return int(word)
+    return rows
 
 
 def boundaries(text: str, flag: str) -> list[int]:

@@ -15,6 +15,7 @@ from megatron_ext.core import limits, output
 from megatron_ext.core.dtypes import UINT8
 from megatron_ext.core.errors import CheckpointError, DamagedError, MalformedError
 from megatron_ext.core.plan import Plan
+from megatron_ext.core.text import decoded
 from megatron_ext.core.views import Storage
 from megatron_ext.storage import first_reads
 from megatron_ext.storage.store import open_store
@@ -75,6 +76,14 @@ def read_small(path: Path, limit_bytes: int = limits.HEADER_BYTES) -> bytes:
     """All of a source file that is meant to be small. A larger one is refused."""
     with opened(path) as (file, nbytes):
         return _read_all(file, nbytes, limit_bytes)
+
+
+def read_text(path: Path) -> str:
+    """All of a small source file, as text."""
+    try:
+        return decoded(read_small(path))
+    except UnicodeError as error:
+        raise DamagedError(f"{path} is not text. {RESTORE}") from error
 
 
 def read_json(path: Path, limit_bytes: int = limits.HEADER_BYTES) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,11 @@ from megatron_ext.core.errors import CheckpointError
 from megatron_ext.storage.store import open_store
 
 _BLOCK_BYTES = 512  # the unit of st_blocks, on every file system
+_LITTER = re.compile(
+    r"\._.*|\.DS_Store|Icon\r|__MACOSX|\.AppleDouble|Thumbs\.db|desktop\.ini|.*:Zone\.Identifier"
+    r"|\.ipynb_checkpoints|\.nfs[0-9a-f]{16,}",
+    re.DOTALL,
+)
 
 
 def names_in(folder: Path) -> list[str]:
@@ -17,10 +23,15 @@ def names_in(folder: Path) -> list[str]:
     return open_store().list_names(folder)
 
 
+def is_litter(name: str) -> bool:
+    """Whether a desktop, an archiver, Jupyter or NFS has left a file of this name behind."""
+    return _LITTER.fullmatch(name) is not None
+
+
 def entries(folder: Path) -> list[Path]:
-    """The paths of a source folder's entries, sorted. A failure is a refusal."""
+    """The paths of a source folder's entries, sorted and without litter. A failure is a refusal."""
     try:
-        return [folder / name for name in names_in(folder)]
+        return [folder / name for name in names_in(folder) if not is_litter(name)]
     except OSError as error:
         raise CheckpointError(f"Cannot list {folder}: {error.strerror}. Check the path.") from error
 
@@ -97,8 +108,8 @@ def real_path(path: Path) -> Path:
 
 
 def matching(folder: Path, pattern: str) -> list[Path]:
-    """The paths under a folder that match a glob pattern, sorted."""
-    return sorted(folder.glob(pattern))
+    """The paths under a folder that match a glob pattern, sorted and without litter."""
+    return sorted(path for path in folder.glob(pattern) if not is_litter(path.name))
 
 
 def size_of(path: Path) -> int:

@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
-"""Reshapes a checkpoint, with the arguments of the script in Megatron-DeepSpeed. Any degree may grow or shrink."""
+"""The command deepspeed_to_deepspeed, from a clone in which only the dependencies need be installed."""
 
-from megatron_ext.cli import scripts
+import sys
+from pathlib import Path
 
 if __name__ == "__main__":
-    parser = scripts.parser_for("reshape", __doc__)
-    scripts.add_folders(parser)
-    scripts.add_degrees(parser)
-    given, passed_on = scripts.parse(parser)
-    scripts.run("reshape", given.input_folder, given.output_folder, *scripts.degree_flags(given), *passed_on)
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent.parent))
+    from megatron_ext.cli import scripts
+
+    scripts.deepspeed_to_deepspeed()

@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
-"""Writes a transformers model, from a folder or the hub, as a checkpoint to fine-tune from."""
+"""The command hf_to_deepspeed, from a clone in which only the dependencies need be installed."""
 
-from megatron_ext.cli import scripts
+import sys
+from pathlib import Path
 
 if __name__ == "__main__":
-    parser = scripts.parser_for("import", __doc__)
-    scripts.add_folders(parser)
-    scripts.add_degrees(parser)
-    given, passed_on = scripts.parse(parser)
-    scripts.run("import", given.input_folder, given.output_folder, *scripts.degree_flags(given), *passed_on)
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent.parent))
+    from megatron_ext.cli import scripts
+
+    scripts.hf_to_deepspeed()

@@ -14,12 +14,13 @@ from megatron_ext.core.checkpoint import Location
 from megatron_ext.core.errors import CheckpointError, DamagedError, NotFoundError, some
 from megatron_ext.core.notes import Note
 from megatron_ext.storage import folders
-from megatron_ext.storage.files import RESTORE, read_small
+from megatron_ext.storage.files import RESTORE, read_text
 from megatron_ext.storage.folders import absolute
 from megatron_ext.trainers.wrappers import recognition
 
 LATEST = "latest"
 LATEST_UNIVERSAL = "latest_universal"
+_MARKERS = (LATEST, LATEST_UNIVERSAL)
 UNIVERSAL_TENSORS = "zero"  # the folder of a universal checkpoint's whole tensors
 UNIVERSAL_STATE = f"{UNIVERSAL_TENSORS}/optimizer_state.pt"
 SWAPPED_TENSORS = "offloaded_tensors"  # the folder of what stage 3 had offloaded to NVMe
@@ -185,7 +186,7 @@ def is_tag_folder(path: Path) -> bool:
 
 def is_save(path: Path) -> bool:
     """Whether the path is a tag folder or a save directory."""
-    return is_tag_folder(path) or folders.is_file(path / LATEST)
+    return is_tag_folder(path) or folders.is_file(path / LATEST) or _is_link_as_marker(path / LATEST)
 
 
 def is_universal(tag_folder: Path) -> bool:
@@ -198,6 +199,10 @@ def locate(path: Path, tag: str | None) -> Location:
 
     A model file leads to the folder that it lies in.
     """
+    if path.name in _MARKERS and _is_link_as_marker(path):
+        return _through_link(path, tag)
+    if path.name == LATEST and folders.is_file(path):
+        return locate(path.parent, tag)
     if folders.is_file(path) and re.fullmatch(_MODEL_FILE, path.name, re.ASCII):
         return _around_file(absolute(path), tag)
     if not folders.is_folder(path):
@@ -211,7 +216,9 @@ def locate(path: Path, tag: str | None) -> Location:
     if tag is not None:
         return _tagged(path, tag, named_by="--tag")
     if marker := _marker_in(path):
-        latest_tag = read_small(marker).decode("utf-8-sig", "replace").strip()
+        if _is_link_as_marker(marker):
+            return _through_link(marker, None)
+        latest_tag = read_text(marker).strip()
         return _tagged(path, latest_tag, named_by=str(marker))
     return _only_save_below(path)
 
@@ -223,11 +230,24 @@ def _around_file(path: Path, tag: str | None) -> Location:
 
 
 def _marker_in(save: Path) -> Path | None:
-    """The file that names the newest tag."""
-    for name in (LATEST, LATEST_UNIVERSAL):
-        if folders.is_file(save / name):
+    """The file that names the newest tag, or the link that stands in for it."""
+    for name in _MARKERS:
+        if folders.is_file(save / name) or _is_link_as_marker(save / name):
             return save / name
     return None
+
+
+def _is_link_as_marker(path: Path) -> bool:
+    """Many job scripts keep 'latest' as a link to the newest save."""
+    return folders.is_link(path) and not folders.is_file(path)
+
+
+def _through_link(marker: Path, tag: str | None) -> Location:
+    """The checkpoint that the link leads to, under its own name."""
+    linked = folders.real_path(marker)
+    if not folders.is_folder(linked) or _is_link_as_marker(_marker_in(linked) or linked):
+        raise DamagedError(f"{marker} is a link that leads to no checkpoint. Give the tag folder, or use --tag.")
+    return locate(linked, tag)
 
 
 def _tagged(save: Path, tag: str, named_by: str) -> Location:

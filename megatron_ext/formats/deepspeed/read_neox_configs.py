@@ -9,7 +9,7 @@ from typing import Any
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.formats.deepspeed.release import Release
 from megatron_ext.storage import folders
-from megatron_ext.storage.files import read_small
+from megatron_ext.storage.files import read_text
 
 # The files hold only what differs from NeoX's defaults. Without them, none of these may be assumed.
 _DEFAULTS = {
@@ -43,7 +43,7 @@ def _settings_in(path: Path) -> dict[str, Any]:
     import yaml  # slow to import, and only NeoX needs it
 
     try:
-        text = read_small(path).decode("utf-8-sig")
+        text = read_text(path)
         content = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise CheckpointError(f"Cannot parse {path}: {error}. Mend it, or move it away.") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -14,7 +15,7 @@ from megatron_ext.formats.deepspeed import folder, result_kinds, run_state, writ
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.ranks import CONFIGS
 from megatron_ext.storage import folders
-from megatron_ext.storage.files import copy_file, read_small
+from megatron_ext.storage.files import copy_file, read_text
 from megatron_ext.trainers import model_folder
 from megatron_ext.trainers.megatron.model import DEEPSPEEDAI
 from megatron_ext.trainers.wrappers import generator_files, recognition
@@ -34,7 +35,7 @@ def wrapper_tag(location: Location) -> str:
     """The name by which a wrapper looks for the tag folder. A universal folder keeps it with the wrapper's files."""
     save = location.save
     if save is not None and save.parent == location.folder:
-        return read_small(save / folder.LATEST).decode(errors="replace").strip()
+        return read_text(save / folder.LATEST).strip()
     return location.folder.name
 
 
@@ -118,7 +119,7 @@ def copy_tag_folder(
     """Plans the files of `in_tag_folder`, each under `prefix`. GPT-NeoX's configs are brought up to date."""
     for name, path in in_tag_folder(checkpoint.location).items():
         if name == f"{CONFIGS}/{path.name}" and path.suffix in write_neox_configs.SUFFIXES:
-            plan.add(prefix + name, output.literal(write_neox_configs.updated(read_small(path), checkpoint)))
+            plan.write(prefix + name, write_neox_configs.updated(read_text(path), checkpoint))
         elif path not in leaving_out:
             _carry(plan, checkpoint, prefix + name, path)
 
@@ -167,7 +168,7 @@ def _write_markers(plan: Plan, checkpoint: DeepSpeedCheckpoint, tag: str) -> Non
         step = run_state.step_of(checkpoint.native.run) or 0
         plan.write(ITERATION_FILE, str(step))
         plan.markers.append(ITERATION_FILE)
-    plan.write(folder.LATEST, tag)
+    plan.add(folder.LATEST, output.literal(os.fsencode(tag)))
     plan.markers.append(folder.LATEST)
 
 

@@ -8,12 +8,12 @@ import re
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 
 SUFFIXES = (".yml", ".yaml", ".json")
-_NUMBER = rb"\d+"
-_TEXT = rb"\"[^\"]*\"|'[^']*'|[^\s,}]+"
+_NUMBER = r"\d+"
+_TEXT = r"\"[^\"]*\"|'[^']*'|[^\s,}]+"
 
 
-def updated(config: bytes, checkpoint: DeepSpeedCheckpoint) -> bytes:
-    """A config with the checkpoint's degrees, padding and partition method. Every other byte stays."""
+def updated(config: str, checkpoint: DeepSpeedCheckpoint) -> str:
+    """A config with the checkpoint's degrees, padding and partition method. All else stays."""
     config = _with_value(config, "model_parallel_size", _NUMBER, checkpoint.topology.tp)
     stages = checkpoint.topology.pp if checkpoint.native.modules.layers else 0  # 0 builds no PipelineModule
     config = _with_value(config, "pipe_parallel_size", _NUMBER, stages)
@@ -27,9 +27,9 @@ def updated(config: bytes, checkpoint: DeepSpeedCheckpoint) -> bytes:
     return config
 
 
-def _with_value(config: bytes, key: str, old_value_pattern: bytes, value: int | str) -> bytes:
+def _with_value(config: str, key: str, old_value_pattern: str, value: int | str) -> str:
     """Replaces a key's value. The key may be in quotes, and may have dashes for its underscores."""
-    key_pattern = key.replace("_", "[-_]").encode()
-    pattern = rb"\b(?P<key>%s[\"']?\s*:\s*)(%s)" % (key_pattern, old_value_pattern)
-    new_value = json.dumps(value).encode()
+    key_pattern = key.replace("_", "[-_]")
+    pattern = rf"\b(?P<key>{key_pattern}[\"']?\s*:\s*)({old_value_pattern})"
+    new_value = json.dumps(value)
     return re.sub(pattern, lambda match: match["key"] + new_value, config)

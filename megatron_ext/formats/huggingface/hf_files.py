@@ -11,7 +11,7 @@ from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.plan import Plan
 from megatron_ext.options import PathLike
 from megatron_ext.storage import folders, hub
-from megatron_ext.storage.files import copy_file, read_json, read_small
+from megatron_ext.storage.files import copy_file, read_json, read_text
 
 Files = dict[str, Path]  # by the names that they get
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -123,8 +123,8 @@ def _tokens_in_vocab_json(path: Path) -> dict[str, int]:
 
 
 def _tokens_in_vocab_txt(path: Path) -> dict[str, int]:
-    lines = read_small(path).splitlines()
-    return {line.decode(errors="replace"): number for number, line in enumerate(lines)}
+    lines = read_text(path).removesuffix("\n").split("\n")  # a token may be one of Unicode's other line breaks
+    return {line.removesuffix("\r"): number for number, line in enumerate(lines)}
 
 
 def _added_tokens(files: Files) -> dict[str, int]:

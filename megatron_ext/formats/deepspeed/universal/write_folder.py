@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -31,7 +32,7 @@ def write(plan: Plan, checkpoint: DeepSpeedCheckpoint, positions: list[list[Grou
     plan.write(side_files.MANIFEST, manifest.text_for(checkpoint))
     side_files.copy_tag_folder(plan, checkpoint, "")
     wrapper_files.write(plan, checkpoint.location)
-    plan.beside["latest_universal"] = tag.encode()
+    plan.beside["latest_universal"] = os.fsencode(tag)
     plan.replaces = result_kinds.universal_checkpoint
 
 
