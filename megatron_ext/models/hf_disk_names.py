@@ -45,7 +45,9 @@ def renamed(tensors: Mapping[str, Held], parts: Sequence[Part]) -> dict[str, Hel
     own = {part.named(name) for part in parts for name in part.model_class.misread}
     result: dict[str, Held] = {}
     for name, tensor in tensors.items():
-        _put(result, name if numberless(name) in own else rules.loaded(name), tensor)
+        loaded = rules.loaded(name)
+        spellings = (name, loaded, loaded.removeprefix(f"{parts[0].model_class.prefix}."))
+        _put(result, next((each for each in spellings if numberless(each) in own), loaded), tensor)
     return result
 
 

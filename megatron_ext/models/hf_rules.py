@@ -84,9 +84,11 @@ def _rules_of(parts: Sequence[Part]) -> Iterator[Rule]:
     """A class's own rules go before those of its model_type. None is taken again below a model that has taken it."""
     recorded = hf_table.facts()["rules_of"]
     taken: set[tuple[str, str]] = set()  # a class or a type, and the path of the model that took its rules
+    types: dict[object, str] = {}  # by config: a model that gets its holder's config has that one's type
     for part in parts:
         name = part.model_class.name
-        key = name if name in recorded else part.model_class.model_type
+        model_type = types.setdefault(part.path if part.keys is None else part.keys, part.model_class.model_type)
+        key = name if name in recorded else model_type
         above = {what for what, path in taken if not path or part.path.startswith(f"{path}.")}
         if key in recorded and not above & {name, key}:
             taken |= {(name, part.path), (key, part.path)}

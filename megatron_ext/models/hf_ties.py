@@ -22,17 +22,22 @@ def always_shares(part: Part) -> bool:
     return part.model_class.model_type in _T5_FAMILY
 
 
-def is_tying(part: Part) -> bool:
-    """Whether a part's config ties its embeddings. transformers 4 kept that in the config of the language model."""
+def is_tying(part: Part, names: Collection[str] = ()) -> bool:
+    """Whether a part's config ties its embeddings. transformers 4 kept that in the config of the language model.
+
+    Where only that one ties, some classes follow it and some do not. Then a head among the `names` is its own.
+    """
     config = part.config
     if always_shares(part):  # version 5 always writes the flag as true
         return part.model_class.model_type != "mt5" and bool(config.get(SCALES_OUTPUT, config.get(TIE, True)))
     text_config = config.get("text_config") or {}
-    if TIE in config:
-        return bool(config[TIE])
+    if config.get(TIE):
+        return True
+    if TIE in config and (not text_config or any(name in names for name in declared(part))):
+        return False
     if TIE in text_config:
         return bool(text_config[TIE])
-    own_type = {"model_type": part.model_class.model_type}
+    own_type = {} if TIE in config else {"model_type": part.model_class.model_type}
     return any(hf_table.type_facts(each).get("tied") for each in (own_type, text_config))
 
 
@@ -72,7 +77,7 @@ def ties(config: Config, names: Collection[str] = ()) -> dict[str, str]:
     sources: dict[str, str] = {}
     for part in hf_table.parts(config, names):
         own = declared(part, names)
-        if is_tying(part):
+        if is_tying(part, names):
             sources |= own
         elif always_shares(part):
             sources |= {name: source for name, source in own.items() if not name.endswith(HEAD)}

@@ -179,7 +179,7 @@ def from_transformers(
     lacking = hf_names.lacking_weights(config, entries)
     if template.origin == Origin.BASE:
         config_sizes.grow_vocabulary(config, parts, entries)
-    if template.origin != Origin.TRAINER:
+    if template.origin != Origin.TRAINER and not config.get("quantization_config"):  # which packs the weights
         lacking = config_sizes.refuse_other_sizes(parts, entries, lacking)
     notes = _lacking_note(lacking, options.get("allow_missing", False))
     name_checks.refuse_misfits(entries, config, lacking)

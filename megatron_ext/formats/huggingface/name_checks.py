@@ -31,9 +31,15 @@ def refuse_adapters(names: Collection[str]) -> None:
 
 
 def has_all_modules(entries: Mapping[str, Entry], parts: Sequence[Part]) -> bool:
-    """Whether loading finds each of the class's several modules, which it would not under a wrapper."""
-    modules = {name.partition(".")[0] for name in hf_disk_names.renamed(entries, parts)}
-    return bool(parts) and len(modules) > 1 and modules == set(parts[0].model_class.modules)
+    """Whether loading finds each of the class's several modules or inner models, as it would not under a wrapper."""
+    if not parts:
+        return False
+    names = hf_disk_names.renamed(entries, parts)
+    modules = {name.partition(".")[0] for name in names}
+    if len(modules) > 1 and modules == set(parts[0].model_class.modules):
+        return True
+    deeper = [f"{part.path}." for part in parts if "." in part.path]
+    return bool(deeper) and all(any(name.startswith(path) for name in names) for path in deeper)
 
 
 def refuse_wrapper_prefix(

@@ -17,7 +17,12 @@ from megatron_ext.models import hf_disk_names, hf_rules, hf_table
 from megatron_ext.models.hf_config import Config
 from megatron_ext.models.hf_table import Part
 
-_SAVED_OTHERWISE_BY_5 = ("AltCLIPModel", "ViTMAEForPreTraining", "ViTMSNForImageClassification")
+_SAVED_OTHERWISE_BY_5 = (
+    "AltCLIPModel",
+    "ShieldGemma2ForImageClassification",
+    "ViTMAEForPreTraining",
+    "ViTMSNForImageClassification",
+)
 
 
 class Saved(NamedTuple):

@@ -89,7 +89,7 @@ def settle(
         settings = config
         for key in keys:
             settings = settings.get(key) or {}
-        was_tied = hf_ties.is_tying(part)
+        was_tied = hf_ties.is_tying(part, entries)
         is_tied = was_tied and not _any_apart(entries, ties, trained)
         if is_tied:
             _keep_sources(entries, ties)
@@ -104,5 +104,6 @@ def settle(
                 settings[SCALES_OUTPUT] = True
                 notes[-1] = Note.of("scaled-head-apart")
                 continue
-        _state(settings, is_tied, in_text_config=(*keys, "text_config") not in holders)
+        if was_tied or ties.keys() & entries.keys():  # without a head to go by, the config stays as it is
+            _state(settings, is_tied, in_text_config=(*keys, "text_config") not in holders)
     return notes

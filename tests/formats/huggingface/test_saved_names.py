@@ -217,6 +217,16 @@ def test_a_grown_vocabulary_is_written_into_the_bases_config(tmp_path):
     assert torch.equal(output(loaded(tmp_path / "out", MODELS["llava"][0]), BOTH), output(model, BOTH))
 
 
+def test_a_head_that_only_the_language_models_config_ties_stays_tied(tmp_path):
+    model = tiny("llava")
+    state = {name: tensor for name, tensor in model.state_dict().items() if name != "lm_head.weight"}
+    model.config.tie_word_embeddings = False  # as version 4 wrote it
+    model.config.text_config.tie_word_embeddings = True
+    model.config.save_pretrained(tmp_path / "job")
+    exported(save_of(state, tmp_path / "job"), tmp_path / "out")
+    assert torch.equal(output(loaded(tmp_path / "out", MODELS["llava"][0]), BOTH), output(model, BOTH))
+
+
 def write_model(folder, config, names):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
