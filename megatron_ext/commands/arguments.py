@@ -36,20 +36,25 @@ def check_choice(keyword: str, word: object) -> None:
         raise CheckpointError(f"{option.flags[0].name} takes {choices(option.choices)}, not {word}.")
 
 
-def _tidied(keyword: str, value: Any) -> Any:
+def _tidied_value(keyword: str, value: Any) -> Any:
     tidy = keywords.by_keyword()[keyword].takes.tidy
     if tidy is None or value is None:
         return value
     return tidy(value)
 
 
+def tidied(given: Options) -> Options:
+    """The options in their proper spelling, and checked."""
+    options = {keyword: _tidied_value(keyword, value) for keyword, value in given.items()}
+    check(options)
+    return cast(Options, options)
+
+
 def with_defaults(given: Options, kind: type[Options]) -> Options:
     """A command's options, checked, and with every key of the TypedDict `kind`."""
     declaration.check(given, kind)
     defaults = {option.keyword: option.default for option in declaration.declared_in(kind)}
-    tidied = {keyword: _tidied(keyword, value) for keyword, value in given.items()}
-    check(tidied)
-    options = defaults | {keyword: value for keyword, value in tidied.items() if value is not None}
+    options = defaults | {keyword: value for keyword, value in tidied(given).items() if value is not None}
     return cast(Options, options)
 
 

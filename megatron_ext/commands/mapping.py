@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from megatron_ext.commands import printed, reading
+from megatron_ext.commands import arguments, printed, reading
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.dtypes import Array
 from megatron_ext.core.errors import some
@@ -121,6 +121,7 @@ def open_checkpoint(checkpoint: PathLike, **options: Unpack[MergeOptions]) -> Te
     Each name gives its most precise value: the master if it has one, else the model's own.
     """
     check(options, MergeOptions)
+    options = arguments.tidied(options)
     source = reading.read(checkpoint, options)
     tensor_parallel.check(source, 1, "give whole tensors")
     return Tensors(reading.merged(source, options))

@@ -41,6 +41,7 @@ def _tensor_names(checkpoint: Checkpoint) -> list[str]:
 
 def read(source: PathLike, options: ReadOptions, other_names: Collection[str] = ()) -> Checkpoint:
     """Opens a source. Each rule must match one of its tensors, or one of `other_names` that the rules also serve."""
+    options = arguments.tidied(options)
     source_hints = hints(options)
     checkpoint = _open(source, source_hints, options.get("vocab_size"))
     if checkpoint.is_run:  # otherwise its tensors are whole, and no rule is used
@@ -50,6 +51,7 @@ def read(source: PathLike, options: ReadOptions, other_names: Collection[str] = 
 
 def read_both(a: PathLike, b: PathLike, options: ReadOptions, tag_b: str | None) -> tuple[Checkpoint, Checkpoint]:
     """Opens two sources that share the options. A rule may serve either."""
+    options = arguments.tidied(options)
     hints_a = hints(options)
     checkpoint_a = _open(a, hints_a, options.get("vocab_size"))
     hints_b = hints({**options, "tag": tag_b})

@@ -13,7 +13,7 @@ from megatron_ext.core.notes import Note
 from megatron_ext.options import EditOptions, PathLike
 from megatron_ext.storage import folders
 from megatron_ext.storage.files import read_json
-from megatron_ext.trainers import config_sizes, model_folder, token_tensors
+from megatron_ext.trainers import config_sizes, model_folder, token_tensors, tokenizer_files
 from megatron_ext.trainers.config_sizes import Config, Shapes
 from megatron_ext.trainers.token_tensors import TokenTensors
 from megatron_ext.transforms import rename, tensor_parallel, vocabulary
@@ -118,11 +118,7 @@ def _tokenizer_size(checkpoint: Checkpoint) -> int | None:
     if save is None or not checkpoint.wrapper or not folders.is_file(save / _TOKENIZER):
         return None
     with well_formed(save / _TOKENIZER):
-        tokenizer = read_json(save / _TOKENIZER)
-        pieces = tokenizer["model"]["vocab"]  # ids by token or, for Unigram, a list
-        ids = [token["id"] for token in tokenizer.get("added_tokens") or ()]
-        ids += pieces.values() if isinstance(pieces, dict) else range(len(pieces))
-        return int(max(ids, default=-1)) + 1
+        return tokenizer_files.size({_TOKENIZER: save / _TOKENIZER})
 
 
 def _true_size(checkpoint: Checkpoint, rows: int, given: int | None) -> int:

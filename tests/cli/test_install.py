@@ -3,9 +3,9 @@
 import os
 import shutil
 import sys
-import tomllib
 
 import pytest
+import tomllib
 
 from support.command import run
 from support.corpus import REPOSITORY, TRAINER

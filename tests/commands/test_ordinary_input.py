@@ -177,6 +177,6 @@ def test_an_error_in_the_callers_function_stays_the_callers(keyword, error, tmp_
         raise error
 
     with pytest.raises(type(error)) as raised:
-        megatron_ext.edit(TRAINER.path, tmp_path / "out", reset_step=True, **{keyword: fail})
+        megatron_ext.edit(STAGE_2.path, tmp_path / "out", freeze="embed", dp=2, **{keyword: fail})
     assert raised.value is error
     assert not (tmp_path / "out").exists()

@@ -11,10 +11,10 @@ from megatron_ext.core.geometry import Box
 from megatron_ext.core.tensors import Value, Zeros
 from megatron_ext.engine import piecewise
 from megatron_ext.engine.reader import Reader
-from megatron_ext.formats.huggingface.hf_files import TOKEN_IDS
 from megatron_ext.models import hf_config
 from megatron_ext.models.family import Family
 from megatron_ext.models.hf_config import Config
+from megatron_ext.trainers.tokenizer_files import TOKEN_IDS
 
 
 @dataclass(frozen=True)

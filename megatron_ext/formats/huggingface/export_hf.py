@@ -20,18 +20,19 @@ from megatron_ext.core.placement import WHOLE
 from megatron_ext.core.plan import Plan
 from megatron_ext.formats.huggingface import (
     autoep_names,
-    config_sizes,
     config_template,
     hf_files,
     name_checks,
     saved_names,
+    size_checks,
     tied_weights,
 )
-from megatron_ext.formats.huggingface.hf_files import TOKEN_IDS, Files
 from megatron_ext.models import hf_config, hf_disk_names, hf_names, hf_slots, hf_versions, roles
 from megatron_ext.options import ExportOptions
 from megatron_ext.storage.files import read_json
+from megatron_ext.trainers import tokenizer_files
 from megatron_ext.trainers.model_folder import CONFIG, find_config
+from megatron_ext.trainers.tokenizer_files import TOKEN_IDS, Files
 from megatron_ext.transforms import vocabulary
 
 
@@ -82,7 +83,7 @@ def template_of(checkpoint: Checkpoint, path: Path | None, options: ExportOption
 def without_padding(checkpoint: Checkpoint, files: Files) -> Checkpoint:
     """Cuts the vocabulary to its true size, if the checkpoint records that or the tokenizer in `files` tells it."""
     padded_size = vocabulary.padded_size(checkpoint)
-    tokenizer_size = max(hf_files.tokens(files).values(), default=-1) + 1
+    tokenizer_size = tokenizer_files.size(files)
     if padded_size is None:
         return checkpoint
     recorded_size = checkpoint.vocabulary.tokens
@@ -127,7 +128,7 @@ def from_roles(
         family = hf_config.family_for(architecture, values)
         config = config_template.new(template or {}, architecture, family)
 
-    if all(config[key] is None for key in TOKEN_IDS) and not hf_files.special_ids(files):
+    if all(config[key] is None for key in TOKEN_IDS) and not tokenizer_files.special_ids(files):
         notes.append(Note.of("special-token-ids-unknown"))
     return ExportedModel(hf_slots.entries(values, architecture, family), config, notes)
 
@@ -178,9 +179,9 @@ def from_transformers(
 
     lacking = hf_names.lacking_weights(config, entries)
     if template.origin == Origin.BASE:
-        config_sizes.grow_vocabulary(config, parts, entries)
+        size_checks.grow_vocabulary(config, parts, entries)
     if template.origin != Origin.TRAINER and not config.get("quantization_config"):  # which packs the weights
-        lacking = config_sizes.refuse_other_sizes(parts, entries, lacking)
+        lacking = size_checks.refuse_other_sizes(parts, entries, lacking)
     notes = _lacking_note(lacking, options.get("allow_missing", False))
     name_checks.refuse_misfits(entries, config, lacking)
 

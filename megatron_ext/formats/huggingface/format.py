@@ -21,7 +21,7 @@ from megatron_ext.models import hf_config, hf_slots
 from megatron_ext.options import ExportOptions
 from megatron_ext.storage import folders
 from megatron_ext.storage.files import read_json
-from megatron_ext.trainers import model_folder
+from megatron_ext.trainers import model_folder, tokenizer_files
 
 
 class HuggingFaceFormat(WeightsAlone):
@@ -78,7 +78,7 @@ class HuggingFaceFormat(WeightsAlone):
 
         special_ids = {}
         if checkpoint.architecture or tokenizer:
-            special_ids = hf_files.special_ids(side_files)
+            special_ids = tokenizer_files.special_ids(side_files)
         plan = Plan()
         export_hf.write_side_files(plan, model.config, dtype, side_files, special_ids)
         model_folder.lay_out(model.entries, "safetensors", options["max_shard_size"], plan)

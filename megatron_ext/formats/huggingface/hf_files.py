@@ -11,12 +11,10 @@ from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.plan import Plan
 from megatron_ext.options import PathLike
 from megatron_ext.storage import folders, hub
-from megatron_ext.storage.files import copy_file, read_json, read_text
+from megatron_ext.storage.files import copy_file, read_json
+from megatron_ext.trainers.tokenizer_files import TOKENIZER_CONFIG, Files
 
-Files = dict[str, Path]  # by the names that they get
-TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 GENERATION = "generation_config.json"
-_TOKENIZER_CONFIG = "tokenizer_config.json"
 _DEEPSPEED_SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")
 
 
@@ -41,7 +39,7 @@ def _own_code(config: Path) -> Files:
 
 
 def _tokenizer_in(folder: Path) -> Files:
-    return _matching(folder, hub.TOKENIZER_FILES) | _own_code(folder / _TOKENIZER_CONFIG)
+    return _matching(folder, hub.TOKENIZER_FILES) | _own_code(folder / TOKENIZER_CONFIG)
 
 
 def _whole_tokenizer(path: Path) -> Files:
@@ -61,7 +59,7 @@ def _given_tokenizer(tokenizer: PathLike) -> Files:
     path = hub.locate(tokenizer, weights=False)
     files = _whole_tokenizer(path) if folders.is_file(path) else _tokenizer_in(path)
     # The special tokens of a single file are named in the config beside it.
-    if path.name in files and folders.is_file(path.parent / _TOKENIZER_CONFIG):
+    if path.name in files and folders.is_file(path.parent / TOKENIZER_CONFIG):
         return _tokenizer_in(path.parent)
     if not files:
         raise CheckpointError(f"{tokenizer} holds no tokenizer files, such as tokenizer.json. Give a folder that does.")
@@ -98,73 +96,6 @@ def gather(tokenizer: PathLike | None, config: Path | None, trainer_folder: Path
     else:
         files |= _given_tokenizer(tokenizer)
     return files
-
-
-def _json_if_present(files: Files, name: str) -> dict[str, Any]:
-    if name not in files:
-        return {}
-    return read_json(files[name])
-
-
-def _tokens_in_tokenizer_json(path: Path) -> dict[str, int]:
-    tokenizer = read_json(path)
-    vocabulary = tokenizer.get("model", {}).get("vocab", {})
-    if isinstance(vocabulary, dict):
-        ids = dict(vocabulary)
-    else:  # a Unigram model lists [token, score] in the order of the ids
-        ids = {entry[0]: number for number, entry in enumerate(vocabulary)}
-    for added in tokenizer.get("added_tokens", ()):
-        ids[added["content"]] = added["id"]
-    return ids
-
-
-def _tokens_in_vocab_json(path: Path) -> dict[str, int]:
-    return {token: number for token, number in read_json(path).items() if isinstance(number, int)}
-
-
-def _tokens_in_vocab_txt(path: Path) -> dict[str, int]:
-    lines = read_text(path).removesuffix("\n").split("\n")  # a token may be one of Unicode's other line breaks
-    return {line.removesuffix("\r"): number for number, line in enumerate(lines)}
-
-
-def _added_tokens(files: Files) -> dict[str, int]:
-    """The ids of the tokens that were added after the tokenizer was trained."""
-    tokens_by_id = _json_if_present(files, _TOKENIZER_CONFIG).get("added_tokens_decoder", {})
-    ids = _json_if_present(files, "added_tokens.json")
-    for number, token in tokens_by_id.items():
-        ids[token["content"]] = int(number)
-    return ids
-
-
-def tokens(files: Files) -> dict[str, int]:
-    """Every token's id. Empty where the vocabulary is in a file that we do not read, such as SentencePiece's."""
-    if "tokenizer.json" in files:
-        ids = _tokens_in_tokenizer_json(files["tokenizer.json"])
-    elif "vocab.json" in files:
-        ids = _tokens_in_vocab_json(files["vocab.json"])
-    elif "vocab.txt" in files:
-        ids = _tokens_in_vocab_txt(files["vocab.txt"])
-    else:
-        return {}
-    return ids | _added_tokens(files)
-
-
-def special_ids(files: Files) -> dict[str, int]:
-    """The ids of the special tokens that the tokenizer names, by their keys in a config."""
-    settings = {}
-    for name in ("special_tokens_map.json", _TOKENIZER_CONFIG):
-        for key, value in _json_if_present(files, name).items():
-            if value:
-                settings[key] = value
-    ids_by_token = tokens(files) or _added_tokens(files)
-    ids = {}
-    for key in TOKEN_IDS:
-        token = settings.get(key.removesuffix("_id"))
-        if isinstance(token, dict):
-            token = token.get("content")
-        if token in ids_by_token:
-            ids[key] = ids_by_token[token]
-    return ids
 
 
 def with_ids(settings: Mapping[str, Any], ids: Mapping[str, int]) -> dict[str, Any]:
