@@ -159,6 +159,9 @@ class ReshapeOptions(WriteOptions, TargetOptions, total=False):
     ]
     sub_group_size: Annotated[int | None, WHOLE_NUMBER, Flag(TARGET, "Stage 3's sub_group_size.")]
     keep_fp32: Annotated[Patterns | None, PATTERNS, Flag(TARGET, "Parameters that the stage 3 job holds in fp32.")]
+    zero_init: Annotated[
+        Patterns | None, PATTERNS, Flag(TARGET, "For Muon: what the stage 3 job builds under zero.Init, or 'none'.")
+    ]
 
 
 class EditOptions(ReshapeOptions, total=False):

@@ -9,6 +9,10 @@ NOTES: dict[str, str] = {
         "once more, as the optimizer does in each step."
     ),
     "moments-decoded": "The 8-bit moments are written in 32 bits, and bitsandbytes goes on with them in 32 bits.",
+    "muon-without-zero-init": (
+        "Muon's matrices are in the order of a job that builds its model as the source's did, without zero.Init. "
+        "If you add zero.Init, reshape with --zero-init '.*'."
+    ),
     "muon-momentum-rescaled": (
         "In fp16, DeepSpeed's Muon keeps the loss scale in its momentum unless the optimizer is offloaded. "
         "The momentum is rescaled by {factor:g}, to fit the target's gradients."

@@ -54,6 +54,7 @@ class Job:
     offload: bool = False
     fp32_accumulation: bool = False
     sub_group_size: int = 10**9
+    zero_init: bool = False
 
 
 class Model(nn.Module):
@@ -107,6 +108,7 @@ def group_names(run):
     if run.optimizer == "Muon":  # DeepSpeed gives it the matrices but for embedding and head
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         matrices = [name for name, p in trained.items() if p.ndim > 1 and not name.startswith(("embed", "lm_head"))]
+        matrices.sort(key=lambda name: trained[name].shape, reverse=True)
         return [group for group in (matrices, [name for name in trained if name not in matrices]) if group]
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     return [[names[id(parameter)] for parameter in group["params"]] for group in groups_of(model, run)]
@@ -133,11 +135,16 @@ def in_train_mode(optimizer):
     return optimizer
 
 
+def uses_zero_init(run, job):
+    """An fp32 adapter needs it, as transformers builds a model, so that DeepSpeed casts nothing later."""
+    return job.stage == 3 and (job.zero_init or run.fp32_adapter)
+
+
 def start(run, job, seed):
     torch.manual_seed(seed)
     settings = config(run, job)
     building = contextlib.nullcontext()
-    if run.fp32_adapter and job.stage == 3:  # as transformers builds a model, so that DeepSpeed casts nothing later
+    if uses_zero_init(run, job):
         building = deepspeed.zero.Init(config_dict_or_path=settings)
     model = Model(run, building)
     if run.optimizer == "Muon":

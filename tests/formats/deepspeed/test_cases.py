@@ -207,3 +207,16 @@ def test_validation_logits_stay_only_where_the_trainer_will_compute_the_same(cas
 )
 def test_inspect_names_a_save_as_its_user_would(name, named):
     assert f"Model      {named}\n" in cli("inspect", corpus.folders("cases")[name] / "checkpoint").stdout
+
+
+@pytest.mark.skipif("muon-z2" not in CASES, reason="needs the larger corpus")
+def test_muon_under_a_wrapper_must_say_how_stage_3_builds_the_model(tmp_path):
+    save, _ = CASES["muon-z2"].copy(tmp_path / "last.ckpt")
+    with pytest.raises(CheckpointError, match=r"Give --zero-init '\.\*' for all"):
+        megatron_ext.reshape(save, tmp_path / "out", zero_stage=3)
+    orders = []
+    for built in ("none", ".*"):
+        megatron_ext.reshape(save, tmp_path / built, zero_stage=3, zero_init=built)
+        model_file = next((tmp_path / built).rglob("zero_pp_rank_0_*_model_states.pt"))
+        orders.append([tuple(shape) for shape in reference.load(model_file)["param_shapes"][0].values()])
+    assert orders[0] == sorted(orders[1], reverse=True) != orders[1]

@@ -24,6 +24,7 @@ from megatron_ext.formats.deepspeed.target import (
     loadable,
     local_positions,
     moment_scale,
+    muon_order,
     padding,
     pipeline,
     precision,
@@ -72,6 +73,7 @@ def retarget(source: DeepSpeedCheckpoint, options: ReshapeOptions) -> DeepSpeedC
     needs_unscaled_moments = moment_scale.is_unscaled(target, zero_stage, target_release)
     target = moment_scale.rescaled(target, has_unscaled_moments, needs_unscaled_moments)
     target = replace(target, topology=topology).with_native(release=target_release)
+    target = muon_order.as_job_sorts(source, target, options.get("zero_init"))
     target = special_state.for_target(source, target, may_copy=not options.get("replicas"))
     loadable.check(source, target)
     target = autoep_limits.checked(source, target)

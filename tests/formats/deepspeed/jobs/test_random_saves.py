@@ -56,6 +56,8 @@ def reshaped(run, source, target, folder):
         options["sub_group_size"] = target.sub_group_size
         if run.fp32_adapter:
             options["keep_fp32"] = r"adapter\..*"
+    if run.optimizer == "Muon" and random_jobs.uses_zero_init(run, target) and source.stage != 3:
+        options["zero_init"] = "blocks"
     if source.stage == 0 and source.precision == "fp32":  # its entries have no names
         options["rules"] = folder / "rules.toml"
         options["rules"].write_text(f"version = 1\ngroups = {json.dumps(random_jobs.group_names(run))}\n")
@@ -105,6 +107,8 @@ def test_a_random_run_resumes_in_a_random_job(seed, folder):
         ("Muon", Job(4, 2, "bf16", round_robin=True, aligned=True), Job(3, 1, "bf16", round_robin=True, aligned=True)),
         ("Muon", Job(3, 2, "fp16"), Job(2, 3, "bf16")),
         ("Muon", Job(2, 3, "bf16", offload=True), Job(3, 2, "bf16", offload=True)),
+        ("Muon", Job(2, 2, "bf16"), Job(2, 3, "bf16", zero_init=True)),
+        ("Muon", Job(2, 3, "bf16", zero_init=True), Job(2, 1, "bf16")),
         ("bnb 8-bit", Job(3, 3, "bf16", sub_group_size=150), Job(2, 2, "fp16")),
         ("bnb 8-bit", Job(2, 0, "bf16"), Job(3, 3, "bf16")),
         ("Adafactor", Job(2, 3, "bf16", sub_group_size=150), Job(3, 1, "bf16")),
