@@ -103,7 +103,7 @@ class Outline:
 class ModelConfig:
     """The config.json that transformers describes the model with, and the files that go along with it."""
 
-    files: tuple[Path, ...]
+    files: tuple[Path, ...]  # empty if a command has made it
     read: Callable[[], Mapping[str, Any]]
 
     @cached_property

@@ -6,10 +6,11 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from importlib import resources
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_ext.models.hf_config import Config
+from megatron_ext.storage.files import read_own
 
 BASE = "@base"  # the class that AutoModel takes
 CAUSAL = "@causal"
@@ -56,7 +57,7 @@ class Part(NamedTuple):
 @cache
 def facts() -> Mapping[str, Any]:
     """The table, as the file has it."""
-    table: dict[str, Any] = json.loads(resources.files(__package__).joinpath("hf_table.json").read_text())
+    table: dict[str, Any] = json.loads(read_own(Path(__file__).with_suffix(".json")))
     return table
 
 

@@ -112,7 +112,7 @@ def _as_dtype_name(value: Any) -> str:
 
 def with_home_expanded(value: Any) -> Any:
     """A shell leaves the ~ alone in --flag=~/path, and Python always does."""
-    if is_path(value) and os.fspath(value).startswith("~"):
+    if is_path(value) and str(value).startswith("~"):
         return os.path.expanduser(value)
     return value
 

@@ -269,7 +269,10 @@ def test_a_rule_may_serve_one_side_of_a_diff(tmp_path):
     [
         (lambda out: megatron_ext.edit(corpus.STAGE_2.path, out, freeze=3), "freeze takes a string or a list"),
         (lambda out: megatron_ext.edit(corpus.STAGE_2.path, out, reset_moments=1), "reset_moments takes True, False"),
-        (lambda out: megatron_ext.export(corpus.STAGE_2.path, out, dtype=[]), "dtype takes a string"),
+        (
+            lambda out: megatron_ext.export(corpus.STAGE_2.path, out, dtype=[]),
+            "dtype takes float32, bfloat16 or float16",
+        ),
         (lambda out: megatron_ext.inspect(corpus.STAGE_2.path, gpus="no"), "gpus takes a whole number"),
         (lambda out: megatron_ext.verify(corpus.STAGE_2.path, tag=0), "tag takes a string"),
         (lambda out: megatron_ext.diff(out, out, progress="no"), "progress takes a function"),

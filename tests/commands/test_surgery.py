@@ -100,7 +100,10 @@ def test_a_universal_checkpoint_gets_tokens(tmp_path):
 def test_spare_rows_beyond_the_tokenizer_become_the_new_tokens(tmp_path):
     case, name = corpus.TRAINER, "model.embed_tokens.weight"
     save, tag = case.copy(tmp_path / "in")
-    tokenizer = {"model": {"vocab": {str(index): index for index in range(47)}}, "added_tokens": [{"id": 47}]}
+    tokenizer = {
+        "model": {"vocab": {str(index): index for index in range(47)}},
+        "added_tokens": [{"id": 47, "content": "<end>"}],
+    }
     (tag.parent / "tokenizer.json").write_text(json.dumps(tokenizer))
     assert "--vocab-size 48 if the other rows are padding" in refusal(save, tmp_path / "out", add_tokens=5)
 

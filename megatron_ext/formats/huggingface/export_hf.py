@@ -75,7 +75,7 @@ def template_of(checkpoint: Checkpoint, path: Path | None, options: ExportOption
             origin = Origin.BASE
         elif trainer_folder(checkpoint):
             origin = Origin.TRAINER
-    if checkpoint.config:
+    if checkpoint.config and not checkpoint.config.files:
         return Template(dict(checkpoint.config.settings), origin)
     return Template(read_json(path), origin) if path else None
 

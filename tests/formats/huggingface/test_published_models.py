@@ -127,7 +127,7 @@ def test_a_head_that_was_trained_apart_is_not_tied(tmp_path):
 def test_a_config_from_before_the_vocabulary_grew_is_refused(tmp_path):
     save = saved_at_stage_0(tmp_path / "save", tiny("qwen3", vocab_size=52).state_dict())
     tiny("qwen3").config.save_pretrained(save)
-    with pytest.raises(CheckpointError, match="52 rows, and the config a vocab_size of 50"):
+    with pytest.raises(CheckpointError, match=r"calls for 50 \(vocab_size\), and lm_head.weight has 52"):
         megatron_ext.export(save, tmp_path / "out", format="hf")
 
 

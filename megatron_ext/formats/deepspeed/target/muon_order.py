@@ -1,7 +1,7 @@
 """The order of the matrices in Muon's groups.
 
-DeepSpeed's Muon sorts them by shape, the largest first, and ZeRO then loads them by position. A parameter that was built
-under zero.Init is empty at that moment. So one model has another order at stage 3 than below it, according to the job.
+DeepSpeed's Muon sorts them by shape, the largest first, and ZeRO then loads them by position. A parameter that was
+built under zero.Init is empty at that moment. So at stage 3 the order depends on how the job builds its model.
 """
 
 from __future__ import annotations
@@ -67,8 +67,9 @@ def _built_empty(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, zero_
     elif source.wrapper is None and source.trainer is None:  # only the user's own line would bring zero.Init in
         return set()
     raise CheckpointError(
-        "At stage 3 the order of Muon's matrices depends on which the job builds under zero.Init. Give --zero-init '.*' "
-        "for all, as transformers builds a model after Trainer's arguments, or --zero-init none, as for LoRA."
+        "At stage 3 the order of Muon's matrices depends on which the job builds under zero.Init. Give "
+        "--zero-init '.*' for all, as when transformers loads a model after Trainer's arguments are made, or "
+        "--zero-init none, as for LoRA's matrices."
     )
 
 
