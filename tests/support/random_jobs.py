@@ -186,4 +186,5 @@ def draw(seed):
     elif source.stage == 1 and source.precision == target.precision == "bf16" and chance.random() < 0.5:
         source = replace(source, fp32_accumulation=True, round_robin=False, aligned=False)
         target = replace(target, fp32_accumulation=target.stage == 1, round_robin=False, aligned=False)
-    return run, source, target
+    zero_init = chance.random() < 0.4
+    return run, replace(source, zero_init=zero_init), replace(target, zero_init=zero_init)
