@@ -7,17 +7,15 @@ from pathlib import Path
 from megatron_ext.containers import weight_files
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, well_formed
+from megatron_ext.core.parameter import WEIGHT
 from megatron_ext.options import ExportOptions
 from megatron_ext.storage.files import read_json
-from megatron_ext.trainers import model_folder, own_config
+from megatron_ext.trainers import base_checks, model_folder, own_config
 from megatron_ext.trainers.peft import config as peft_config
 from megatron_ext.trainers.peft import merge, saved_adapter
 from megatron_ext.trainers.peft import names as peft_names
 from megatron_ext.trainers.peft.config import AdapterConfig
-from megatron_ext.transforms import (
-    base_model,
-    whole_model,
-)
+from megatron_ext.transforms import base_model, whole_model
 
 
 def _with_base(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
@@ -32,8 +30,15 @@ def _with_base(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
     only_in_adapter_files = saved_adapter.of_all_adapters(checkpoint)
     with well_formed(Path(base)):
         base_tensors, base_files = weight_files.read(Path(base), options["check_crc"])
-        checkpoint = base_model.completed(checkpoint, base_tensors, config).also_reading(*base_files)
-    return saved_adapter.with_changed_weights(checkpoint, only_in_adapter_files)
+        completed = base_model.completed(checkpoint, base_tensors, config)
+        checkpoint = saved_adapter.with_changed_weights(completed.checkpoint, only_in_adapter_files)
+        for name in completed.taken:
+            base_model.check_fits_adapter(name, checkpoint.parameters[name].whole(WEIGHT), checkpoint)
+        checkpoint = base_checks.with_other_embedding(checkpoint, completed.in_base, completed.saved_through_ties)
+        checkpoint = base_checks.with_unsaved_tokens(
+            checkpoint, completed.in_base, config, model_folder.base_folder(base)
+        )
+    return checkpoint.also_reading(*base_files)
 
 
 def _adapter(checkpoint: Checkpoint, options: ExportOptions) -> AdapterConfig:
@@ -43,6 +48,7 @@ def _adapter(checkpoint: Checkpoint, options: ExportOptions) -> AdapterConfig:
 
 def _with_lora_merged(checkpoint: Checkpoint, adapter: AdapterConfig, options: ExportOptions) -> Checkpoint:
     """The plain model that computes what the base does with the adapter."""
+    checkpoint = saved_adapter.with_frozen_matrices(checkpoint, adapter.name)
     checkpoint = merge.ready_for_base(checkpoint, adapter, has_base=bool(options["base"]))
     checkpoint = _with_base(checkpoint, options)
     whole_model.refuse_gaps(checkpoint, options["allow_missing"])

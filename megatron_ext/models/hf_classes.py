@@ -11,6 +11,7 @@ from megatron_ext.models.hf_config import Config
 from megatron_ext.models.hf_table import ModelClass, Part
 
 POOLER = "pooler"  # encoders under most heads have none
+TEXT_MODEL = ("text_config",)  # the keys of the language model in a multimodal one
 
 
 class Match(NamedTuple):
@@ -80,6 +81,17 @@ def matches(config: Config, names: Collection[str], stripped: Collection[str] = 
     parts = [part for part in hf_table.parts(config) if part.keys is not None]
     modules = [prefix.strip(".") for prefix in stripped]
     return [match for match in _candidates(parts, names, modules) if match.is_filled_by(names)]
+
+
+def text_model_matches(config: Config, names: Collection[str]) -> list[Match]:
+    """The classes that the tensors fill, if a job has loaded only the language model of a multimodal one."""
+    inner_parts = [part for part in hf_table.parts(config) if part.keys]
+    starts = tuple(f"{part.path}." for part in inner_parts)
+    text_model = next((part for part in inner_parts if part.keys == TEXT_MODEL), None)
+    if text_model is None or any(name.startswith(starts) for name in names):
+        return []
+    candidates = [Match(model_class, text_model, "") for model_class in _classes_for(text_model)]
+    return [match for match in candidates if match.is_filled_by(names)]
 
 
 def config_for(match: Match, whole: Config) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def find_config(checkpoint: Checkpoint, given: PathLike | None, base: PathLike |
         if folders.is_folder(path):
             return path / CONFIG
         return path
-    for folder in (checkpoint.location.folder, checkpoint.location.save, _base_folder(base)):
+    for folder in (checkpoint.location.folder, checkpoint.location.save, base_folder(base)):
         if folder is not None and folders.is_file(folder / CONFIG):
             return folder / CONFIG
     return None
@@ -78,13 +78,14 @@ def find_config(checkpoint: Checkpoint, given: PathLike | None, base: PathLike |
 
 def base_config(checkpoint: Checkpoint, given: PathLike | None, base: PathLike) -> Path | None:
     """The config.json that describes the base model's files: its own, else the one that describes the run's model."""
-    folder = _base_folder(base)
+    folder = base_folder(base)
     if folder is not None and folders.is_file(folder / CONFIG):
         return folder / CONFIG
     return find_config(checkpoint, given, None)
 
 
-def _base_folder(base: PathLike | None) -> Path | None:
+def base_folder(base: PathLike | None) -> Path | None:
+    """Where the config and the tokenizer of the base model are."""
     if base is None:
         return None
     path = Path(base)

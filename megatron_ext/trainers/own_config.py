@@ -109,7 +109,10 @@ def for_task(checkpoint: Checkpoint, base_config: Config, class_ending: str) -> 
     if not _is_known(base_config) or checkpoint.missing:
         return checkpoint
     in_memory = _as_in_memory(checkpoint.state_dict_names(), base_config)
-    matches = [match for match in hf_classes.matches(base_config, list(in_memory.values())) if not match.old_prefix]
+    names = list(in_memory.values())
+    matches = hf_classes.text_model_matches(base_config, names)
+    if not matches:
+        matches = [match for match in hf_classes.matches(base_config, names) if not match.old_prefix]
     matches = [match for match in matches if match.model_class.name.endswith(class_ending)] or matches
     if not matches:
         return checkpoint

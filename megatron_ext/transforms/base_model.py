@@ -72,13 +72,14 @@ class _Model:
 def _check_same_shape(name: str, parameter: Parameter, base_tensor: Tensor) -> None:
     """A tensor that both have shows whether it is the right base. Its rows may differ: a vocabulary may have grown."""
     shape = parameter.placement.shard_shape(0, 1)
-    if shape[1:] != base_tensor.shape[1:]:
+    is_one_row = shape[:1] == (1,) == base_tensor.shape[:1]  # such as BART's final_logits_bias, which grows sideways
+    if shape[1:] != base_tensor.shape[1:] and not is_one_row:
         raise CheckpointError(
             f"{name} is {list(shape)} here and {list(base_tensor.shape)} in the base. Give the right one."
         )
 
 
-def _check_fits_adapter(name: str, base_tensor: Tensor, checkpoint: Checkpoint) -> None:
+def check_fits_adapter(name: str, base_tensor: Tensor, checkpoint: Checkpoint) -> None:
     """A low-rank update has the shape of the weight that it adapts, or that of its transpose."""
     is_stack_of_experts = len(base_tensor.shape) > 2
     if is_stack_of_experts or checkpoint.topology.tp != 1:
@@ -94,7 +95,7 @@ def _check_fits_adapter(name: str, base_tensor: Tensor, checkpoint: Checkpoint) 
         if base_tensor.shape not in ((outputs, inputs), (inputs, outputs)):
             raise CheckpointError(
                 f"{name} is {list(base_tensor.shape)} in the base, and its adapter is for {[outputs, inputs]}. "
-                "Give the whole, unquantised model that training started from."
+                "Give the whole, unquantised model that training started from, resized as in the job."
             )
 
 
@@ -105,7 +106,6 @@ def _as_frozen(name: str, base_tensor: Tensor, checkpoint: Checkpoint) -> Parame
         raise CheckpointError(
             f"{name} is quantised ({base_tensor.dtype.name}) in the base. Give the unquantised model."
         )
-    _check_fits_adapter(name, base_tensor, checkpoint)
     return Parameter(Kind.FROZEN, Opaque((base_tensor.shape,)), {WEIGHT: Replicas.of({WHOLE: base_tensor})})
 
 
@@ -205,14 +205,23 @@ def _still_excluded(
     in_absent_layers = set(_modules_of_absent_layers(model, base.tensors))
     left_over_modules = {module_of(name).rpartition(".")[2] for name in left_over}
     for module in empty:
-        if module.startswith(replaced) or ".lora_" in module:
+        if module.startswith(replaced) or ".lora_" in module or ".trainable_tokens_" in module:
             continue
         if module in in_absent_layers or module_kinds.has_weights(module.rpartition(".")[2], left_over_modules):
             excluded.append(module + _ANY_TENSOR)
     return tuple(excluded)
 
 
-def completed(checkpoint: Checkpoint, base_tensors: Mapping[str, Tensor], config: Config) -> Checkpoint:
+class Completed(NamedTuple):
+    """A checkpoint with the weights of its base."""
+
+    checkpoint: Checkpoint
+    taken: list[str]  # the parameters that came from the base
+    saved_through_ties: list[str]  # the frozen weights that the save has all the same
+    in_base: dict[str, Tensor]  # all of the base's tensors, under the job's names
+
+
+def completed(checkpoint: Checkpoint, base_tensors: Mapping[str, Tensor], config: Config) -> Completed:
     """With the weights that it lacks, and only those, from a base model. Whatever stays missing is still listed.
 
     `config` is the base's, or empty.
@@ -224,6 +233,8 @@ def completed(checkpoint: Checkpoint, base_tensors: Mapping[str, Tensor], config
     if not taken_names and checkpoint.missing:
         raise CheckpointError(f"The base model has none of {some(checkpoint.missing)}. It has {some(base_tensors)}.")
 
+    saved_through_ties = list(_tied_to_saved(base, checkpoint, model).values())
+    in_base = _with_tied_names(base, checkpoint)
     used = {*model.saved, *taken_names}
     left_over = [name for name in base.tensors if name not in used and not is_derived(name)]
     order = dict.fromkeys([*checkpoint.state_dict_names(), *taken.parameters, *taken.aliases])
@@ -240,4 +251,4 @@ def completed(checkpoint: Checkpoint, base_tensors: Mapping[str, Tensor], config
     if left_over:
         names = [unwrapped(name).removeprefix(base.prefix) for name in left_over]
         checkpoint = checkpoint.noting(Note.of("not-taken-from-base", names=names))
-    return checkpoint
+    return Completed(checkpoint, list(taken.parameters), saved_through_ties, in_base)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from megatron_ext.core.errors import CheckpointError, some
 from megatron_ext.core.tensors import Tensor
-from megatron_ext.models import hf_disk_names, hf_table, hf_ties
+from megatron_ext.models import hf_classes, hf_disk_names, hf_table, hf_ties
 from megatron_ext.models.derived import is_derived
 from megatron_ext.models.hf_config import Config
 from megatron_ext.models.hf_rules import Rules
@@ -72,6 +72,7 @@ class _Form(NamedTuple):
     tensors: Mapping[str, Tensor]
     ties: Mapping[str, str]
     inner_model: str = ""  # the path of the one part that it may have loaded
+    has_head: bool = False  # whether that part is a language model, which the job may hold beside the base's head
 
 
 def _best_prefixes(modules: JobModules, names: Iterable[str]) -> list[str]:
@@ -94,6 +95,9 @@ def _best_prefixes(modules: JobModules, names: Iterable[str]) -> list[str]:
 def _fitted(form: _Form, prefix: str, modules: JobModules, older_names: Mapping[str, str]) -> Fitted:
     def in_job(name: str) -> str:
         module, _, leaf = name.removeprefix(f"{form.inner_model}.").rpartition(".")
+        head = f"{module_of(prefix.removesuffix('.'))}.{name}".removeprefix(".")
+        if form.has_head and name == hf_ties.HEAD and modules.has_module_for(head):
+            return modules.wrapped(head)
         return modules.wrapped(f"{prefix}{older_names.get(module, module)}".removesuffix(".")) + f".{leaf}"
 
     tensors = {in_job(name).removeprefix("."): tensor for name, tensor in form.tensors.items()}
@@ -124,12 +128,16 @@ def _candidates(on_disk: _Form, in_memory: _Form | None, config: Config, modules
 
 def _inner_candidates(forms: Iterable[_Form], config: Config, modules: JobModules) -> Iterator[Fitted]:
     """Each model inside the base, such as the backbone that AutoModel loads from a language model's files."""
-    paths = [part.path for part in hf_table.parts(config) if part.path]
     for form in forms:
-        for path in paths:
-            inside = [name.removeprefix(f"{path}.") for name in form.tensors if name.startswith(f"{path}.")]
+        for part in hf_table.parts(config)[1:]:
+            inner_form = form._replace(inner_model=part.path, has_head=part.keys == hf_classes.TEXT_MODEL)
+            if inner_form.has_head and not hf_ties.is_tying(part):  # loaded alone, it goes by its own config
+                ties = {tied: source for tied, source in form.ties.items() if tied != hf_ties.HEAD}
+                inner_form = inner_form._replace(ties=ties)
+            start = f"{part.path}."
+            inside = [name.removeprefix(start) for name in form.tensors if name.startswith(start)]
             for prefix in _best_prefixes(modules, inside):
-                yield _fitted(form._replace(inner_model=path), prefix, modules, {})
+                yield _fitted(inner_form, prefix, modules, {})
 
 
 def _placed(candidate: Fitted, modules: JobModules) -> dict[str, Tensor]:

@@ -53,6 +53,15 @@ LOSSES: dict[str, tuple[str, str]] = {
         "The adapter's file is out of date after the edit, and is left out. Only it holds the frozen {names:some}.",
         "Nothing is lost if the job took them from its base model unchanged.",
     ),
+    "resized-rows-never-saved": (
+        "The run has {tokens} tokens, and the base {rows} rows in {names:some}. The job's own were frozen, and never "
+        "saved.",
+        "Resize the base model as the job did, save it, and give that with --base.",
+    ),
+    "base-has-other-values": (
+        "The frozen {name} has other values in the save than in the base, so training started from another model.",
+        "Give that one with --base. A chat model and the model that it was tuned from are easily confused.",
+    ),
     "unknown-lora-settings": (
         "The adapter's config sets {keys:some}. We do not know whether that changes how it is merged.",
         "--format peft needs no such knowledge.",

@@ -179,7 +179,7 @@ def from_transformers(
 
     lacking = hf_names.lacking_weights(config, entries)
     if template.origin == Origin.BASE:
-        size_checks.grow_vocabulary(config, parts, entries)
+        size_checks.follow_vocabulary(config, parts, entries)
     if template.origin != Origin.TRAINER and not config.get("quantization_config"):  # which packs the weights
         lacking = size_checks.refuse_other_sizes(parts, entries, lacking)
     notes = _lacking_note(lacking, options.get("allow_missing", False))

@@ -67,7 +67,7 @@ class PeftFormat(WeightsAlone):
 
 def _entries(checkpoint: Checkpoint, adapter: str, dtype: DType) -> dict[str, Entry]:
     """The adapter's own tensors, and those of the model that training has changed or resized, such as biases."""
-    _refuse_unsaved_parts(checkpoint, adapter)
+    checkpoint = saved_adapter.with_frozen_matrices(checkpoint, adapter)
     _refuse_trained_outside(checkpoint)
     entries = {}
     for name, entry in model_folder.entries(checkpoint, dtype).items():
@@ -91,19 +91,6 @@ def _refuse_trained_outside(checkpoint: Checkpoint) -> None:
         raise CheckpointError(
             f"{some(trained)} was trained too, and lies outside the PEFT model. Leave it out with --drop, or use "
             "--format safetensors."
-        )
-
-
-def _refuse_unsaved_parts(checkpoint: Checkpoint, adapter: str) -> None:
-    """LoRA-FA, for one, freezes the first matrices."""
-    lacking = []
-    for name in checkpoint.missing:
-        addition = names.added(name)
-        if addition and addition.adapter == adapter and addition.part in ("lora_A", "lora_B"):
-            lacking.append(name)
-    if lacking:
-        raise CheckpointError(
-            f"The adapter's {some(lacking, 3)} was frozen, and never saved. Use the job's own {config.WEIGHTS}."
         )
 
 

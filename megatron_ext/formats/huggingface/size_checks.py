@@ -19,11 +19,13 @@ def _misfits(parts: Sequence[Part], entries: Mapping[str, Entry]) -> list[Misfit
     return list(hf_sizes.misfits(parts, shapes))
 
 
-def grow_vocabulary(config: dict[str, Any], parts: Sequence[Part], entries: Mapping[str, Entry]) -> None:
-    """Changes the config that the `parts` were found in, if the job has added tokens."""
-    for misfit in _misfits(parts, entries):
-        if misfit.size.keys != _VOCABULARY or misfit.found < misfit.stated:
-            continue
+def _vocabulary_misfits(parts: Sequence[Part], entries: Mapping[str, Entry]) -> list[Misfit]:
+    return [misfit for misfit in _misfits(parts, entries) if misfit.size.keys == _VOCABULARY]
+
+
+def follow_vocabulary(config: dict[str, Any], parts: Sequence[Part], entries: Mapping[str, Entry]) -> None:
+    """Changes the base's config, in which the `parts` were found, if the job has resized the vocabulary."""
+    for misfit in _vocabulary_misfits(parts, entries):
         settings = config
         holders = [config]
         for key in misfit.part.keys or ():
@@ -32,6 +34,11 @@ def grow_vocabulary(config: dict[str, Any], parts: Sequence[Part], entries: Mapp
         for holder in holders:  # older configs repeat the size at their top
             if holder.get(_VOCABULARY) == misfit.stated:
                 holder[_VOCABULARY] = misfit.found
+    if misfits := _vocabulary_misfits(parts, entries):
+        raise CheckpointError(
+            f"The job resized the vocabulary to {misfits[0].stated}, and its frozen {misfits[0].name} was never saved. "
+            f"The base's has {misfits[0].found} rows. Resize the base as the job did, and give that with --base."
+        )
 
 
 def _refusal(misfit: Misfit) -> CheckpointError:

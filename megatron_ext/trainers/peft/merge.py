@@ -21,7 +21,7 @@ from megatron_ext.engine import piecewise
 from megatron_ext.engine.reader import Reader
 from megatron_ext.engine.scan import Scan
 from megatron_ext.models.module_state import is_module_state
-from megatron_ext.trainers.peft import names, updates
+from megatron_ext.trainers.peft import names, tokens, updates
 from megatron_ext.trainers.peft.config import AdapterConfig
 from megatron_ext.trainers.peft.updates import Update
 
@@ -32,7 +32,7 @@ _HARMLESS_KEYS = frozenset(
     exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform loftq_config
     lora_alpha lora_bias lora_dropout lora_ga_config megatron_core modules_to_save modules_to_tie peft_type peft_version
     qalora_group_size r rank_pattern revision runtime_config target_modules target_modules_to_tie target_parameters
-    task_type use_dora use_rslora velora_config
+    task_type trainable_token_indices use_dora use_rslora velora_config
     """.split()  # noqa: SIM905
 )
 # With these, the model computes something else than its weights plus a product.
@@ -42,7 +42,6 @@ _OTHER_METHODS = (
     "kasa_config",
     "layer_replication",
     "megatron_config",
-    "trainable_token_indices",
     "use_bdlora",
     "use_qalora",
 )
@@ -112,6 +111,8 @@ def _sort(checkpoint: Checkpoint, adapter: str) -> _Sorted:
             tensors.other_adapters.add(addition.adapter)
         elif addition.part == names.SAVED_MODULE:
             trained_copies[names.in_plain_model(addition.name_in_file)] = owner
+        elif addition.part == names.TOKENS:  # see _with_whole_token_weights
+            trained_copies[f"{names.in_plain_model(addition.module)}.weight"] = owner
         else:
             parameter = checkpoint.parameters[owner]
             parts = tensors.parts.setdefault(addition.module, {})
@@ -120,8 +121,31 @@ def _sort(checkpoint: Checkpoint, adapter: str) -> _Sorted:
     return tensors
 
 
+def _with_whole_token_weights(checkpoint: Checkpoint, config: AdapterConfig) -> Checkpoint:
+    """With each tensor of trained tokens filled up to the whole weight. It is then like a module that was saved."""
+    owners = {}
+    modules_by_delta: dict[str, list[str]] = {}
+    for name in checkpoint.state_dict_names():
+        owner = checkpoint.aliases.get(name, name)
+        addition = names.added(name)
+        if addition is None:
+            owners[names.in_plain_model(name)] = owner
+        elif (addition.part, addition.adapter) == (names.TOKENS, config.name):
+            modules_by_delta.setdefault(owner, []).append(names.in_plain_model(addition.module))
+
+    parameters = dict(checkpoint.parameters)
+    for delta_name, modules in modules_by_delta.items():
+        name = updates.weight_of(modules[0], owners)
+        weight, delta = parameters[owners[name]], parameters[delta_name]
+        indices = tokens.indices_for(modules, config)
+        whole = tokens.with_trained_rows(name, weight.whole(weight.best), delta.whole(delta.best), indices)
+        parameters[delta_name] = _trained(whole)
+    return replace(checkpoint, parameters=parameters)
+
+
 def merged(checkpoint: Checkpoint, config: AdapterConfig) -> Checkpoint:
     """The plain model, under its own names. The checkpoint must have all its frozen weights."""
+    checkpoint = _with_whole_token_weights(checkpoint, config)
     tensors = _sort(checkpoint, config.name)
     originals = {name: checkpoint.parameters[owner] for name, owner in tensors.owners.items()}
     weights = {name: parameter.whole(parameter.best) for name, parameter in originals.items()}

@@ -22,7 +22,7 @@ MAGNITUDES = "lora_magnitude_vector"
 TOKENS = "trainable_tokens_delta"
 
 _ADDED = re.compile(rf"(?P<module>.+?)\.(?P<part>lora_\w+|{SAVED_MODULE}|{TOKENS})\.(?P<adapter>[^.]+)(?P<rest>\..+)?")
-_AROUND_MODULES = re.compile(r"(?<![^.])(base_layer|original_module)\.")
+_AROUND_MODULES = re.compile(r"(?<![^.])(base_layer|original_module|token_adapter)\.")
 _CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."
 
 

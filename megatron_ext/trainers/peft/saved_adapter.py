@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from megatron_ext.containers import weight_files
 from megatron_ext.core.checkpoint import Checkpoint, Edited
+from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Replicas
@@ -21,12 +22,50 @@ from megatron_ext.engine.scan import Scan
 from megatron_ext.storage import folders
 from megatron_ext.trainers.peft import config, names
 
+_OTHER_MATRIX = {
+    "lora_A": "lora_B",
+    "lora_B": "lora_A",
+    "lora_embedding_A": "lora_embedding_B",
+    "lora_embedding_B": "lora_embedding_A",
+}
 
-def frozen_weights(checkpoint: Checkpoint, adapter: str) -> dict[str, Tensor]:
-    """By their names in the file. Under stage 3 the file may hold empty placeholders, which are left out."""
+
+def _in_file(checkpoint: Checkpoint, adapter: str) -> dict[str, Tensor]:
+    """The file's tensors, if there is one. Under stage 3 it may hold empty placeholders, which are left out."""
     folder = config.saved_folder(checkpoint, adapter)
     if folder is None or not folders.is_file(folder / config.WEIGHTS):
         return {}
+    tensors, _ = weight_files.read(folder / config.WEIGHTS)
+    return {name: tensor for name, tensor in tensors.items() if tensor.shape and tensor.numel}
+
+
+def _frozen(tensor: Tensor) -> Parameter:
+    return Parameter(Kind.FROZEN, Opaque((tensor.shape,)), {WEIGHT: Replicas.of({WHOLE: tensor})})
+
+
+def with_frozen_matrices(checkpoint: Checkpoint, adapter: str) -> Checkpoint:
+    """With the other matrix of each pair of which the job trains only one, as LoRA-FA and MiCA do."""
+    in_file = _in_file(checkpoint, adapter)
+    parameters = dict(checkpoint.parameters)
+    for name in checkpoint.parameters:
+        addition = names.added(name)
+        if addition is None or addition.adapter != adapter or addition.part not in _OTHER_MATRIX:
+            continue
+        other = addition._replace(part=_OTHER_MATRIX[addition.part])
+        other_name = name.replace(f".{addition.part}.", f".{other.part}.")
+        if other_name in parameters or addition.rest == ".bias":
+            continue
+        if other.name_in_file not in in_file:
+            raise CheckpointError(
+                f"The adapter's {other_name} was frozen, and never saved. "
+                f"Put the job's own {config.WEIGHTS} and {config.CONFIG} beside the checkpoint."
+            )
+        parameters[other_name] = _frozen(in_file[other.name_in_file])
+    return replace(checkpoint, parameters=parameters)
+
+
+def frozen_weights(checkpoint: Checkpoint, adapter: str) -> dict[str, Tensor]:
+    """The model's own, by their names in the file."""
     trained = set()
     for name in checkpoint.state_dict_names():
         addition = names.added(name)
@@ -35,11 +74,10 @@ def frozen_weights(checkpoint: Checkpoint, adapter: str) -> dict[str, Tensor]:
         elif checkpoint.parameters[checkpoint.aliases.get(name, name)].kind == Kind.TRAINABLE:
             trained.add(names.in_file(name))
 
-    tensors, _ = weight_files.read(folder / config.WEIGHTS)
     frozen = {}
-    for name, tensor in tensors.items():
+    for name, tensor in _in_file(checkpoint, adapter).items():
         is_pefts_own = ".lora_" in name or f".{names.SAVED_MODULE}." in name
-        if name not in trained and not is_pefts_own and len(tensor.shape) > 0 and tensor.numel:
+        if name not in trained and not is_pefts_own:
             frozen[name] = tensor
     return frozen
 
@@ -81,5 +119,5 @@ def with_changed_weights(checkpoint: Checkpoint, saved: Mapping[str, Tensor]) ->
         if tensor is None or parameters[owner].kind != Kind.FROZEN or not parameters[owner].holds_numbers:
             continue
         if _is_changed(parameters[owner].whole(WEIGHT), tensor):
-            parameters[owner] = Parameter(Kind.FROZEN, Opaque((tensor.shape,)), {WEIGHT: Replicas.of({WHOLE: tensor})})
+            parameters[owner] = _frozen(tensor)
     return replace(checkpoint, parameters=parameters)

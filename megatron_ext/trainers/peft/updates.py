@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from math import prod
 from typing import NamedTuple
 
@@ -41,7 +41,8 @@ def by_weight(
     for module, wrappers in wrappers_by_module.items():
         targets = _targeted_parameters(module, weights, config)
         if not targets:
-            updates[f"{module}.weight"] = _on_layer(module, wrappers[0], weights, config)
+            name = weight_of(module, weights)
+            updates[name] = _on_layer(name, wrappers[0], weights, config)
         elif len(targets) == len(wrappers):
             updates.update(_on_parameters(dict(zip(targets, wrappers)), weights, config))
         else:
@@ -63,17 +64,27 @@ def _matrices(module: str, parts: Parts) -> tuple[Tensor, Tensor]:
 def _misfit(name: str, weight: Tensor, down: Tensor, up: Tensor) -> CheckpointError:
     return CheckpointError(
         f"{name} is {list(weight.shape)}, and its adapter's matrices are {list(up.shape)} and {list(down.shape)}. "
-        "Give --base the whole, unquantised model that training started from."
+        "Give --base the whole, unquantised model that training started from, resized as in the job."
     )
 
 
-def _on_layer(module: str, parts: Parts, weights: Mapping[str, Tensor], config: AdapterConfig) -> Update:
-    """For a linear layer, an embedding or a convolution."""
+def weight_of(module: str, weights: Collection[str]) -> str:
+    """The name of the weight that an adapter on this layer updates."""
+    for name in (f"{module}.weight", f"{module}.in_proj_weight"):  # the second is nn.MultiheadAttention's
+        if name in weights:
+            return name
+    raise CheckpointError(f"There is an adapter on {module}, and no {module}.weight. Give the model's own with --base.")
+
+
+def _on_layer(name: str, parts: Parts, weights: Mapping[str, Tensor], config: AdapterConfig) -> Update:
+    """For the weight of a linear layer, an embedding or a convolution."""
+    module = name.rpartition(".")[0]
     down, up = _matrices(module, parts)
-    name = f"{module}.weight"
-    if name not in weights:
-        raise CheckpointError(f"There is an adapter on {module}, and no {name}. Give the model's own with --base.")
     weight = weights[name]
+    if len(up.shape) > 2 and up.shape[1] < down.shape[0]:
+        raise CheckpointError(
+            f"{module} is a grouped convolution, and its adapter mixes the groups. Use --format peft."
+        )
     shape = (up.shape[0], *down.shape[1:])
     if _EMBEDDING[0] in parts:
         transposed = True
