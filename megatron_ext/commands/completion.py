@@ -18,7 +18,7 @@ from megatron_ext.trainers.peft.config import AdapterConfig
 from megatron_ext.transforms import base_model, whole_model
 
 
-def _with_base(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
+def _with_base(checkpoint: Checkpoint, options: ExportOptions, adapter: AdapterConfig | None = None) -> Checkpoint:
     """With the weights that were never saved taken from the base model, if one was given."""
     base = options["base"]
     if not base:
@@ -27,7 +27,7 @@ def _with_base(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
     config = read_json(config_path) if config_path else {}
     if config.get("quantization_config") and options["merge_lora"]:
         raise CheckpointError(f"{config_path} describes a quantised model. Give --base the unquantised one.")
-    only_in_adapter_files = saved_adapter.of_all_adapters(checkpoint)
+    only_in_adapter_files = saved_adapter.of_all_adapters(checkpoint, adapter)
     with well_formed(Path(base)):
         base_tensors, base_files = weight_files.read(Path(base), options["check_crc"])
         completed = base_model.completed(checkpoint, base_tensors, config)
@@ -48,9 +48,9 @@ def _adapter(checkpoint: Checkpoint, options: ExportOptions) -> AdapterConfig:
 
 def _with_lora_merged(checkpoint: Checkpoint, adapter: AdapterConfig, options: ExportOptions) -> Checkpoint:
     """The plain model that computes what the base does with the adapter."""
-    checkpoint = saved_adapter.with_frozen_matrices(checkpoint, adapter.name)
+    checkpoint = saved_adapter.with_frozen_matrices(checkpoint, adapter)
     checkpoint = merge.ready_for_base(checkpoint, adapter, has_base=bool(options["base"]))
-    checkpoint = _with_base(checkpoint, options)
+    checkpoint = _with_base(checkpoint, options, adapter)
     whole_model.refuse_gaps(checkpoint, options["allow_missing"])
     with well_formed(adapter.path):
         return merge.merged(checkpoint, adapter)

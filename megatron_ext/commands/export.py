@@ -18,6 +18,7 @@ from megatron_ext.options import ExportOptions, PathLike
 from megatron_ext.storage import hub
 from megatron_ext.storage.files import read_json
 from megatron_ext.trainers import model_folder, own_config
+from megatron_ext.trainers.peft import names as peft_names
 from megatron_ext.transforms import (
     optimizer_state,
     rename,
@@ -120,12 +121,13 @@ def _with_final_names(checkpoint: Checkpoint, options: ExportOptions) -> Checkpo
 
 def _wanted_tensors(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
     """The tensors that the user has asked for, under the names that they get. Refuses if any of them is missing."""
-    is_adapter = options["format"] == "peft"
-    if not is_adapter:
-        checkpoint = completion.completed(checkpoint, options)
+    if options["format"] == "peft":
+        part, dropped = selection.selected(checkpoint, options["only"], options["drop"])
+        peft_names.refuse_dropping(checkpoint, dropped, options["adapter"])
+        return _with_final_names(part, options)
+    checkpoint = completion.completed(checkpoint, options)
     checkpoint, dropped = selection.selected(checkpoint, options["only"], options["drop"])
-    if not is_adapter:
-        checkpoint = whole_model.refuse_gaps(checkpoint, options["allow_missing"])
+    checkpoint = whole_model.refuse_gaps(checkpoint, options["allow_missing"])
     checkpoint = _with_final_names(checkpoint, options)
     if dropped and _is_for_transformers(options):
         return _as_model_of_its_own(checkpoint, dropped, options)

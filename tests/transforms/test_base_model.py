@@ -146,6 +146,22 @@ def test_barts_bias_grows_with_its_vocabulary(tmp_path):
     assert_computes_alike("AutoModelForSeq2SeqLM", tmp_path, model, TOKENS)
 
 
+def test_the_job_saved_its_adapter_in_another_folder(tmp_path):
+    built("LlamaForCausalLM", tie_word_embeddings=False).save_pretrained(tmp_path / "base")
+    model = lora_run(tmp_path, "AutoModelForCausalLM", QUERIES, tokens=53)
+    (tmp_path / "save/adapter_config.json").unlink()
+    model.save_pretrained(tmp_path / "adapter")
+    merge(tmp_path, adapter_config=tmp_path / "adapter")
+    assert_computes_alike("AutoModelForCausalLM", tmp_path, model, TOKENS)
+
+
+def test_no_part_of_an_adapter_is_dropped(tmp_path):
+    built("LlamaForCausalLM").save_pretrained(tmp_path / "base")
+    lora_run(tmp_path, "AutoModelForCausalLM", {**QUERIES, "modules_to_save": ["lm_head"]})
+    with pytest.raises(CheckpointError, match=r"PEFT would miss .*lm_head\.modules_to_save"):
+        megatron_ext.export(tmp_path / "save", tmp_path / "adapter", format="peft", only=".*lora_.*")
+
+
 def write_vocabulary(folder, tokens):
     (folder / "vocab.json").write_text(json.dumps({f"t{number}": number for number in range(tokens)}))
 

@@ -50,7 +50,7 @@ class PeftFormat(WeightsAlone):
         options = target.options
         adapter = names.chosen_adapter(checkpoint, options.get("adapter"))
         adapter_config = config.read(checkpoint, adapter, options.get("adapter_config"))
-        entries = _entries(checkpoint, adapter, dtype_named(options["dtype"]))
+        entries = _entries(checkpoint, adapter_config, dtype_named(options["dtype"]))
 
         plan = Plan(replaces=_exported_adapter, markers=[config.CONFIG])
         views = {name: plan.shard(entry.value, entry.placement) for name, entry in entries.items()}
@@ -65,7 +65,7 @@ class PeftFormat(WeightsAlone):
         return LaidOut(plan, checkpoint.also_reading(adapter_config.path, *side_files.values()))
 
 
-def _entries(checkpoint: Checkpoint, adapter: str, dtype: DType) -> dict[str, Entry]:
+def _entries(checkpoint: Checkpoint, adapter: config.AdapterConfig, dtype: DType) -> dict[str, Entry]:
     """The adapter's own tensors, and those of the model that training has changed or resized, such as biases."""
     checkpoint = saved_adapter.with_frozen_matrices(checkpoint, adapter)
     _refuse_trained_outside(checkpoint)
@@ -76,11 +76,11 @@ def _entries(checkpoint: Checkpoint, adapter: str, dtype: DType) -> dict[str, En
         if addition is None:
             if is_trained or name.endswith(_CHANGED_BY_TRAINING):
                 entries[names.in_file(name)] = entry
-        elif addition.adapter == adapter:
+        elif addition.adapter == adapter.name:
             is_tied_delta = addition.part == names.TOKENS and name in checkpoint.aliases  # PEFT stores it once
             if not is_tied_delta:
                 entries[addition.name_in_file] = entry
-    for name, tensor in saved_adapter.frozen_weights(checkpoint, adapter).items():
+    for name, tensor in saved_adapter.frozen_weights(checkpoint, adapter.name, adapter).items():
         entries.setdefault(name, Entry.of(cast(tensor, dtype, name) if is_float(tensor.dtype) else tensor))
     return entries
 

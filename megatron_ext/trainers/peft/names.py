@@ -12,7 +12,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from megatron_ext.core.checkpoint import Checkpoint
-from megatron_ext.core.errors import CheckpointError, choices
+from megatron_ext.core.errors import CheckpointError, choices, some
 from megatron_ext.core.parameter import Kind
 from megatron_ext.models import compiled
 
@@ -96,3 +96,18 @@ def outside_the_model(names: Collection[str]) -> list[str]:
     """The tensors of a wrapper around the PEFT model, such as a value head."""
     outside = [name for name in names if PREFIX not in compiled.plain(name)]
     return outside if len(outside) < len(names) else []
+
+
+def refuse_dropping(checkpoint: Checkpoint, dropped: Collection[str], requested: str | None) -> None:
+    """Refuses to leave out a part of the chosen adapter."""
+    adapter = chosen_adapter(checkpoint, requested)
+    needed = []
+    for name in dropped:
+        addition = added(name)
+        if addition and addition.adapter == adapter and checkpoint.aliases.get(name, name) in checkpoint.parameters:
+            needed.append(name)
+    if needed:
+        raise CheckpointError(
+            f"PEFT would miss {some(needed, 3)}, which the adapter's config calls for. Keep them, or use "
+            "--format safetensors."
+        )

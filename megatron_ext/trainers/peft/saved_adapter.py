@@ -21,6 +21,7 @@ from megatron_ext.engine import piecewise
 from megatron_ext.engine.scan import Scan
 from megatron_ext.storage import folders
 from megatron_ext.trainers.peft import config, names
+from megatron_ext.trainers.peft.config import AdapterConfig
 
 _OTHER_MATRIX = {
     "lora_A": "lora_B",
@@ -30,9 +31,14 @@ _OTHER_MATRIX = {
 }
 
 
-def _in_file(checkpoint: Checkpoint, adapter: str) -> dict[str, Tensor]:
-    """The file's tensors, if there is one. Under stage 3 it may hold empty placeholders, which are left out."""
+def _in_file(checkpoint: Checkpoint, adapter: str, given: AdapterConfig | None) -> dict[str, Tensor]:
+    """The tensors of the file beside the checkpoint, or else beside the `given` config.
+
+    Under stage 3 it may hold empty placeholders, which are left out.
+    """
     folder = config.saved_folder(checkpoint, adapter)
+    if folder is None and given and given.name == adapter:
+        folder = given.path.parent
     if folder is None or not folders.is_file(folder / config.WEIGHTS):
         return {}
     tensors, _ = weight_files.read(folder / config.WEIGHTS)
@@ -43,13 +49,13 @@ def _frozen(tensor: Tensor) -> Parameter:
     return Parameter(Kind.FROZEN, Opaque((tensor.shape,)), {WEIGHT: Replicas.of({WHOLE: tensor})})
 
 
-def with_frozen_matrices(checkpoint: Checkpoint, adapter: str) -> Checkpoint:
+def with_frozen_matrices(checkpoint: Checkpoint, adapter: AdapterConfig) -> Checkpoint:
     """With the other matrix of each pair of which the job trains only one, as LoRA-FA and MiCA do."""
-    in_file = _in_file(checkpoint, adapter)
+    in_file = _in_file(checkpoint, adapter.name, adapter)
     parameters = dict(checkpoint.parameters)
     for name in checkpoint.parameters:
         addition = names.added(name)
-        if addition is None or addition.adapter != adapter or addition.part not in _OTHER_MATRIX:
+        if addition is None or addition.adapter != adapter.name or addition.part not in _OTHER_MATRIX:
             continue
         other = addition._replace(part=_OTHER_MATRIX[addition.part])
         other_name = name.replace(f".{addition.part}.", f".{other.part}.")
@@ -58,13 +64,13 @@ def with_frozen_matrices(checkpoint: Checkpoint, adapter: str) -> Checkpoint:
         if other.name_in_file not in in_file:
             raise CheckpointError(
                 f"The adapter's {other_name} was frozen, and never saved. "
-                f"Put the job's own {config.WEIGHTS} and {config.CONFIG} beside the checkpoint."
+                f"Nor is it in an {config.WEIGHTS} beside the {config.CONFIG}. Put the job's own there."
             )
         parameters[other_name] = _frozen(in_file[other.name_in_file])
     return replace(checkpoint, parameters=parameters)
 
 
-def frozen_weights(checkpoint: Checkpoint, adapter: str) -> dict[str, Tensor]:
+def frozen_weights(checkpoint: Checkpoint, adapter: str, given: AdapterConfig | None) -> dict[str, Tensor]:
     """The model's own, by their names in the file."""
     trained = set()
     for name in checkpoint.state_dict_names():
@@ -75,18 +81,18 @@ def frozen_weights(checkpoint: Checkpoint, adapter: str) -> dict[str, Tensor]:
             trained.add(names.in_file(name))
 
     frozen = {}
-    for name, tensor in _in_file(checkpoint, adapter).items():
+    for name, tensor in _in_file(checkpoint, adapter, given).items():
         is_pefts_own = ".lora_" in name or f".{names.SAVED_MODULE}." in name
         if name not in trained and not is_pefts_own:
             frozen[name] = tensor
     return frozen
 
 
-def of_all_adapters(checkpoint: Checkpoint) -> dict[str, Tensor]:
+def of_all_adapters(checkpoint: Checkpoint, given: AdapterConfig | None = None) -> dict[str, Tensor]:
     """The `frozen_weights` in any adapter's file."""
     tensors: dict[str, Tensor] = {}
     for adapter in names.adapters_in(checkpoint):
-        tensors |= frozen_weights(checkpoint, adapter)
+        tensors |= frozen_weights(checkpoint, adapter, given)
     return tensors
 
 
