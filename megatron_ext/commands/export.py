@@ -119,12 +119,24 @@ def _with_final_names(checkpoint: Checkpoint, options: ExportOptions) -> Checkpo
     return checkpoint
 
 
+def _without_other_models(checkpoint: Checkpoint, options: ExportOptions) -> tuple[Checkpoint, ExportOptions]:
+    """Drops what lies beside the PEFT model before the merge, since the base may fit that too."""
+    drop = options["drop"]
+    if isinstance(drop, str):
+        drop = [drop]
+    others = peft_names.other_models(checkpoint, drop)
+    remaining = [pattern for pattern in drop if pattern not in others]
+    return selection.without_modules(checkpoint, others), {**options, "drop": remaining}
+
+
 def _wanted_tensors(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
     """The tensors that the user has asked for, under the names that they get. Refuses if any of them is missing."""
     if options["format"] == "peft":
         part, dropped = selection.selected(checkpoint, options["only"], options["drop"])
-        peft_names.refuse_dropping(checkpoint, dropped, options["adapter"])
+        peft_names.refuse_dropping(part, dropped, options["adapter"])
         return _with_final_names(part, options)
+    if options["merge_lora"]:
+        checkpoint, options = _without_other_models(checkpoint, options)
     checkpoint = completion.completed(checkpoint, options)
     checkpoint, dropped = selection.selected(checkpoint, options["only"], options["drop"])
     checkpoint = whole_model.refuse_gaps(checkpoint, options["allow_missing"])

@@ -157,7 +157,10 @@ def _best(candidates: Collection[Fitted], modules: JobModules) -> Fitted:
     rivals = [other for other in best if {module_of(name) for name in _placed(other, modules)} != names]
     if rivals:
         prefixes = dict.fromkeys(candidate.prefix for candidate in (best[0], *rivals))
-        raise CheckpointError(f"The base model fits equally under {some(prefixes)}. Save it with the run's names.")
+        raise CheckpointError(
+            f"The base model fits equally under {some(prefixes)}. Save it with the run's names or, with --merge-lora, "
+            "leave the other models out with --drop."
+        )
     return best[0]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from megatron_ext.core.checkpoint import Checkpoint
@@ -30,3 +31,13 @@ def selected(checkpoint: Checkpoint, only: Patterns, drop: Patterns) -> tuple[Ch
     outline = replace(part.outline, objects={name: objects[name] for name in objects if name in kept})
     dropped = [name for name in names if name not in kept and name not in objects]
     return replace(part, excluded=excluded, outline=outline), dropped
+
+
+def without_modules(checkpoint: Checkpoint, modules: Sequence[str]) -> Checkpoint:
+    """As if the model had never had these modules."""
+    if not modules:
+        return checkpoint
+    part, _ = selected(checkpoint, (), modules)
+    starts = tuple(f"{module}." for module in modules)
+    kept = tuple(module for module in checkpoint.outline.modules if not f"{module}.".startswith(starts))
+    return replace(part, outline=replace(part.outline, modules=kept))

@@ -1,6 +1,7 @@
 """--base, for jobs whose model is not simply the base's class under transformers 5."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -160,6 +161,23 @@ def test_no_part_of_an_adapter_is_dropped(tmp_path):
     lora_run(tmp_path, "AutoModelForCausalLM", {**QUERIES, "modules_to_save": ["lm_head"]})
     with pytest.raises(CheckpointError, match=r"PEFT would miss .*lm_head\.modules_to_save"):
         megatron_ext.export(tmp_path / "save", tmp_path / "adapter", format="peft", only=".*lora_.*")
+
+
+def test_a_policy_was_trained_beside_a_value_model(tmp_path):
+    built("LlamaForCausalLM").save_pretrained(tmp_path / "base")
+    job = torch.nn.ModuleDict()
+    for name in ("policy", "value_model"):
+        job[name] = lora_run(tmp_path, "AutoModelForCausalLM", QUERIES)
+        shutil.rmtree(tmp_path / "save")
+    saved_at_stage_0(tmp_path / "save", {name: p.data for name, p in job.named_parameters() if p.requires_grad})
+    job["policy"].save_pretrained(tmp_path / "save")
+
+    with pytest.raises(CheckpointError, match="a PEFT model in each of policy, value_model"):
+        megatron_ext.export(tmp_path / "save", tmp_path / "adapter", format="peft")
+    megatron_ext.export(tmp_path / "save", tmp_path / "adapter", format="peft", drop="value_model")
+    assert_same(*(load_file(tmp_path / name / "adapter_model.safetensors") for name in ("adapter", "save")))
+    merge(tmp_path, drop="value_model")
+    assert_computes_alike("AutoModelForCausalLM", tmp_path, job["policy"], TOKENS)
 
 
 def write_vocabulary(folder, tokens):

@@ -106,7 +106,12 @@ def _sort(checkpoint: Checkpoint, adapter: str) -> _Sorted:
         owner = checkpoint.aliases.get(name, name)
         addition = names.added(name)
         if addition is None:
-            tensors.owners[names.in_plain_model(name)] = owner
+            plain_name = names.in_plain_model(name)
+            if tensors.owners.setdefault(plain_name, owner) != owner:
+                raise CheckpointError(
+                    f"{tensors.owners[plain_name]} and {name} would both be named {plain_name}. "
+                    "Leave the module that lies outside the PEFT model out with --drop."
+                )
         elif addition.adapter != adapter:
             tensors.other_adapters.add(addition.adapter)
         elif addition.part == names.SAVED_MODULE:

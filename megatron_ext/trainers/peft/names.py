@@ -8,7 +8,7 @@ Everything that PEFT adds has the adapter's name in it, which the file leaves ou
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from megatron_ext.core.checkpoint import Checkpoint
@@ -72,8 +72,30 @@ def adapters_in(checkpoint: Checkpoint) -> list[str]:
     return sorted({addition.adapter for addition in map(added, checkpoint.parameters) if addition})
 
 
+def _holders(names: Iterable[str]) -> list[str]:
+    """The modules of the job's own that are PEFT models, such as PPO's policy. '' if the whole model is one."""
+    plain_names = map(compiled.plain, names)
+    return sorted({name.partition(PREFIX)[0].removesuffix(".") for name in plain_names if PREFIX in name})
+
+
+def other_models(checkpoint: Checkpoint, modules: Iterable[str]) -> list[str]:
+    """Those of the `modules` that lie beside a PEFT model in the job's wrapper, such as PPO's value model."""
+    names = checkpoint.state_dict_names()
+    others = []
+    for module in modules:
+        rest = [name for name in names if not name.startswith(f"{module}.")]
+        is_inside_peft = PREFIX in f"{module}."
+        if len(rest) < len(names) and _holders(rest) and not is_inside_peft:
+            others.append(module)
+    return others
+
+
 def chosen_adapter(checkpoint: Checkpoint, requested: str | None) -> str:
     """The name of the adapter that the user asked for, or else of the only one that the run trains."""
+    if len(holders := _holders(checkpoint.parameters)) > 1:
+        raise CheckpointError(
+            f"The run has a PEFT model in each of {some(holders)}. Leave all but one out with --drop."
+        )
     adapters = adapters_in(checkpoint)
     trained = []
     for name, parameter in checkpoint.parameters.items():
@@ -98,13 +120,15 @@ def outside_the_model(names: Collection[str]) -> list[str]:
     return outside if len(outside) < len(names) else []
 
 
-def refuse_dropping(checkpoint: Checkpoint, dropped: Collection[str], requested: str | None) -> None:
-    """Refuses to leave out a part of the chosen adapter."""
-    adapter = chosen_adapter(checkpoint, requested)
+def refuse_dropping(part: Checkpoint, dropped: Collection[str], requested: str | None) -> None:
+    """Refuses if tensors of the chosen adapter are among those that were `dropped` to leave this `part`."""
+    adapter = chosen_adapter(part, requested)
+    holders = _holders(part.parameters)
     needed = []
     for name in dropped:
         addition = added(name)
-        if addition and addition.adapter == adapter and checkpoint.aliases.get(name, name) in checkpoint.parameters:
+        has_values = not name.endswith("*")  # which stands for a module of which nothing was saved
+        if addition and addition.adapter == adapter and has_values and _holders([name]) == holders:
             needed.append(name)
     if needed:
         raise CheckpointError(
