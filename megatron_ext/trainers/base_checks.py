@@ -56,7 +56,7 @@ def with_unsaved_tokens(
     Under stage 3, and in multimodal models, no file holds a frozen one that was resized. The other one of the two
     shows it, or else the run's tokenizer.
     """
-    rows = config_sizes.vocabulary_size(config)
+    rows = config_sizes.vocabulary_size(dict(config))
     in_use = _in_use(checkpoint)
     unresized = []
     tokens = None
