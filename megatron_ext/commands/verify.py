@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 from megatron_ext.commands import arguments, printed, reading
 from megatron_ext.comparing import consistency
 from megatron_ext.containers import safetensors, torch_read, weight_files
-from megatron_ext.containers.records import walk
+from megatron_ext.containers.similar_pickles import SimilarPickles
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, DamagedError
 from megatron_ext.core.notes import Note
 from megatron_ext.core.problems import Fault, FaultKind
-from megatron_ext.core.views import Storage, View
+from megatron_ext.core.views import Storage
 from megatron_ext.engine.reader import RecordedCrc, recorded_crc
 from megatron_ext.engine.scan import ReportProgress, Scan
 from megatron_ext.formats import registry
@@ -26,6 +26,8 @@ from megatron_ext.wording import sentences
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+_MODEL_FILE_OF_EACH_RANK = "zero_pp_rank_*_model_states.pt"
 
 
 @dataclass(frozen=True)
@@ -52,16 +54,11 @@ class Verdict:
         return printed.verdict(self)
 
 
-def _storages_in(path: Path, check_crc: bool) -> set[Storage]:
+def _storages_in(path: Path, check_crc: bool, similar: SimilarPickles | None) -> list[Storage]:
     """All that a file holds, whether a parameter uses it or not."""
-    content = safetensors.load(path) if path.suffix == ".safetensors" else torch_read.load(path, check_crc)
-    storages = set()
-    for value, _ in walk(content):
-        if isinstance(value, View):
-            storages.add(value.storage)
-        elif isinstance(value, Storage):
-            storages.add(value)
-    return storages
+    if path.suffix == ".safetensors":
+        return [view.storage for view in safetensors.load(path).values()]
+    return torch_read.index(path, check_crc, similar).storages
 
 
 def _damage(kind: FaultKind, subject: PathLike, error: DamagedError) -> Fault:
@@ -106,11 +103,13 @@ class _Examination:
         """Each by itself, since the format's reader stops at the first that is broken."""
         its_format, location = registry.find(Path(self._path), self._options.get("tag"))
         self.files = its_format.tensor_files(location)
+        model_files = SimilarPickles()
         for path in self.files:
             if path.suffix not in weight_files.SUFFIXES:  # raw values, whose size only the reader knows
                 continue
+            similar = model_files if path.match(_MODEL_FILE_OF_EACH_RANK) else None
             try:
-                storages = _storages_in(path, self._options.get("check_crc", True))
+                storages = _storages_in(path, self._options.get("check_crc", True), similar)
             except DamagedError as error:
                 self.faults.append(_damage(FaultKind.FILE, path, error))
                 continue

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from megatron_ext.containers.records import Global, Record
@@ -28,6 +28,8 @@ def differences(a: Any, b: Any, same_tensors: SameTensors, path: str = "") -> It
     pending: list[_Pair] = [(path, a, b)]
     while pending:
         path, a, b = pending.pop()
+        if a is b:  # the ranks' files share what they have alike
+            continue
         # What is shared is compared once. Plain values are shared by chance, and are reported at each place.
         if (id(a), id(b)) in compared and not isinstance(a, (str, int, float, type(None))):
             continue
@@ -40,7 +42,7 @@ def differences(a: Any, b: Any, same_tensors: SameTensors, path: str = "") -> It
             inner, unmatched = _match_entries(path, a, b)
             yield from unmatched
         elif isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)) and len(a) == len(b):
-            inner = [(f"{path}[{index}]", a[index], b[index]) for index in range(len(a))]
+            inner = _match_items(path, a, b)
         elif isinstance(a, Record) and isinstance(b, Record):
             inner = _match_fields(path, a, b)
         elif _values_differ(a, b):
@@ -72,6 +74,19 @@ def _keyed(mapping: dict[Any, Any]) -> _Keyed:
     return keyed
 
 
+def _plainly_equal(a: Any, b: Any) -> bool:
+    """Spares the millions of numbers in a client's state a path each."""
+    return isinstance(a, (int, float, str)) and a == b
+
+
+def _match_items(path: str, a: Sequence[Any], b: Sequence[Any]) -> list[_Pair]:
+    pairs = []
+    for index, (item_a, item_b) in enumerate(zip(a, b)):
+        if not _plainly_equal(item_a, item_b):
+            pairs.append((f"{path}[{index}]", item_a, item_b))
+    return pairs
+
+
 def _match_entries(path: str, a: dict[Any, Any], b: dict[Any, Any]) -> tuple[list[_Pair], list[str]]:
     """What both dicts have, to be compared next, and a line for each key that only one has."""
     entries_a, object_keys_a = _keyed(a)
@@ -84,7 +99,7 @@ def _match_entries(path: str, a: dict[Any, Any], b: dict[Any, Any]) -> tuple[lis
             unmatched.append(f"{place}: only in A")
         elif key not in entries_a:
             unmatched.append(f"{place}: only in B")
-        else:
+        elif not _plainly_equal(entries_a[key], entries_b[key]):
             pairs.append((place, entries_a[key], entries_b[key]))
     return pairs, unmatched
 

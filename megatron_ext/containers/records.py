@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,9 +59,9 @@ def _children(value: Any) -> Iterator[Any]:
         yield from (value.maker, value.args, value.state, value.items, value.entries)
 
 
-def walk(root: Any) -> Iterator[tuple[Any, int]]:
+def walk(root: Any, skipped_ids: Iterable[int] = ()) -> Iterator[tuple[Any, int]]:
     """Every container, record, name and tensor under `root` once, with its depth. Safe on cycles."""
-    seen_ids = set()
+    seen_ids = set(skipped_ids)
     pending = [(root, 0)]
     while pending:
         value, depth = pending.pop()

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from megatron_ext.containers.torch_objects import checked_shape, is_too_large
 from megatron_ext.core import limits
 from megatron_ext.core.dtypes import SAFETENSORS_NAME
-from megatron_ext.core.errors import CheckpointError, MalformedError
+from megatron_ext.core.errors import CheckpointError, MalformedError, over_limit
 from megatron_ext.core.output import Output
 from megatron_ext.core.views import Storage, View
 from megatron_ext.storage.files import opened, parse_json
@@ -22,6 +22,7 @@ from megatron_ext.storage.files import opened, parse_json
 _DTYPE_OF_NAME = {name: dtype for dtype, name in SAFETENSORS_NAME.items()}
 _LENGTH_BYTES = 8
 _ALIGNMENT_BYTES = 8
+_MOST_LOADED_HEADER_BYTES = 100_000_000  # by the safetensors library
 _METADATA = "__metadata__"  # the header's one key that is no tensor
 
 
@@ -38,11 +39,11 @@ def parse(file: BinaryIO, size: int, path: str) -> dict[str, View]:
     if data_start > size:
         raise MalformedError("it is truncated, or not a safetensors file")
     if header_bytes > limits.HEADER_BYTES:
-        raise MalformedError(f"its header is over the limit of {limits.HEADER_BYTES >> 20} MiB")
+        raise over_limit("its header", f"{limits.HEADER_BYTES >> 20} MiB")
     header = parse_json(file.read(header_bytes))
     header.pop(_METADATA, None)
     if len(header) > limits.TENSORS_PER_FILE:
-        raise MalformedError(f"it is over the limit of {limits.TENSORS_PER_FILE} tensors")
+        raise over_limit("it", f"{limits.TENSORS_PER_FILE:,} tensors")
     views = {name: _view(name, entry, data_start, path) for name, entry in header.items()}
     _check_fill_file(views.values(), data_start, size)
     return views
@@ -90,6 +91,8 @@ def archive(views: Mapping[str, View]) -> Output:
         extents_in_data.append((data_bytes, view.storage))
         data_bytes += view.storage.nbytes
     head = _encoded(header)
+    if len(head) > _MOST_LOADED_HEADER_BYTES or len(views) > limits.TENSORS_PER_FILE:
+        raise CheckpointError(f"{len(views):,} tensors are over the limit of one file. Lower --max-shard-size.")
     extents = [(len(head) + byte_offset, storage) for byte_offset, storage in extents_in_data]
     return Output(len(head) + data_bytes, extents, frame=lambda crcs: [(0, head)])
 

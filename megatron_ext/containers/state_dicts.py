@@ -34,8 +34,10 @@ def leaves(tree: dict[str, Any], prefix: str) -> Iterator[Leaf]:
     while pending:
         name, value = pending.pop()
         visited += 1
-        if visited > 2 * limits.TENSORS_PER_FILE or len(name) > _MAX_NAME_CHARACTERS:
-            raise CheckpointError(f"A state_dict is over the limit of {limits.TENSORS_PER_FILE} entries.")
+        if visited > limits.STATE_DICT_ENTRIES:
+            raise CheckpointError(f"A state_dict is over the limit of {limits.STATE_DICT_ENTRIES:,} entries.")
+        if len(name) > _MAX_NAME_CHARACTERS:
+            raise CheckpointError(f"The name {name[:60]}... is over the limit of {_MAX_NAME_CHARACTERS:,} characters.")
         if not _is_branch(value):
             yield name, value
             continue

@@ -9,7 +9,7 @@ from typing import Any
 from megatron_ext.containers.records import Global, Record, Size
 from megatron_ext.core import limits
 from megatron_ext.core.dtypes import BY_NAME
-from megatron_ext.core.errors import MalformedError
+from megatron_ext.core.errors import MalformedError, over_limit
 from megatron_ext.core.geometry import Shape, span_of
 from megatron_ext.core.views import Storage, View
 
@@ -33,8 +33,10 @@ def is_count(value: Any) -> bool:
 
 def checked_shape(value: Any) -> Shape:
     """An unpickled value as a shape or as strides. Raises if it is neither."""
-    if not isinstance(value, (tuple, list)) or len(value) > limits.DIMENSIONS or not all(map(is_count, value)):
-        raise MalformedError(f"a shape is not a list of at most {limits.DIMENSIONS} sizes")
+    if isinstance(value, (tuple, list)) and len(value) > limits.DIMENSIONS:
+        raise over_limit("a shape", f"{limits.DIMENSIONS} dimensions")
+    if not isinstance(value, (tuple, list)) or not all(map(is_count, value)):
+        raise MalformedError("a shape is not a list of sizes")
     return tuple(value)
 
 
@@ -65,7 +67,7 @@ def _rebuilt_tensor(maker: Global, args: tuple[Any, ...]) -> View | None:
             f"a tensor of shape {list(shape)} at offset {offset} lies outside its storage of {storage.numel} elements"
         )
     if is_too_large(shape):
-        raise MalformedError(f"a tensor of shape {list(shape)} is over the limit of {limits.ELEMENTS} elements")
+        raise over_limit(f"a tensor of shape {list(shape)}", f"{limits.ELEMENTS:,} elements")
     if any(further):  # metadata marks lazily negated or conjugated tensors, whose bytes are not their values
         return None
     return View(storage, dtype, offset, shape, strides, requires_grad is True)

@@ -5,22 +5,26 @@ A pickle is a program for a stack machine. The standard library's pickletools de
 
 from __future__ import annotations
 
+import io
 import pickle
 import struct
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from megatron_ext.containers.records import Global, Record, walk
 from megatron_ext.containers.torch_objects import ENCODE, SET, result_of_call
 from megatron_ext.core import limits
-from megatron_ext.core.errors import MalformedError
+from megatron_ext.core.errors import MalformedError, over_limit
 
 _MAX_KEY_ITEMS = 64
 _MAX_ATTRIBUTES = 64  # of an OrderedDict
 _MAX_NAME_BYTES = 1024
 _MAX_INTEGER_BYTES = 1024
 _LONG_TEXT = 256  # characters
+_OPERATIONS_BETWEEN_CHECKS = 1 << 14
+_MEMO_ENTRY_BYTES = 100
+_TUPLE_BYTES = 56
 
 
 def _operation_names() -> list[str]:
@@ -38,7 +42,7 @@ def _text(raw: bytes) -> str:
 
 def _integer(raw: bytes) -> int:
     if len(raw) > _MAX_INTEGER_BYTES:
-        raise MalformedError(f"an integer is longer than {_MAX_INTEGER_BYTES} bytes")
+        raise over_limit("an integer", f"{_MAX_INTEGER_BYTES:,} bytes")
     return int.from_bytes(raw, "little", signed=True)
 
 
@@ -81,7 +85,7 @@ def _check_key(key: Any) -> None:
         item = pending.pop()
         visited += 1
         if visited > _MAX_KEY_ITEMS or (isinstance(item, int) and item.bit_length() > 64):
-            raise MalformedError("a dictionary key is too large")
+            raise over_limit("a dictionary key is too large: it", f"{_MAX_KEY_ITEMS} items of 64 bits")
         if isinstance(item, tuple):
             pending.extend(item[: _MAX_KEY_ITEMS + 1])
 
@@ -110,40 +114,89 @@ def _expect(value: Any, kind: type[Any]) -> Any:
 
 
 def _too_deep() -> MalformedError:
-    return MalformedError(f"objects are nested over the limit of {limits.NESTING} levels")
+    return over_limit("the depth to which objects are nested", f"{limits.NESTING} levels")
 
 
-class _Machine:
-    """Runs one pickle. Plain values are handled in `run`, and every other operation has a method."""
+class Machine:
+    """Runs one pickle. Plain values are handled in `_run_some`, and every other operation has a method."""
 
-    def __init__(self, read: Callable[[int], bytes], resolve_storage: Callable[[Any], Any]) -> None:
-        self.read = read
+    def __init__(self, file: BinaryIO, resolve_storage: Callable[[Any], Any]) -> None:
+        self.file = file
+        self.read = file.read
         self.resolve_storage = resolve_storage
-        self.bytes_left = limits.PICKLE_BYTES
+        self.first_byte = file.tell()
+        self.stop_byte = file.seek(0, io.SEEK_END)
+        file.seek(self.first_byte)
+        self.operations = 0
+        self.object_bytes = 0  # an estimate
+        self.has_stopped = False
         self.stack: list[Any] = []  # the items since the last mark
         self.below_marks: list[list[Any]] = []  # the stack as it was at each open mark
         self.memo: dict[int, Any] = {}
+        self.fetched: set[int] = set()  # the indices at which the memo was read
+        self.finished_by_id: dict[int, Any] = {}  # what `push_finished` was given
         self.encoded_by_id: dict[int, tuple[str, bytes]] = {}  # the text is kept, so that no other gets its id
 
-    def run(self) -> Any:
-        """The object that the pickle makes."""
+    def run(self, until_marks: int = -1) -> None:
+        """Runs to the pickle's end, or until an operation leaves this many marks open."""
+        is_paused = False
+        while not is_paused and not self.has_stopped:
+            try:
+                is_paused = self._run_some(until_marks)
+            except (IndexError, KeyError, TypeError, UnicodeError, struct.error) as error:
+                raise MalformedError(f"the pickle is corrupt ({type(error).__name__})") from error
+            self._check_limits()
+
+    def result(self) -> Any:
+        """Runs the rest, and gives the object that the pickle makes."""
+        self.run()
+        root = self.stack[-1]
+        if any(depth > limits.NESTING for _, depth in walk(root, self.finished_by_id.keys() - {id(root)})):
+            raise _too_deep()
+        return root
+
+    def push_finished(self, value: Any, remembered: dict[int, Any]) -> None:
+        """In place of operations whose outcome is known. The value is shared, so the pickle may not change it."""
+        self.stack.append(value)
+        self.memo.update(remembered)
+        self.finished_by_id[id(value)] = value
+
+    def _check_limits(self) -> None:
+        if self.operations > limits.PICKLE_OPERATIONS:
+            raise over_limit("its pickle", f"{limits.PICKLE_OPERATIONS:,} operations")
+        pickle_bytes = self.file.tell() - self.first_byte
+        in_proportion = limits.OBJECT_BYTES_OF_ANY_PICKLE + limits.OBJECT_BYTES_PER_PICKLE_BYTE * pickle_bytes
+        allowed_bytes = min(in_proportion, limits.OBJECT_BYTES)
+        if self.object_bytes + _MEMO_ENTRY_BYTES * len(self.memo) > allowed_bytes:
+            raise over_limit("the memory that its pickle's operations ask for", f"{allowed_bytes >> 20:,} MiB")
+
+    def _run_some(self, until_marks: int) -> bool:
+        """Gives whether it has come to the end or to `until_marks`."""
         read = self.read
         memo = self.memo
-        for _ in range(limits.PICKLE_OPERATIONS):
+        fetched = self.fetched
+        below_marks = self.below_marks
+        for count in range(1, _OPERATIONS_BETWEEN_CHECKS + 1):
             operation = _OPERATION_NAMES[read(1)[0]]
             stack = self.stack
             if operation == "BININT1":  # the commonest first
                 stack.append(read(1)[0])
             elif operation == "BINGET":
-                stack.append(memo[read(1)[0]])
+                index = read(1)[0]
+                fetched.add(index)
+                stack.append(memo[index])
             elif operation == "BINPUT":
                 memo[read(1)[0]] = stack[-1]
             elif operation == "LONG_BINPUT":
                 memo[_MEMO_INDEX.unpack(read(4))[0]] = stack[-1]
             elif operation == "LONG_BINGET":
-                stack.append(memo[_MEMO_INDEX.unpack(read(4))[0]])
+                (index,) = _MEMO_INDEX.unpack(read(4))
+                fetched.add(index)
+                stack.append(memo[index])
             elif operation in _METHODS:
-                _METHODS[operation](self)
+                method, object_bytes = _METHODS[operation]
+                method(self)
+                self.object_bytes += object_bytes
             elif operation in _NUMBERS:
                 number = _NUMBERS[operation]
                 stack.append(number.unpack(read(number.size))[0])
@@ -156,37 +209,41 @@ class _Machine:
             elif operation in _TUPLE_LENGTHS:
                 last_first = [stack.pop() for _ in range(_TUPLE_LENGTHS[operation])]
                 stack.append(tuple(last_first[::-1]))
+                self.object_bytes += _TUPLE_BYTES
             elif operation == "STOP":
-                return stack.pop()
+                self.stack = [stack.pop()]
+                self.has_stopped = True
+                return True
             else:
                 raise MalformedError(f"pickle operation {operation} is not one that torch.save writes")
-        raise MalformedError(f"the pickle is over the limit of {limits.PICKLE_OPERATIONS} operations")
+            if len(below_marks) == until_marks:
+                self.operations += count
+                return True
+        self.operations += _OPERATIONS_BETWEEN_CHECKS
+        return False
 
     # Reading the input
 
-    def spend(self, nbytes: int) -> None:
-        self.bytes_left -= nbytes
-        if self.bytes_left < 0:
-            raise MalformedError(f"the pickle is over the limit of {limits.PICKLE_BYTES >> 20} MiB")
-
     def take(self, nbytes: int) -> bytes:
-        self.spend(nbytes)
+        if nbytes > _LONG_TEXT:
+            self.check_length(nbytes)
         raw = self.read(nbytes)
         if len(raw) != nbytes:
             raise MalformedError("the pickle ends early")
         return raw
 
+    def check_length(self, nbytes: int) -> None:
+        stop_byte = self.file.tell() + nbytes
+        if stop_byte > self.stop_byte:
+            raise MalformedError(f"the pickle ends early: a value of {nbytes:,} bytes runs past its limit")
+        if stop_byte - self.first_byte > limits.PICKLE_BYTES:
+            raise over_limit("its pickle", f"{limits.PICKLE_BYTES >> 30} GiB")
+
     def take_line(self) -> str:
-        line = b""
-        for _ in range(_MAX_NAME_BYTES + 1):
-            byte = self.read(1)
-            if byte == b"\n":
-                break
-            line += byte
-        if len(line) > _MAX_NAME_BYTES:
-            raise MalformedError(f"a name is longer than {_MAX_NAME_BYTES} bytes")
-        self.spend(len(line) + 1)
-        return line.decode()
+        line = self.file.readline(_MAX_NAME_BYTES + 1)
+        if not line.endswith(b"\n"):
+            raise MalformedError(f"a name does not end within {_MAX_NAME_BYTES} bytes")
+        return line[:-1].decode()
 
     # The stack and the memo
 
@@ -213,6 +270,13 @@ class _Machine:
 
     # Containers
 
+    def unfinished(self) -> Any:
+        """The last item of the stack, for an operation that changes it."""
+        target = self.stack[-1]
+        if id(target) in self.finished_by_id:
+            raise MalformedError("the pickle changes an object that was taken for finished")
+        return target
+
     def make_tuple(self) -> None:
         items = self.pop_to_mark()
         self.stack.append(tuple(items))
@@ -224,23 +288,23 @@ class _Machine:
     def set_item(self) -> None:
         value = self.stack.pop()
         key = self.stack.pop()
-        _set_items(self.stack[-1], [key, value])
+        _set_items(self.unfinished(), [key, value])
 
     def set_items(self) -> None:
         keys_and_values = self.pop_to_mark()
-        _set_items(self.stack[-1], keys_and_values)
+        _set_items(self.unfinished(), keys_and_values)
 
     def append_item(self) -> None:
         item = self.stack.pop()
-        _append_items(self.stack[-1], [item])
+        _append_items(self.unfinished(), [item])
 
     def append_items(self) -> None:
         items = self.pop_to_mark()
-        _append_items(self.stack[-1], items)
+        _append_items(self.unfinished(), items)
 
     def add_to_set(self) -> None:
         items = self.pop_to_mark()
-        record = _expect(self.stack[-1], Record)
+        record = _expect(self.unfinished(), Record)
         _expect(record.args[0], list).extend(items)
 
     # Classes and their objects
@@ -287,7 +351,7 @@ class _Machine:
 
     def set_state(self) -> None:
         state = self.stack.pop()
-        target = self.stack[-1]
+        target = self.unfinished()
         if isinstance(target, Record):
             target.state = state
         elif isinstance(target, OrderedDict) and isinstance(state, dict) and len(state) <= _MAX_ATTRIBUTES:
@@ -298,39 +362,34 @@ class _Machine:
             raise MalformedError("state is given to an object that takes none")
 
 
-_METHODS: dict[str, Callable[[_Machine], object]] = {
-    "PROTO": lambda machine: machine.take(1),
-    "FRAME": lambda machine: machine.take(8),
-    "MARK": _Machine.mark,
-    "POP_MARK": _Machine.pop_to_mark,
-    "POP": _Machine.pop,
-    "MEMOIZE": _Machine.memoize,
-    "EMPTY_DICT": lambda machine: machine.stack.append({}),
-    "EMPTY_LIST": lambda machine: machine.stack.append([]),
-    "EMPTY_SET": lambda machine: machine.stack.append(Record(SET, ([],))),
-    "TUPLE": _Machine.make_tuple,
-    "FROZENSET": _Machine.make_frozenset,
-    "SETITEM": _Machine.set_item,
-    "SETITEMS": _Machine.set_items,
-    "APPEND": _Machine.append_item,
-    "APPENDS": _Machine.append_items,
-    "ADDITEMS": _Machine.add_to_set,
-    "GLOBAL": _Machine.global_from_input,
-    "STACK_GLOBAL": _Machine.global_from_stack,
-    "BINPERSID": _Machine.storage,
-    "REDUCE": _Machine.call,
-    "NEWOBJ": _Machine.new_object,
-    "NEWOBJ_EX": _Machine.new_object_with_keywords,
-    "BUILD": _Machine.set_state,
+# Each operation's method, and about how many bytes of memory the object takes that it makes.
+_METHODS: dict[str, tuple[Callable[[Machine], object], int]] = {
+    "PROTO": (lambda machine: machine.take(1), 0),
+    "FRAME": (lambda machine: machine.take(8), 0),
+    "MARK": (Machine.mark, 0),
+    "POP_MARK": (Machine.pop_to_mark, 0),
+    "POP": (Machine.pop, 0),
+    "MEMOIZE": (Machine.memoize, 0),
+    "EMPTY_DICT": (lambda machine: machine.stack.append({}), 120),
+    "EMPTY_LIST": (lambda machine: machine.stack.append([]), 64),
+    "EMPTY_SET": (lambda machine: machine.stack.append(Record(SET, ([],))), 300),
+    "TUPLE": (Machine.make_tuple, _TUPLE_BYTES),
+    "FROZENSET": (Machine.make_frozenset, 300),
+    "SETITEM": (Machine.set_item, 0),
+    "SETITEMS": (Machine.set_items, 0),
+    "APPEND": (Machine.append_item, 0),
+    "APPENDS": (Machine.append_items, 0),
+    "ADDITEMS": (Machine.add_to_set, 0),
+    "GLOBAL": (Machine.global_from_input, 100),
+    "STACK_GLOBAL": (Machine.global_from_stack, 48),
+    "BINPERSID": (Machine.storage, 0),
+    "REDUCE": (Machine.call, 200),
+    "NEWOBJ": (Machine.new_object, 200),
+    "NEWOBJ_EX": (Machine.new_object_with_keywords, 300),
+    "BUILD": (Machine.set_state, 0),
 }
 
 
-def load(read: Callable[[int], bytes], persistent: Callable[[Any], Any]) -> Any:
-    """One pickle from `read`, which is left just after it. `persistent` gives the storage for a storage's id."""
-    try:
-        root = _Machine(read, persistent).run()
-    except (IndexError, KeyError, TypeError, UnicodeError, struct.error) as error:
-        raise MalformedError(f"the pickle is corrupt ({type(error).__name__})") from error
-    if any(depth > limits.NESTING for _, depth in walk(root)):
-        raise _too_deep()
-    return root
+def load(file: BinaryIO, persistent: Callable[[Any], Any]) -> Any:
+    """One pickle from `file`, which is left just after it. `persistent` gives the storage for a storage's id."""
+    return Machine(file, persistent).result()

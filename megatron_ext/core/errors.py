@@ -21,7 +21,20 @@ class NotFoundError(CheckpointError):
 
 
 class MalformedError(ValueError):
-    """Bytes that break the container's format or a limit. Callers add the file's name."""
+    """Bytes that break the container's format. Callers add the file's name."""
+
+
+class UnsupportedError(MalformedError):
+    """Bytes that may well be sound, and that we do not read."""
+
+    def __init__(self, why: str, remedy: str) -> None:
+        super().__init__(why)
+        self.remedy = remedy
+
+
+def over_limit(what: str, limit: str) -> UnsupportedError:
+    """The refusal of a file in which `what` is too large."""
+    return UnsupportedError(f"{what} is over the limit of {limit}", "Save less in one file, or report your case.")
 
 
 @contextmanager
@@ -29,6 +42,8 @@ def well_formed(path: Path) -> Iterator[None]:
     """Reports whatever trips over a checkpoint's content as bad input: a pickle may hold any value under any key."""
     try:
         yield
+    except UnsupportedError as error:
+        raise CheckpointError(f"Cannot read {path}: {error}. {error.remedy}") from error
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
         if os.environ.get(DEBUG):
             raise

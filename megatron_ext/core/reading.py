@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from megatron_ext.core.dtypes import Array, DType
@@ -21,6 +21,9 @@ class Reader(Protocol):
 
     def peek(self, runs: list[tuple[View, int, int]], dtype: DType) -> Array:
         """Reads (contiguous view, first element, count) end to end, at once."""
+
+    def stripes(self, views: Sequence[View], offset: int, width: int) -> Array:
+        """A row for each contiguous view, with its `width` elements from `offset` on, at once. It is only to be read."""
 
     def then(self, function: Callable[..., object], outputs: tuple[Array, ...], inputs: tuple[Array, ...]) -> None:
         """Queues an elementwise function, to be called once its inputs are valid."""

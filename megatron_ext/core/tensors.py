@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
-from itertools import accumulate, islice
+from itertools import accumulate
 from math import prod
 from typing import NamedTuple, Protocol
 
@@ -24,6 +24,9 @@ from megatron_ext.core.reading import Reader
 from megatron_ext.core.views import View
 
 _LONG_RUN = 1 << 18  # elements
+_NARROW_STRIPE_BYTES = 8 << 10
+_SMALL_TENSOR_BYTES = 2 << 20
+_FEW_STRIPES = 4
 _HALVES = {FLOAT16, BFLOAT16}
 _FLOAT16_WITHOUT_SIGN = 0x7FFF
 _FLOAT16_INFINITY = 0x7C00
@@ -157,7 +160,7 @@ class Flat(Tensor):
 
         A row that two storages share has a seam on either side.
         """
-        if dim != 0:
+        if dim != 0 or (isinstance(self.line, Stripes) and self.line.width < _LONG_RUN):
             return set()
         runs = list(self.line.runs(self.offset, self.offset + self.numel))
         if len(runs) * _LONG_RUN > self.numel:
@@ -187,7 +190,22 @@ class Flat(Tensor):
                     offset = base + offset_of(piece.start, strides)
                     yield piece, View(view.storage, self.dtype, offset, piece.shape, strides)
 
+    def _narrow_stripes(self) -> Stripes | None:
+        """Its line, if that is so many short runs that it is quicker to read all of them than to cut a box up."""
+        line = self.line
+        if not isinstance(line, Stripes) or self.numel <= _FEW_STRIPES * line.width:
+            return None
+        stripe_bytes = line.width * self.dtype.itemsize
+        if stripe_bytes > _NARROW_STRIPE_BYTES or stripe_bytes * len(line.views) > _SMALL_TENSOR_BYTES:
+            return None
+        return line
+
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        if stripes := self._narrow_stripes():
+            in_line = reader.stripes(stripes.views, stripes.offset, stripes.width).reshape(-1)
+            whole = in_line[self.offset : self.offset + self.numel].reshape(self.shape)
+            np.copyto(bits(out), bits(whole)[box.within(Box.whole(self.shape))])
+            return
         for piece, view in self.pieces(box):
             if piece is box:
                 reader.request(view, out)
@@ -266,7 +284,8 @@ class EndToEnd(Tensor):
         (box_start,), (box_stop,) = box
         first = bisect_right(self.stretches, box_start, key=lambda stretch: stretch.stop)
         position = box_start
-        for stretch in islice(self.stretches, first, None):
+        for index in range(first, len(self.stretches)):
+            stretch = self.stretches[index]
             if stretch.start >= box_stop:
                 break
             start = max(box_start, stretch.start)

@@ -8,11 +8,12 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from megatron_ext.core.errors import DamagedError
 from megatron_ext.engine import piecewise
-from megatron_ext.engine.checksums import Span, Spans
+from megatron_ext.engine.checksums import Spans
 from megatron_ext.engine.reader import Reader, RecordedCrc
 from megatron_ext.engine.resources import given_cpus
 from megatron_ext.engine.threads import in_threads
@@ -22,6 +23,8 @@ Finding = TypeVar("Finding")
 ReportProgress = Callable[[int, int], None]  # is given the bytes that are done, and the bytes in all
 
 _MOST_THREADS = 8
+_BUNDLE_BYTES = 32 << 20
+_MOST_IN_BUNDLE = 1024
 _SCRATCH_BYTES = 32 * piecewise.WINDOW  # for each thread: two windows, and their casts
 _SAMPLING_SCRATCH_BYTES = 8 * piecewise.WINDOW
 
@@ -62,47 +65,58 @@ class Scan:
         total_bytes = sum(nbytes_by_item.values())
         done_bytes = 0
 
-        def examine_and_report(item: Item) -> Finding:
+        def examine_and_report(items: list[Item]) -> list[Finding]:
             nonlocal done_bytes
+            findings = []
             with self.reader() as reader:
-                finding = examine(item, reader)
-            with self._lock:
-                done_bytes += nbytes_by_item[item]
-                if progress:
-                    progress(done_bytes, total_bytes)
-            return finding
+                for item in items:
+                    reader.recycle()
+                    findings.append(examine(item, reader))
+                    with self._lock:
+                        done_bytes += nbytes_by_item[item]
+                        if progress:
+                            progress(done_bytes, total_bytes)
+            return findings
 
-        return in_threads(examine_and_report, nbytes_by_item, self._threads)
+        return list(chain.from_iterable(in_threads(examine_and_report, _bundles(nbytes_by_item), self._threads)))
 
     def check_crcs(self) -> None:
         """Raises if a storage that was read from is damaged."""
-        spans_read = dict(self._spans_read.drain())
-
-        def check(storage: RecordedCrc) -> None:
-            self._check(storage, spans_read[storage])
-
-        in_threads(check, sorted(spans_read), self._threads)
+        for wrong in self.wrong_crcs(sorted(self._spans_read.by_key)):
+            raise wrong.error
 
     def wrong_crcs(self, storages: Iterable[RecordedCrc]) -> list[WrongCrc]:
         """Every one of these storages that is damaged, whether it was read from or not."""
         spans_read = dict(self._spans_read.drain())
 
-        def failure_of(storage: RecordedCrc) -> WrongCrc | None:
-            try:
-                self._check(storage, spans_read.get(storage, ()))
-            except DamagedError as error:
-                return WrongCrc(storage.path, error)
-            return None
+        def failures_among(bundle: list[RecordedCrc]) -> list[WrongCrc]:
+            failures = []
+            with Reader(open_files=1) as reader:
+                for storage in bundle:
+                    try:
+                        reader.check(storage, spans_read.get(storage, ()))
+                        self._sound.add(storage)
+                    except DamagedError as error:
+                        failures.append(WrongCrc(storage.path, error))
+            return failures
 
-        failures = in_threads(failure_of, storages, self._threads)
-        return [failure for failure in failures if failure is not None]
+        unchecked = {storage: storage.nbytes for storage in storages if storage not in self._sound}
+        return list(chain.from_iterable(in_threads(failures_among, _bundles(unchecked), self._threads)))
 
-    def _check(self, storage: RecordedCrc, spans_read: Iterable[Span]) -> None:
-        if storage in self._sound:
-            return
-        with Reader(open_files=1) as reader:
-            reader.check(storage, spans_read)
-        self._sound.add(storage)
+
+def _bundles(nbytes_by_item: Mapping[Item, int]) -> Iterator[list[Item]]:
+    """Small neighbours go to one reader together, which has their files open and may have read them ahead."""
+    bundle: list[Item] = []
+    bundle_bytes = 0
+    for item, nbytes in nbytes_by_item.items():
+        bundle.append(item)
+        bundle_bytes += nbytes
+        if bundle_bytes >= _BUNDLE_BYTES or len(bundle) == _MOST_IN_BUNDLE:
+            yield bundle
+            bundle = []
+            bundle_bytes = 0
+    if bundle:
+        yield bundle
 
 
 def find_in_samples(examine: Callable[[Item, Reader], Finding | None], items: Iterable[Item]) -> list[Finding]:

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from megatron_ext.core import limits, output
 from megatron_ext.core.dtypes import UINT8
-from megatron_ext.core.errors import CheckpointError, DamagedError, MalformedError
+from megatron_ext.core.errors import CheckpointError, DamagedError, MalformedError, UnsupportedError, over_limit
 from megatron_ext.core.plan import Plan
 from megatron_ext.core.views import Storage
 from megatron_ext.storage import first_reads
@@ -42,6 +42,8 @@ def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
         raise DamagedError(f"{path} is missing. {RESTORE}") from error
     except OSError as error:
         raise DamagedError(f"Cannot read {path}: {error.strerror}. Check the file and its permissions.") from error
+    except UnsupportedError as error:
+        raise CheckpointError(f"Cannot read {path}: {error}. {error.remedy}") from error
     except MalformedError as error:
         raise DamagedError(f"{path} is damaged: {error}. {RESTORE}") from error
 
@@ -67,7 +69,7 @@ def parse_json(raw: bytes) -> dict[str, Any]:
 
 def _read_all(file: BinaryIO, nbytes: int, limit_bytes: int) -> bytes:
     if nbytes > limit_bytes:
-        raise MalformedError(f"it is over the limit of {limit_bytes >> 20} MiB")
+        raise over_limit("it", f"{limit_bytes >> 20} MiB")
     return file.read()
 
 

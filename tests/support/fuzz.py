@@ -41,7 +41,7 @@ def _check(root, size):
 
 def read_torch(data):
     with suppress(MalformedError):
-        _check(torch_read.parse(io.BytesIO(data), len(data), "fuzz", check_crc=False), len(data))
+        _check(torch_read.parse(io.BytesIO(data), len(data), "fuzz", check_crc=False).root, len(data))
 
 
 def read_safetensors(data):
@@ -52,7 +52,7 @@ def read_safetensors(data):
 def read_pickle(data):
     """Whatever is read can also be written."""
     with suppress(MalformedError):
-        root = unpickle.load(io.BytesIO(data).read, lambda identifier: Storage(FLOAT32, 16))
+        root = unpickle.load(io.BytesIO(data), lambda identifier: Storage(FLOAT32, 16))
         _check(root, 64)
         torch_write.archive(root)
 

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 from megatron_ext.containers import torch_read
 from megatron_ext.containers.records import Record
+from megatron_ext.containers.similar_pickles import SimilarPickles
 from megatron_ext.containers.state_dicts import views_of
+from megatron_ext.containers.torch_objects import as_view
 from megatron_ext.core import limits
 from megatron_ext.core.checkpoint import Topology
 from megatron_ext.core.errors import CheckpointError, DamagedError, some
@@ -116,6 +118,7 @@ class _ModelFiles:
     dp: int
     saving: SavingRanks
     is_module_alone: bool  # whether they record no numbers of ranks, so that `mp` and `dp` follow from their names
+    similar: SimilarPickles | None  # what reads the further files of stage 3, which are much like the first
 
     @property
     def expected(self) -> list[tuple[int, int]]:
@@ -123,9 +126,9 @@ class _ModelFiles:
         return [(dp_rank, mp_rank) for mp_rank in range(self.mp) for dp_rank in range(self.saving.model_files)]
 
 
-def load_dict(path: Path, hints: Hints) -> dict[str, Any]:
+def load_dict(path: Path, hints: Hints, similar: SimilarPickles | None = None) -> dict[str, Any]:
     """The content of one of DeepSpeed's files. Its tensors stay on disk."""
-    state = torch_read.load(path, hints.check_crc)
+    state = torch_read.load(path, hints.check_crc, similar)
     if not isinstance(state, dict):
         raise DamagedError(f"{path} does not hold a dictionary, as DeepSpeed's files do. Check where it came from.")
     return state
@@ -183,7 +186,8 @@ def _find_model_files(listing: Listing, hints: Hints) -> _ModelFiles:
     if not stage3:
         paths = {(0, mp_rank): path for (mp_rank,), path in listing.models.items()}
     first_path = paths[min(paths)]
-    first = load_dict(first_path, hints)
+    similar = SimilarPickles() if stage3 and len(paths) > 1 else None
+    first = load_dict(first_path, hints, similar)
     is_module_alone = not stage3 and not listing.optimizers and _is_module_alone(first)
     if is_module_alone:
         _refuse_placeholders(first, first_path)
@@ -193,7 +197,7 @@ def _find_model_files(listing: Listing, hints: Hints) -> _ModelFiles:
     _checked_degree(mp * dp, "the number of GPUs", first_path)
     saving = saving_ranks.find(listing, first, mp, dp)
     first = ulysses.with_size_stated(first, saving.sequence_ranks)
-    return _ModelFiles(paths, stage3, first_path, first, mp, dp, saving, is_module_alone)
+    return _ModelFiles(paths, stage3, first_path, first, mp, dp, saving, is_module_alone, similar)
 
 
 def _is_module_alone(state: _State) -> bool:
@@ -283,19 +287,18 @@ def _stated_tp(first: _State) -> Any:
 
 
 def _load_states(files: _ModelFiles, tp: int, hints: Hints) -> RankStates:
-    has_buffers = False
-    if files.stage3:
-        has_buffers = any(view.numel for view in views_of(files.first.get("module")).values())
-
     states: RankStates = {}
     by_path = {}
+    buffer_names: list[str] = []  # of the first DP rank
     for dp_rank, mp_rank in files.expected:
         path = files.paths[dp_rank, files.saving.number_in_name(dp_rank, mp_rank)]
         state = files.first if path == files.first_path else _load_further(path, files, hints)
         if state.get("mp_world_size") != files.mp or state.get("dp_world_size") != files.dp:
             raise DamagedError(f"{path} is from another topology than {files.first_path.name}. Restore one save.")
         if dp_rank > 0:
-            state = _what_may_differ(state, has_buffers)
+            state = _what_may_differ(state, buffer_names)
+        elif files.stage3:
+            buffer_names = [name for name, view in views_of(state.get("module")).items() if view.numel]
         stage, tp_rank = divmod(mp_rank, tp)
         states.setdefault((stage, tp_rank), []).append(state)
         by_path[path] = state
@@ -305,17 +308,20 @@ def _load_states(files: _ModelFiles, tp: int, hints: Hints) -> RankStates:
 
 def _load_further(path: Path, files: _ModelFiles, hints: Hints) -> _State:
     """A model file after the first, completed in the same way."""
-    state = load_dict(path, hints)
+    state = load_dict(path, hints, files.similar)
     if files.is_module_alone and _is_module_alone(state):
         return _with_sizes(state, files.mp)
     return ulysses.with_size_stated(state, files.saving.sequence_ranks)
 
 
-def _what_may_differ(state: _State, has_buffers: bool) -> _State:
+def _what_may_differ(state: _State, buffer_names: list[str]) -> _State:
     """There may be thousands of DP ranks, so only what can differ from the first one's is kept."""
     buffers = {}
-    if has_buffers:
-        buffers = {name: view for name, view in views_of(state["module"]).items() if view.numel}
+    if buffer_names:
+        module = state["module"]
+        if not all(name in module for name in buffer_names):  # it is nested
+            module = views_of(module)
+        buffers = {name: as_view(module.get(name)) for name in buffer_names}
     return {
         **run_state.without_layout(state),
         "module": buffers,
