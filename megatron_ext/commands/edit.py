@@ -73,7 +73,8 @@ def _select(checkpoint: Checkpoint, replaced_names: Collection[str], options: Ed
 
 
 def _refuse_impossible(checkpoint: Checkpoint, selection: _Selection, options: EditOptions) -> None:
-    contradictory = [name for name in selection.frozen if name in selection.unfrozen]
+    unfrozen = set(selection.unfrozen)
+    contradictory = [name for name in selection.frozen if name in unfrozen]
     if contradictory:
         raise CheckpointError(f"{some(contradictory)} would be both frozen and unfrozen. Narrow the patterns.")
     if options["resize"] and selection.replaced.isdisjoint(selection.resizable):
@@ -83,7 +84,7 @@ def _refuse_impossible(checkpoint: Checkpoint, selection: _Selection, options: E
             f"{checkpoint.wrapper.value} keeps counts of its own, so the step cannot be reset. Export the model."
         )
     if checkpoint.topology.tp > 1:
-        without_rule = tensor_parallel.without_rule(checkpoint)
+        without_rule = set(tensor_parallel.without_rule(checkpoint))
         unmergeable = [name for name in selection.computed if name in without_rule]
         if unmergeable:
             raise CheckpointError(

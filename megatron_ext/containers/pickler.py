@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import struct
 from collections import OrderedDict
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from megatron_ext.containers import unpickle
 from megatron_ext.containers.records import Global, Record, Size
+from megatron_ext.containers.storages import Storages
 from megatron_ext.containers.torch_objects import ENCODE, ORDERED_DICT, SIZE, TENSOR_V2, TENSOR_V3
 from megatron_ext.core import limits
 from megatron_ext.core.dtypes import STORAGE_CLASS
+from megatron_ext.core.errors import CheckpointError, UnsupportedError, over_limit
 from megatron_ext.core.views import Storage, View
+
+_LONG_PART_BYTES = 4 << 10
+_MOST_KEPT_PARTS = 16
 
 
 def _text(value: str) -> bytes:
@@ -62,6 +69,8 @@ class _Pickler:
         self.memo: dict[Any, int] = {}  # the index by which the pickle refers to an object that it has made already
         self.kept_alive: list[Any] = []  # ids are memo keys, so the objects must outlive the memo
         self.storage_numbers: dict[Storage, int] = {}
+        self.fetched: dict[Any, int] = {}  # the entries of the memo and of `storage_numbers` that were used
+        self.text_bytes = 0
 
     def save(self, value: Any) -> None:
         kind = type(value)
@@ -78,6 +87,7 @@ class _Pickler:
         elif kind is Storage:
             self.save_storage(value)
         elif (index := self.memo.get(_memo_key(value))) is not None:
+            self.fetched[_memo_key(value)] = index
             self.memo_operation(pickle.BINGET, pickle.LONG_BINGET, index)
         else:
             self.save_object(value)
@@ -104,7 +114,8 @@ class _Pickler:
 
     def save_storage(self, storage: Storage) -> None:
         """torch's id of a storage: ("storage", class, key, device, size)."""
-        key = _text(str(self.storage_numbers.setdefault(storage, len(self.storage_numbers))))
+        self.fetched[storage] = self.storage_numbers.setdefault(storage, len(self.storage_numbers))
+        key = _text(str(self.fetched[storage]))
         if _is_untyped(storage):
             self.out += pickle.MARK + _UNTYPED_STORAGE + key + _CPU
             self.save_integer(storage.nbytes)
@@ -139,7 +150,9 @@ class _Pickler:
     def save_empty(self, value: Any) -> None:
         """A list, dict or record without its content, or all of anything else."""
         if isinstance(value, str):
-            self.out += _text(value)
+            text = _text(value)
+            self.out += text
+            self.text_bytes += len(text) - 1
         elif isinstance(value, Global):
             self.save_global(value)
         elif isinstance(value, bytes):
@@ -212,8 +225,100 @@ class Pickled(NamedTuple):
     storages: list[Storage]  # the pickle refers to them as '0', '1' and so on
 
 
+def _finished(pickler: _Pickler) -> Pickled:
+    """Refuses a pickle that could not be read again."""
+    pickler.out += pickle.STOP
+    pickled = Pickled(bytes(pickler.out), list(pickler.storage_numbers))
+    try:
+        if len(pickled.content) > limits.PICKLE_BYTES:
+            raise over_limit("its pickle", f"{limits.PICKLE_BYTES >> 30} GiB")
+        if len(pickled.storages) > limits.TENSORS_PER_FILE:
+            raise over_limit("it", f"{limits.TENSORS_PER_FILE:,} tensors")
+        if len(pickled.content) - pickler.text_bytes > limits.PICKLE_OPERATIONS:  # else it has too few to pass a limit
+            unpickle.load(io.BytesIO(pickled.content), Storages("").resolve)
+    except UnsupportedError as error:
+        raise CheckpointError(
+            f"A file of the result could not be read again: {error}. Choose a layout with more files, or drop tensors."
+        ) from error
+    return pickled
+
+
 def dump(root: Any) -> Pickled:
     """Pickles an object as torch.save would, with a View in place of each tensor."""
     pickler = _Pickler()
     pickler.save(root)
-    return Pickled(bytes(pickler.out + pickle.STOP), list(pickler.storage_numbers))
+    return _finished(pickler)
+
+
+class _Part(NamedTuple):
+    """The operations that make one value of a dict, and what pickling them has added."""
+
+    content: bytes
+    text_bytes: int
+    borrowed: dict[Any, int]  # the earlier objects and storages that they refer to
+    memo: dict[Any, int]
+    storage_numbers: dict[Storage, int]
+    kept_alive: list[Any]
+
+
+class SimilarDumps:
+    """Pickles dicts that have large values in common, each of which is pickled once. The bytes are those of `dump`."""
+
+    def __init__(self) -> None:
+        # By the value's id, and the numbers of objects and storages before it.
+        self._parts: dict[tuple[int, int, int], _Part] = {}
+
+    def dump(self, root: dict[str, Any]) -> Pickled:
+        """Its values must not be changed afterwards."""
+        pickler = _Pickler()
+        pickler.save_empty(root)
+        pickler.remember(root)
+        pickler.out += pickle.MARK
+        for key, value in root.items():
+            pickler.save(key)
+            self._save(value, pickler)
+        pickler.out += pickle.SETITEMS
+        return _finished(pickler)
+
+    def _save(self, value: Any, pickler: _Pickler) -> None:
+        place = (id(value), len(pickler.memo), len(pickler.storage_numbers))
+        part = self._parts.pop(place, None)
+        if part and _fits(part, pickler):
+            pickler.out += part.content
+            pickler.text_bytes += part.text_bytes
+            pickler.memo.update(part.memo)
+            pickler.kept_alive.append(part.kept_alive)
+            pickler.storage_numbers.update(part.storage_numbers)
+        else:
+            part = _saved_as_part(value, pickler)
+        if part:
+            self._parts[place] = part
+        if len(self._parts) > _MOST_KEPT_PARTS:
+            del self._parts[next(iter(self._parts))]
+
+
+def _fits(part: _Part, pickler: _Pickler) -> bool:
+    """Whether pickling its value now would give the same bytes."""
+    for key, number in part.borrowed.items():
+        numbers: dict[Any, int] = pickler.storage_numbers if isinstance(key, Storage) else pickler.memo
+        if numbers.get(key) != number:
+            return False
+    has_new_objects = pickler.memo.keys().isdisjoint(part.memo.keys())
+    return has_new_objects and pickler.storage_numbers.keys().isdisjoint(part.storage_numbers.keys())
+
+
+def _saved_as_part(value: Any, pickler: _Pickler) -> _Part | None:
+    """Pickles the value. Gives nothing for a short one, which is quicker to pickle again."""
+    start = len(pickler.out)
+    text_bytes = pickler.text_bytes
+    objects = len(pickler.memo)
+    storages = len(pickler.storage_numbers)
+    pickler.fetched = {}
+    pickler.save(value)
+    if len(pickler.out) - start < _LONG_PART_BYTES:
+        return None
+    memo = dict(islice(pickler.memo.items(), objects, None))
+    numbers = dict(islice(pickler.storage_numbers.items(), storages, None))
+    borrowed = {key: number for key, number in pickler.fetched.items() if key not in memo and key not in numbers}
+    content = bytes(memoryview(pickler.out)[start:])
+    return _Part(content, pickler.text_bytes - text_bytes, borrowed, memo, numbers, pickler.kept_alive)

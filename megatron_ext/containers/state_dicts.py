@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from megatron_ext.containers.records import walk
@@ -117,6 +118,10 @@ class StateDict:
     @property
     def names(self) -> list[str]:
         """The names of its tensors."""
+        return list(self._names)
+
+    @cached_property
+    def _names(self) -> list[str]:
         return [name for name, value in leaves(self.tree, self.prefix) if value is SLOT]
 
     @property

@@ -91,7 +91,7 @@ def _lay_out(names: Iterable[str], sizes: Iterable[int], crcs: Iterable[int], by
 
 def archive(root: Any, folder: str = "archive") -> Output:
     """The file that torch.save would make of `root`. It names the zip's one `folder` after the file."""
-    pickled, storages = pickler.dump(root)
+    pickled, storages = root if isinstance(root, pickler.Pickled) else pickler.dump(root)
 
     # The records whose bytes are known now come first.
     known = {f"{folder}/data.pkl": pickled, f"{folder}/byteorder": b"little", f"{folder}/version": b"3\n"}

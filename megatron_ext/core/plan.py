@@ -156,7 +156,7 @@ class Plan:
 
     def check(self) -> None:
         """Proves by count that the jobs fill the files. The engine proves it again byte by byte."""
-        uses = Counter(storage for file in self.files.values() for _, storage in file.extents)
+        uses = Counter(storage for file in self.files.values() for _, storage in file.extents if storage.numel)
         placed_bytes = sum(job.nbytes for job in self.jobs.values())
         wanted_bytes = sum(storage.nbytes for storage in uses)
         if placed_bytes != wanted_bytes or any(count > 1 for count in uses.values()):

@@ -6,8 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from megatron_ext.core.dtypes import Array, DType
-from megatron_ext.core.geometry import Shape
+from megatron_ext.core.geometry import Box, Shape
 from megatron_ext.core.views import View
+
+
+class Matrix(Protocol):
+    """A lazy tensor of two dimensions."""
+
+    shape: Shape
+    dtype: DType
 
 
 class Reader(Protocol):
@@ -23,7 +30,10 @@ class Reader(Protocol):
         """Reads (contiguous view, first element, count) end to end, at once."""
 
     def stripes(self, views: Sequence[View], offset: int, width: int) -> Array:
-        """A row for each contiguous view, with its `width` elements from `offset` on, at once. It is only to be read."""
+        """A row for each contiguous view, with its `width` elements from `offset` on, at once."""
+
+    def transposed(self, matrix: Matrix, box: Box, out: Array, gather: Callable[[Box, Array], None]) -> None:
+        """Fills `out` with a box of a matrix whose columns are contiguous. `gather` queues the reading of any box."""
 
     def then(self, function: Callable[..., object], outputs: tuple[Array, ...], inputs: tuple[Array, ...]) -> None:
         """Queues an elementwise function, to be called once its inputs are valid."""

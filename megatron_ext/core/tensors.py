@@ -83,6 +83,10 @@ class Tensor(ABC):
 Value = Mapping[str, Tensor]
 
 
+def _is_large_matrix(tensor: Tensor) -> bool:
+    return len(tensor.shape) == 2 and tensor.numel > _LONG_RUN
+
+
 class Stored(Tensor):
     """A tensor as it was saved, with any strides."""
 
@@ -93,9 +97,17 @@ class Stored(Tensor):
         self.view = view
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        if _is_large_matrix(self) and self.view.strides[0] == 1 and not self.view.contiguous:
+            reader.transposed(self, box, out, partial(self._gather_columns, reader))
+            return
         view = self.view
         offset = view.offset + offset_of(box.start, view.strides)
         reader.request(View(view.storage, view.dtype, offset, box.shape, view.strides), out)
+
+    def _gather_columns(self, reader: Reader, box: Box, out: Array) -> None:
+        view = self.view
+        offset = view.offset + offset_of(box.start, view.strides)
+        reader.request(View(view.storage, view.dtype, offset, box.shape[::-1], view.strides[::-1]), out.T)
 
     def sample(self, reader: Reader, ranges: Ranges) -> Array:
         if not self.view.contiguous:
@@ -331,6 +343,12 @@ class Transposed(Tensor):
         self.source = source
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        if _is_large_matrix(self):
+            reader.transposed(self, box, out, partial(self._gather_columns, reader))
+        else:
+            self._gather_columns(reader, box, out)
+
+    def _gather_columns(self, reader: Reader, box: Box, out: Array) -> None:
         self.source.gather(Box(box.start[::-1], box.stop[::-1]), out.T, reader)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import mmap
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
@@ -15,8 +14,10 @@ from isal.isal_zlib import crc32
 from megatron_ext.core.dtypes import Array, DType, as_bytes, bits
 from megatron_ext.core.errors import DamagedError
 from megatron_ext.core.geometry import Box, Shape, span_of
+from megatron_ext.core.reading import Matrix
 from megatron_ext.core.views import Storage, View
 from megatron_ext.engine.checksums import Span, Spans, disjoint, gaps, joined
+from megatron_ext.engine.read_ahead import Bands, Slabs
 from megatron_ext.engine.schedule import Piece, Schedule, Step, Transfer
 from megatron_ext.storage.files import RESTORE
 from megatron_ext.storage.store import open_store
@@ -24,14 +25,6 @@ from megatron_ext.storage.store import open_store
 _CHUNK_BYTES = 1 << 20
 _SKIP_BYTES = 16 << 10  # reading over a smaller gap is cheaper than another call
 _CACHE_LINE_BYTES = 64
-_SHORT_RUN_BYTES = 4 << 10
-# Neighbouring tensors and windows want neighbouring bytes, so short runs are read ahead. These bound what is kept.
-_SLAB_BYTES = 2 << 20
-_MOST_SLABS = 6  # the three states of two groups
-_BLOCK_RUN_BYTES = 1 << 10
-_BLOCK_BYTES = 16 << 20
-_ALL_BLOCKS_BYTES = 24 << 20
-_MOST_BLOCKS = 4096
 
 
 class RecordedCrc(NamedTuple):
@@ -50,38 +43,12 @@ def recorded_crc(storage: Storage) -> RecordedCrc | None:
     return RecordedCrc(storage.path, storage.byte_offset, storage.nbytes, storage.crc)
 
 
-@dataclass
-class _Slab:
-    """The same range of every rank's partition, a row for each."""
-
-    views: Sequence[View]  # they are kept, so that no others get their id
-    start: int
-    rows: Array
-    # The columns that were used, and whose CRCs are not recorded yet. The rest may be read and recorded by others.
-    used_start: int = 0
-    used_stop: int = 0
-
-
-class _Runs(NamedTuple):
-    """Runs of elements at even distances in a storage, as some columns of a matrix are."""
-
-    storage: Storage
-    dtype: DType
-    offset: int
-    run_count: int
-    stride: int
-    width: int
-
-
-def _short_runs(view: View) -> _Runs | None:
-    """A matrix as its runs, if they are short and most of what lies between them is not wanted."""
-    if len(view.shape) != 2 or 1 not in view.strides:
-        return None
-    along = 1 if view.strides[1] == 1 else 0
-    width, run_count, stride = view.shape[along], view.shape[1 - along], view.strides[1 - along]
-    if width * view.dtype.itemsize > _SHORT_RUN_BYTES or 4 * width > stride:
-        return None
-    return _Runs(view.storage, view.dtype, view.offset, run_count, stride, width)
+def _has_short_rows(view: View) -> bool:
+    """Whether it is a few columns of a matrix, and most of what lies between its rows is not wanted."""
+    if len(view.shape) != 2 or view.strides[1] != 1:
+        return False
+    width = view.shape[1]
+    return width * view.dtype.itemsize <= _SKIP_BYTES and 4 * width <= view.strides[0]
 
 
 def _allocate_arena(nbytes: int) -> mmap.mmap | bytearray:
@@ -106,9 +73,8 @@ class Reader:
         self._arena = _allocate_arena(scratch_bytes)
         self._used_bytes = 0
         self._schedule = Schedule()
-        self._slabs: dict[int, _Slab] = {}  # by the id of their views, the last used last
-        self._blocks: dict[_Runs, Array] = {}  # the oldest first
-        self._blocks_bytes = 0
+        self._slabs = Slabs()
+        self._bands = Bands()
 
     def __enter__(self) -> Reader:
         return self
@@ -192,47 +158,19 @@ class Reader:
         return out
 
     def stripes(self, views: Sequence[View], offset: int, width: int) -> Array:
-        """A row for each contiguous view, with its `width` elements from `offset` on. It is only to be read."""
-        slab_width = max(1, min(_SKIP_BYTES, _SLAB_BYTES // len(views)) // views[0].dtype.itemsize)
-        parts = []
-        for start in range(offset - offset % slab_width, offset + width, slab_width):
-            slab = self._slab(views, start, slab_width)
-            parts.append(self._use(slab, max(0, offset - start), min(slab_width, offset + width - start)))
-        return np.concatenate(parts, axis=1)
+        """A row for each contiguous view, with its `width` elements from `offset` on."""
+        return self._slabs.stripes(views, offset, width, self)
 
-    def _slab(self, views: Sequence[View], start: int, width: int) -> _Slab:
-        slab = self._slabs.pop(id(views), None)
-        if slab is None or slab.start != start:
-            if slab:
-                self._record_used(slab)
-            slab = self._read_slab(views, start, width)
-        self._slabs[id(views)] = slab
-        if len(self._slabs) > _MOST_SLABS:
-            self._record_used(self._slabs.pop(next(iter(self._slabs))))
-        return slab
+    def transposed(self, matrix: Matrix, box: Box, out: Array, gather: Callable[[Box, Array], None]) -> None:
+        """Fills `out` with a box of a matrix whose columns are contiguous. `gather` queues the reading of any box."""
 
-    def _read_slab(self, views: Sequence[View], start: int, width: int) -> _Slab:
-        width = min(width, min(view.numel for view in views) - start)
-        rows = np.empty((len(views), width), views[0].dtype)
-        for view, row in zip(views, rows.view(np.uint8)):
-            byte_offset = view.storage.byte_offset + (view.offset + start) * rows.itemsize
-            self._read_range(view.storage.path, byte_offset, len(row), [row.data])
-        return _Slab(views, start, rows)
+        def read_at_once(tile: Box, tile_out: Array) -> None:
+            queued, used_bytes = self.take_schedule(), self._used_bytes
+            gather(tile, tile_out)
+            self.flush()
+            self._schedule, self._used_bytes = queued, used_bytes
 
-    def _use(self, slab: _Slab, start: int, stop: int) -> Array:
-        if not slab.used_start <= start <= slab.used_stop:
-            self._record_used(slab)
-            slab.used_start = slab.used_stop = start
-        slab.used_stop = max(slab.used_stop, stop)
-        return slab.rows[:, start:stop]
-
-    def _record_used(self, slab: _Slab) -> None:
-        if slab.used_start == slab.used_stop:
-            return
-        for view, row in zip(slab.views, slab.rows[:, slab.used_start : slab.used_stop].view(np.uint8)):
-            start = (view.offset + slab.start + slab.used_start) * slab.rows.itemsize
-            self.record_read(view.storage, Span(start, start + len(row), crc32(row.data)))
-        slab.used_start = slab.used_stop
+        np.copyto(bits(out), bits(self._bands.values(matrix, box, read_at_once)))
 
     def _read_range(self, path: str, byte_offset: int, nbytes: int, buffers: list[memoryview]) -> None:
         try:
@@ -248,8 +186,8 @@ class Reader:
         numel_with_gaps = span_of(view.shape, view.strides)
         affordable_bytes = max(_SKIP_BYTES, min(4 * out.nbytes, _CHUNK_BYTES))
         if numel_with_gaps * itemsize > affordable_bytes:
-            if runs := _short_runs(view):
-                self._read_columns(runs, out if view.strides[1] == 1 else out.T)
+            if _has_short_rows(view):
+                self._read_rows(view, out)
             else:
                 self._request_halves(view, out)
             return
@@ -258,44 +196,18 @@ class Reader:
         byte_strides = [stride * itemsize for stride in view.strides]
         np.copyto(bits(out), np.lib.stride_tricks.as_strided(bits(with_gaps), view.shape, byte_strides))
 
-    def _read_columns(self, runs: _Runs, out: Array) -> None:
-        """Each window of a transposed matrix wants a few values of every saved row, and the next the ones beside them."""
-        run_bytes = min(_BLOCK_RUN_BYTES, _BLOCK_BYTES // runs.run_count)
-        block_width = min(runs.stride, run_bytes // runs.dtype.itemsize)
-        if runs.width >= block_width:
-            np.copyto(bits(out), bits(self._read_runs(runs)))
-            return
-        stop = runs.offset + runs.width
-        for start in range(runs.offset - runs.offset % block_width, stop, block_width):
-            block = self._block(runs._replace(offset=start, width=block_width))
-            first = max(start, runs.offset)
-            # Compact first: a copy that transposes is several times faster from there.
-            columns = np.ascontiguousarray(block[:, first - start : stop - start])
-            np.copyto(bits(out[:, first - runs.offset :][:, : columns.shape[1]]), bits(columns))
-
-    def _block(self, runs: _Runs) -> Array:
-        if runs not in self._blocks:
-            self._blocks_bytes += runs.run_count * runs.width * runs.dtype.itemsize
-            while self._blocks and (self._blocks_bytes > _ALL_BLOCKS_BYTES or len(self._blocks) >= _MOST_BLOCKS):
-                self._blocks_bytes -= self._blocks.pop(next(iter(self._blocks))).nbytes
-            self._blocks[runs] = self._read_runs(runs)
-        return self._blocks[runs]
-
-    def _read_runs(self, runs: _Runs) -> Array:
-        """A row for each run. What lies past the storage's end is left as it is."""
-        rows = np.empty((runs.run_count, runs.width), runs.dtype)
+    def _read_rows(self, view: View, out: Array) -> None:
+        """Some columns of a matrix, which are too little of each row to be worth summing."""
+        rows = np.empty(view.shape, view.dtype)
         buffer = as_bytes(rows).data
-        storage = runs.storage
-        itemsize = runs.dtype.itemsize
-        run_bytes = runs.width * itemsize
-        stride_bytes = runs.stride * itemsize
-        byte_offset = storage.byte_offset + runs.offset * itemsize
-        stop_byte = storage.byte_offset + storage.nbytes
-        for position in range(0, rows.nbytes, run_bytes):
-            run = buffer[position : position + min(run_bytes, stop_byte - byte_offset)]
-            self._read_range(storage.path, byte_offset, len(run), [run])
+        row_bytes = view.shape[1] * rows.itemsize
+        stride_bytes = view.strides[0] * rows.itemsize
+        path = view.storage.path
+        byte_offset = view.storage.byte_offset + view.offset * rows.itemsize
+        for position in range(0, rows.nbytes, row_bytes):
+            self._read_range(path, byte_offset, row_bytes, [buffer[position : position + row_bytes]])
             byte_offset += stride_bytes
-        return rows
+        np.copyto(bits(out), bits(rows))
 
     def _request_halves(self, view: View, out: Array) -> None:
         """Cuts across the largest stride, where the gaps are widest."""
@@ -312,8 +224,7 @@ class Reader:
     @property
     def spans(self) -> Spans[RecordedCrc]:
         """The CRCs of what has been read, for a later `check`."""
-        for slab in self._slabs.values():
-            self._record_used(slab)
+        self._slabs.record_used(self)
         return self._spans
 
     def _touch(self, storage: Storage) -> None:

@@ -6,17 +6,18 @@ The order of the keys in each file is DeepSpeed's own.
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from math import prod
 from typing import Any, NamedTuple
 
-from megatron_ext.containers import torch_write
+from megatron_ext.containers import pickler, torch_write
 from megatron_ext.containers.records import Size
 from megatron_ext.containers.state_dicts import StateDict
 from megatron_ext.core.dtypes import BFLOAT16
 from megatron_ext.core.parameter import WEIGHT, Kind, Parameter
 from megatron_ext.core.plan import Plan, blank
 from megatron_ext.core.tensors import Chain, Stripes
-from megatron_ext.core.views import View
+from megatron_ext.core.views import Storage, View
 from megatron_ext.formats.deepspeed import folder, release, run_state
 from megatron_ext.formats.deepspeed.autoep import metadata, shares, stack_files
 from megatron_ext.formats.deepspeed.experts import is_expert, stack_of
@@ -31,10 +32,19 @@ class _FrozenWeights(NamedTuple):
     shapes: OrderedDict[str, Size] | None = None
     fragments: dict[str, list[View]] | None = None  # by name, one for each model file
 
-    def fragments_of(self, dp_rank: int) -> OrderedDict[str, View] | None:
+    @property
+    def first_fragments(self) -> OrderedDict[str, View] | None:
+        """Those in the first model file."""
         if self.fragments is None:
             return None
-        return OrderedDict((name, by_rank[dp_rank]) for name, by_rank in self.fragments.items())
+        return OrderedDict((name, by_rank[0]) for name, by_rank in self.fragments.items())
+
+
+class ModelFile(NamedTuple):
+    """The content of a model file. In stage 3 all DP ranks' have the first one's tensors, and so are pickled once."""
+
+    state: dict[str, Any]
+    own_storages: dict[Storage, Storage]  # what the file has in place of the first one's
 
 
 def write(plan: Plan, checkpoint: DeepSpeedCheckpoint, tag: str) -> None:
@@ -62,9 +72,12 @@ def _write_rank(writer: RankWriter, tag: str) -> None:
         _write_expert_files(writer, tag)
         _write_expert_optimizer_files(writer, tag)
 
-    for dp_rank, state in enumerate(model_files(writer, embedded_optimizer)):
+    dumps = pickler.SimilarDumps()
+    for dp_rank, (state, own_storages) in enumerate(model_files(writer, embedded_optimizer)):
+        content, storages = dumps.dump(state) if is_stage_3 else pickler.dump(state)
+        storages = [own_storages.get(storage, storage) for storage in storages]
         name = folder.model_file(writer.mp_rank, dp_rank if is_stage_3 else None)
-        torch_write.save(writer.plan, f"{tag}/{name}", state)
+        torch_write.save(writer.plan, f"{tag}/{name}", pickler.Pickled(content, storages))
 
 
 def _write_optimizer_files(writer: RankWriter, tag: str) -> None:
@@ -113,7 +126,7 @@ def _write_layer_files(plan: Plan, checkpoint: DeepSpeedCheckpoint, tag: str) ->
             torch_write.save(plan, f"{tag}/{name}", weights)
 
 
-def model_files(writer: RankWriter, embedded: dict[str, Any] | None) -> list[dict[str, Any]]:
+def model_files(writer: RankWriter, embedded: dict[str, Any] | None) -> Iterator[ModelFile]:
     """The content of one model-parallel rank's model file, or in stage 3 that of each of its DP ranks.
 
     `embedded` is the optimizer's state, if it lies in the model file.
@@ -123,27 +136,46 @@ def model_files(writer: RankWriter, embedded: dict[str, Any] | None) -> list[dic
     param_shapes = _param_shapes(writer) if "param_shapes" in run_states[0] else None
     frozen = _frozen_weights(writer) if "frozen_param_shapes" in run_states[0] else _FrozenWeights()
 
-    file_count = writer.topology.dp if checkpoint.native.zero_stage == 3 else 1
-    files = []
+    is_stage_3 = checkpoint.native.zero_stage == 3
+    file_count = writer.topology.dp if is_stage_3 else 1
+    buffers = _buffers_by_dp_rank(writer) if is_stage_3 else {}
+    by_dp_rank = [*buffers.values(), *(frozen.fragments or {}).values()]
+    layout = {
+        "module": _module(writer, {name: views[0] for name, views in buffers.items()}),
+        "optimizer": embedded,
+        "param_shapes": param_shapes,
+        "frozen_param_shapes": frozen.shapes,
+        "frozen_param_fragments": frozen.first_fragments,
+    }
+    excluded = {} if _has_all_frozen_weights(checkpoint) else {run_state.EXCLUDED_FROZEN: checkpoint.missing}
+    whole_shapes = shares.whole_shapes(checkpoint) if checkpoint.native.modules.stacked else {}
+
     for dp_rank in range(file_count):
-        layout = {
-            "module": _module(writer, dp_rank),
-            "optimizer": embedded,
-            "param_shapes": param_shapes,
-            "shared_params": _shared_params(writer, dp_rank),
-            "frozen_param_shapes": frozen.shapes,
-            "frozen_param_fragments": frozen.fragments_of(dp_rank),
-        }
+        layout["shared_params"] = _shared_params(writer, dp_rank)
         # The run state decides which of these keys the file has, and in which order.
         saved = run_states[dp_rank % len(run_states)]
-        state = {key: layout.get(key, value) for key, value in saved.items()}
-        if not _has_all_frozen_weights(checkpoint):
-            state[run_state.EXCLUDED_FROZEN] = checkpoint.missing
+        state = {key: layout.get(key, value) for key, value in saved.items()} | excluded
         if checkpoint.native.modules.stacked:
-            shapes = shares.whole_shapes(checkpoint)
-            state = metadata.written(state, shapes, writer.topology, dp_rank, checkpoint.native.zero_stage == 3)
-        files.append(state)
-    return files
+            state = metadata.written(state, whole_shapes, writer.topology, dp_rank, is_stage_3)
+        yield ModelFile(state, {views[0].storage: views[dp_rank].storage for views in by_dp_rank})
+
+
+def _buffers_by_dp_rank(writer: RankWriter) -> dict[str, list[View]]:
+    """The tensors that stage 3 has whole in `module`, where each DP rank has a copy of its own."""
+    checkpoint = writer.checkpoint
+    if checkpoint.native.modules.module is None:
+        return {}
+    partitioned = placeholders(checkpoint)
+    buffers = {}
+    for name in dict.fromkeys(checkpoint.aliases.get(name, name) for name in checkpoint.native.modules.module.names):
+        if name in partitioned or name not in checkpoint.parameters:
+            continue
+        parameter = checkpoint.parameters[name]
+        buffers[name] = [
+            writer.plan.shard(parameter.weight_on(dp_rank), parameter.placement, writer.tp_rank, writer.topology.tp)
+            for dp_rank in range(writer.topology.dp)
+        ]
+    return buffers
 
 
 def _is_unpartitioned(writer: RankWriter) -> bool:
@@ -174,19 +206,19 @@ def _shared_params(writer: RankWriter, dp_rank: int) -> dict[str, str] | None:
     return {}
 
 
-def _module(writer: RankWriter, dp_rank: int) -> Any:
+def _module(writer: RankWriter, buffers: dict[str, View]) -> Any:
     """The state_dict inside the model file. A pipeline has none: its weights lie in the layer files."""
     checkpoint = writer.checkpoint
     modules = checkpoint.native.modules
     if modules.module is None:
         return None
     if checkpoint.native.zero_stage == 3:
-        given = placeholders(checkpoint)
+        given = placeholders(checkpoint) | buffers
     elif checkpoint.optimizer and writer.zero.form == Form.FLAT and not modules.has_experts:
         given = _flat_weights(writer)
     else:
         given = {}
-    return filled(writer.plan, checkpoint, modules.module, writer.tp_rank, given, dp_rank)
+    return filled(writer.plan, checkpoint, modules.module, writer.tp_rank, given)
 
 
 def filled(
@@ -195,7 +227,6 @@ def filled(
     state_dict: StateDict,
     tp_rank: int,
     given: dict[str, View],
-    dp_rank: int = 0,
 ) -> Any:
     """The state_dict with this rank's weights, but for those already `given`. Tied names share a storage."""
     views = dict(given)
@@ -204,7 +235,7 @@ def filled(
         owner = checkpoint.aliases.get(name, name)
         if owner not in views and owner in checkpoint.parameters:
             parameter = checkpoint.parameters[owner]
-            weight = parameter.weight_on(dp_rank)
+            weight = parameter.weight_on(0)
             views[owner] = plan.shard(weight, parameter.placement, tp_rank, checkpoint.topology.tp)
         return views.get(owner)
 

@@ -13,11 +13,15 @@ from itertools import accumulate
 from math import inf
 from typing import NamedTuple
 
+import numpy as np
+
 from megatron_ext.core import patterns
+from megatron_ext.core.dtypes import Array
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.formats.deepspeed import release
 from megatron_ext.formats.deepspeed.release import Release
 
+_ENDS_AT_A_TIME = 64
 _BISECTION_TOLERANCE = 0.001
 
 
@@ -44,7 +48,8 @@ def layer_weights(layer_types: Sequence[str], method: str) -> list[int]:
         )
     type_pattern = method.split(":")[1]
     anywhere_in_any_case = f"(?i).*(?:{type_pattern})"
-    return [int(patterns.starts(anywhere_in_any_case, name)) for name in layer_types]
+    weights = {name: int(patterns.starts(anywhere_in_any_case, name)) for name in set(layer_types)}
+    return [weights[name] for name in layer_types]
 
 
 def _uniform(layers: int, stages: int, writer: Release) -> list[int]:
@@ -96,41 +101,47 @@ def _filled_to(limit: float, running_totals: list[int], stages: int) -> list[int
     return [*bounds, layers]
 
 
-class _Split(NamedTuple):
-    """Some first layers, split into stages."""
+class _Splits(NamedTuple):
+    """The best split of the first n layers into some number of stages, for every n. Infinite if there is none."""
 
-    heaviest: float  # the weight of one stage
-    lightest: float
-    bounds: tuple[int, ...]
-
-
-_IMPOSSIBLE = _Split(inf, inf, ())
+    heaviest: Array  # the weight of one stage
+    lightest: Array
+    last_cut: Array  # where the last stage starts
 
 
 def _by_least_spread(weights: tuple[int, ...], stages: int) -> list[int]:
     """From 0.12.5: the heaviest and the lightest stage differ as little as DeepSpeed's search can find."""
-    for fewer in range(stages):  # fills the cache, which keeps the recursion shallow
-        _best_splits(weights, fewer)
-    return list(_best_splits(weights, stages)[-1].bounds)
+    splits = _splits_by_stage_count(weights)
+    weight_before = np.cumsum([0, *weights], dtype=np.float64)
+    while len(splits) <= stages:
+        splits.append(_with_one_more_stage(splits[-1], weight_before, len(splits)))
+    bounds = [len(weights)]
+    for count in range(stages, 0, -1):
+        bounds.append(int(splits[count].last_cut[bounds[-1]]))
+    return bounds[::-1]
 
 
-@lru_cache(maxsize=1024)
-def _best_splits(weights: tuple[int, ...], stages: int) -> list[_Split]:
-    """The best split of the first n layers, for every n. Each extends a best split into one stage fewer."""
-    if stages == 0:
-        return [_Split(0, inf, (0,))] + [_IMPOSSIBLE] * len(weights)
-    one_stage_fewer = _best_splits(weights, stages - 1)
-    weight_before = [0, *accumulate(weights)]
-    splits = [_IMPOSSIBLE] * stages
-    for stop in range(stages, len(weights) + 1):
-        best = _IMPOSSIBLE
-        least_spread = inf
-        for cut, earlier in enumerate(one_stage_fewer[:stop]):
-            last_stage = weight_before[stop] - weight_before[cut]
-            heaviest = max(earlier.heaviest, last_stage)
-            lightest = min(earlier.lightest, last_stage)
-            if heaviest - lightest <= least_spread:  # among equals, the latest cut wins
-                least_spread = heaviest - lightest
-                best = _Split(heaviest, lightest, (*earlier.bounds, stop))
-        splits.append(best)
+@lru_cache(maxsize=4)
+def _splits_by_stage_count(weights: tuple[int, ...]) -> list[_Splits]:
+    """It starts with those into no stages, and grows as more are asked for."""
+    heaviest = np.array([0] + [inf] * len(weights))
+    return [_Splits(heaviest, np.full(len(heaviest), inf), np.zeros(len(heaviest), np.int64))]
+
+
+def _with_one_more_stage(fewer: _Splits, weight_before: Array, stages: int) -> _Splits:
+    """Each split extends a best one into one stage fewer. The arrays have a row for each end, and a column per cut."""
+    size = len(weight_before)
+    splits = _Splits(np.full(size, inf), np.full(size, inf), np.zeros(size, np.int64))
+    possible_cuts = np.flatnonzero(np.isfinite(fewer.heaviest))
+    for first_stop in range(stages, size, _ENDS_AT_A_TIME):
+        stops = np.arange(first_stop, min(size, first_stop + _ENDS_AT_A_TIME))
+        cuts = possible_cuts[possible_cuts < stops[-1]][::-1]  # among equals, the latest cut wins
+        last_stage = weight_before[stops, None] - weight_before[cuts]
+        heaviest = np.maximum(fewer.heaviest[cuts], last_stage)
+        lightest = np.minimum(fewer.lightest[cuts], last_stage)
+        best = np.where(cuts < stops[:, None], heaviest - lightest, inf).argmin(axis=1)
+        rows = np.arange(len(stops))
+        splits.heaviest[stops] = heaviest[rows, best]
+        splits.lightest[stops] = lightest[rows, best]
+        splits.last_cut[stops] = cuts[best]
     return splits

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from megatron_ext.containers.state_dicts import StateDict
@@ -69,9 +70,10 @@ def tensors_by_stage(modules: Modules, parts: Sequence[int], head: int | None, a
 
     The layer at `head` uses the tensors `again` a second time, and has no file.
     """
+    indices = sorted(modules.layers)
     names_by_stage = []
     for start, stop in itertools.pairwise(parts):
-        names = _names_in_layers(modules, start, stop)
+        names = _names_in_layers(modules, indices[bisect_left(indices, start) : bisect_left(indices, stop)])
         holds_head = head is not None and start <= head < stop
         if holds_head and not set(again).issubset(names):
             names = [*again, *names]
@@ -79,12 +81,11 @@ def tensors_by_stage(modules: Modules, parts: Sequence[int], head: int | None, a
     return names_by_stage
 
 
-def _names_in_layers(modules: Modules, start: int, stop: int) -> list[str]:
+def _names_in_layers(modules: Modules, indices: Sequence[int]) -> list[str]:
     tied = []
     untied = []
-    for index, layer in sorted(modules.layers.items()):
-        if not start <= index < stop:
-            continue
+    for index in indices:
+        layer = modules.layers[index]
         if _is_tied(layer):
             tied += layer.names
         else:

@@ -90,10 +90,12 @@ def valid_degrees(checkpoint: DeepSpeedCheckpoint, target_release: Release) -> l
         return known_to_run
     highest = min(model.naming.layers + _LAYERS_BESIDES_BLOCKS, _HIGHEST_LISTED_DEGREE)
     degrees = [1]
+    layer_types = stages.layer_types(model, checkpoint.dtype)
+    make_groups = _groups_that_may_hang(checkpoint)
     try:
         for pp in range(2, highest + 1):
-            boundaries = _usable_boundaries(checkpoint, model, pp, target_release)
-            if boundaries and not _hangs(checkpoint, boundaries):
+            boundaries = _usable_boundaries(checkpoint, layer_types, pp, target_release)
+            if boundaries and not _hangs(checkpoint, boundaries, make_groups):
                 degrees.append(pp)
     except CheckpointError:  # a partition method that we cannot work out
         return known_to_run
@@ -152,7 +154,7 @@ def _check_method_fits_source(checkpoint: DeepSpeedCheckpoint, model: Model) -> 
 def _trainers_boundaries(checkpoint: DeepSpeedCheckpoint, pp: int, target_release: Release) -> list[int]:
     """Those that the target's job will work out."""
     model = _known_model(checkpoint)
-    boundaries = _usable_boundaries(checkpoint, model, pp, target_release)
+    boundaries = _usable_boundaries(checkpoint, stages.layer_types(model, checkpoint.dtype), pp, target_release)
     if boundaries is None:
         raise CheckpointError(
             f"Cannot use PP={pp}: DeepSpeed {target_release} would leave a stage without a layer when it shares out "
@@ -163,16 +165,17 @@ def _trainers_boundaries(checkpoint: DeepSpeedCheckpoint, pp: int, target_releas
 
 
 def _usable_boundaries(
-    checkpoint: DeepSpeedCheckpoint, model: Model, pp: int, target_release: Release
+    checkpoint: DeepSpeedCheckpoint, layer_types: list[str], pp: int, target_release: Release
 ) -> list[int] | None:
     """The boundaries of two or more stages, or None if the job could not run with them.
 
     Every stage needs a layer that the method counts, and parameters. The first needs the embedding.
     """
+    model = _known_model(checkpoint)
     if pp > model.naming.layers + _LAYERS_BESIDES_BLOCKS:
         return None
-    boundaries = stages.boundaries(model, checkpoint.dtype, pp, target_release)
-    is_counted = partition.layer_weights(stages.layer_types(model, checkpoint.dtype), model.partition_method)
+    boundaries = partition.boundaries(layer_types, model.partition_method, pp, target_release)
+    is_counted = partition.layer_weights(layer_types, model.partition_method)
     for start, stop in itertools.pairwise(boundaries):
         if not any(is_counted[start:stop]):
             return None
@@ -183,11 +186,15 @@ def _usable_boundaries(
     return boundaries
 
 
-def _hangs(checkpoint: DeepSpeedCheckpoint, boundaries: list[int]) -> bool:
-    """Whether these stages would hang at the ZeRO stage that they get by default."""
+def _groups_that_may_hang(checkpoint: DeepSpeedCheckpoint) -> regroup.Scheme | None:
+    """How the trainer makes a stage's groups, if ZeRO needs as many on every stage."""
     if not checkpoint.optimizer or not checkpoint.groups or checkpoint.native.zero.form not in (Form.ZERO, Form.ZERO3):
-        return False
-    make_groups = regroup.scheme(checkpoint)
+        return None
+    return regroup.scheme(checkpoint)
+
+
+def _hangs(checkpoint: DeepSpeedCheckpoint, boundaries: list[int], make_groups: regroup.Scheme | None) -> bool:
+    """Whether these stages would hang at the ZeRO stage that they get by default."""
     if make_groups is None:
         return False
     return loadable.are_uneven([make_groups(names) for names in _names_by_stage(checkpoint, boundaries)])

@@ -81,7 +81,7 @@ def _write_model_files(plan: Plan, checkpoint: DeepSpeedCheckpoint, stage3: bool
     as_stage1 = _as_zero_stage_1(checkpoint)
     module = checkpoint.native.modules.module
     for pipeline_stage, tp_rank in checkpoint.native.ranks:
-        model_file = native_write.model_files(RankWriter(plan, as_stage1, pipeline_stage, tp_rank), None)[0]
+        model_file = next(native_write.model_files(RankWriter(plan, as_stage1, pipeline_stage, tp_rank), None)).state
         mp_rank = pipeline_stage * checkpoint.topology.tp + tp_rank
         torch_write.save(plan, folder.model_file(mp_rank), model_file)
         if stage3 and module:
