@@ -17,6 +17,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import growth
+
 Command = Sequence[object]
 OURS = (sys.executable, "-m", "megatron_ext")
 GROW = ("--tp", 4, "--pp", 4, "--dp", 2)
@@ -172,6 +174,9 @@ class Bench:
             source = self.source(model, sparse=True)
             self.table(f"{model}, sparse, synced", source, {"reshape": self.ours("reshape", source, *GROW)}, evict)
 
+    def growth(self) -> None:
+        growth.run(self.work / "growth", self.rounds)
+
     def bloom(self) -> None:
         source = self.source("bloom-176b", sparse=True)
         commands = {
@@ -182,7 +187,7 @@ class Bench:
 
 
 if __name__ == "__main__":
-    parts = ("copy", "optimizers", "synced", "universal", "export", "merge", "bloom", "scaling")
+    parts = ("copy", "optimizers", "synced", "universal", "export", "merge", "bloom", "scaling", "growth")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="a folder with 55 GB free, or 90 GB for scaling")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

@@ -80,10 +80,7 @@ def _parse_zip(records: Records, storages: Storages, check_crc: bool, similar: S
     uses_crcs = check_crc and bool(records.crcs.any())  # torch can be told to write none
     if uses_crcs and crc32(pickled) != recorded_crc:
         raise MalformedError("record data.pkl has a wrong CRC")
-    if similar:
-        root = similar.load(pickled, storages)
-    else:
-        root = unpickle.load(io.BytesIO(pickled), storages.resolve)
+    root = similar.load(pickled, storages) if similar else unpickle.load(io.BytesIO(pickled), storages.resolve)
     _locate_in_zip(records, storages, uses_crcs)
     _check_empty(records, storages.empty_records, uses_crcs)
     return root

@@ -133,6 +133,7 @@ def with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, Tensor], resizabl
 
     parameters = dict(checkpoint.parameters)
     placeholders = dict(checkpoint.placeholders)
+    resizable = set(resizable)
     for name, copies in copies_by_name.items():
         parameters[name] = _replaced(checkpoint, name, _agreed(name, copies), may_resize=name in resizable)
         placeholders.pop(name, None)

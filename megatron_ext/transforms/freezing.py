@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -54,6 +55,7 @@ def frozen(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
     groups = checkpoint.groups
     if _frozen_leave_their_groups(checkpoint):
         groups = []
+        names = set(names)
         for stage in checkpoint.groups:
             groups.append([_without(group, names) for group in stage])
     return replace(checkpoint, parameters=parameters, groups=groups)
@@ -78,23 +80,46 @@ def _stages_holding(checkpoint: Checkpoint, name: str) -> list[int]:
     return stages
 
 
-def _holds_only_its_like(checkpoint: Checkpoint, group: Group, name: str) -> bool:
-    """Trainers keep matrices apart from biases and norms, which get no weight decay."""
-    members_are_matrices = {checkpoint.parameters[member].ndim > 1 for member in group.names}
-    return members_are_matrices == {checkpoint.parameters[name].ndim > 1}
+class _GrowingGroup:
+    """An optimizer group that parameters join, each in its place in the model's order."""
+
+    def __init__(self, checkpoint: Checkpoint, group: Group, model_position: Mapping[str, int]) -> None:
+        self._group = group
+        self._model_position = model_position
+        self._members = list(group.names)
+        self._positions = sorted(model_position[name] for name in group.names)
+        self.listed = set(group.names)  # before any joined
+        self.members_are_matrices = {checkpoint.parameters[name].ndim > 1 for name in group.names}
+        self.peer = _trained_peer(checkpoint, group)
+
+    def add(self, name: str) -> None:
+        position = self._model_position[name]
+        earlier_members = bisect_left(self._positions, position)
+        if name not in self.listed:
+            self._positions.insert(earlier_members, position)
+        elif self._members[earlier_members] == name:
+            return
+        else:
+            self._members.remove(name)
+        self._members.insert(earlier_members, name)
+
+    def finished(self) -> Group:
+        return replace(self._group, names=tuple(self._members))
 
 
-def _likely_groups(checkpoint: Checkpoint, name: str, groups: Sequence[Group]) -> list[int]:
+def _likely_groups(checkpoint: Checkpoint, name: str, groups: Sequence[_GrowingGroup]) -> list[int]:
     """The groups that a parameter may belong to. Those that list it already come before any guess."""
-    candidates = [index for index, group in enumerate(groups) if name in group.names]
+    candidates = [index for index, group in enumerate(groups) if name in group.listed]
     if not candidates:
         candidates = list(range(len(groups)))
     if len(candidates) == 1:
         return candidates
-    return [index for index in candidates if _holds_only_its_like(checkpoint, groups[index], name)]
+    # Trainers keep matrices apart from biases and norms, which get no weight decay.
+    is_matrix = checkpoint.parameters[name].ndim > 1
+    return [index for index in candidates if groups[index].members_are_matrices == {is_matrix}]
 
 
-def _group_to_join(checkpoint: Checkpoint, name: str, groups: Sequence[Group], into_group: int | None) -> int:
+def _group_to_join(checkpoint: Checkpoint, name: str, groups: Sequence[_GrowingGroup], into_group: int | None) -> int:
     """The index of the user's group, or of the only likely one."""
     if into_group is None:
         likely = _likely_groups(checkpoint, name, groups)
@@ -103,14 +128,6 @@ def _group_to_join(checkpoint: Checkpoint, name: str, groups: Sequence[Group], i
     elif 0 <= into_group < len(groups):
         return into_group
     raise CheckpointError(f"Which optimizer group is {name} to join? Give --into-group {choices(range(len(groups)))}.")
-
-
-def _with_member(group: Group, name: str, model_position: Mapping[str, int]) -> Group:
-    """With the parameter in its place in the model's order."""
-    members = [member for member in group.names if member != name]
-    earlier_members = sum(model_position[member] < model_position[name] for member in members)
-    members.insert(earlier_members, name)
-    return replace(group, names=tuple(members))
 
 
 def _trained_peer(checkpoint: Checkpoint, group: Group) -> Parameter | None:
@@ -133,16 +150,19 @@ def unfrozen(checkpoint: Checkpoint, names: Collection[str], into_group: int | N
     """With these parameters trained. A new master is the 16-bit weight, its moments are zero, its step its group's."""
     _check_trainable(checkpoint, names)
     parameters = dict(checkpoint.parameters)
-    groups = [list(stage) for stage in checkpoint.groups]
     model_position = {name: position for position, name in enumerate(parameters)}
+    growing = []
+    for stage_groups in checkpoint.groups:
+        growing.append([_GrowingGroup(checkpoint, group, model_position) for group in stage_groups])
     notes = []
     for name in names:
         if checkpoint.parameters[name].kind == Kind.TRAINABLE:
             continue
         for stage in _stages_holding(checkpoint, name):
-            index = _group_to_join(checkpoint, name, groups[stage], into_group)
-            joined_group = _with_member(groups[stage][index], name, model_position)
-            groups[stage][index] = joined_group
+            index = _group_to_join(checkpoint, name, growing[stage], into_group)
+            joined_group = growing[stage][index]
+            joined_group.add(name)
             notes.append(Note.of("unfrozen-join-group", group=index))
-        parameters[name] = _as_trainable(parameters[name], _trained_peer(checkpoint, joined_group))
+        parameters[name] = _as_trainable(parameters[name], joined_group.peer)
+    groups = [[group.finished() for group in stage_groups] for stage_groups in growing]
     return replace(checkpoint, parameters=parameters, groups=groups).noting(*notes)

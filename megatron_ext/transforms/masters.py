@@ -23,7 +23,7 @@ _MIXED = (
 def mismatch_notes(checkpoint: Checkpoint, names: Sequence[str]) -> list[Note]:
     """What is wrong with these parameters, in which the reader's samples have found two copies to disagree."""
     trained = [name for name in names if MASTER in checkpoint.parameters[name].states]
-    frozen = [name for name in names if name not in trained]
+    frozen = [name for name in names if MASTER not in checkpoint.parameters[name].states]
     notes = []
     if trained:
         notes.append(Note.of("masters-disagree-in-samples", names=trained))

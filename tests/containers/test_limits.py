@@ -6,9 +6,13 @@ import random
 import struct
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 
+import megatron_ext
+from megatron_ext import CheckpointError
+from megatron_ext.core import limits
 from support import corpus, fuzz, synthetic
 from support.command import COMMAND, run
 from support.damage import changing
@@ -68,6 +72,57 @@ def test_a_pickle_past_a_limit(name, tmp_path):
     synthetic.stage_2(tmp_path / "save", [[(3,)]], 1)
     with_pickle(tmp_path / "save" / MODEL, PICKLES[name][0])
     assert PICKLES[name][1] in refused("reshape", tmp_path / "save", tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "told"),
+    [
+        ("PICKLE_OPERATIONS", 10_000, "10,000 operations"),
+        ("PICKLE_BYTES", 10_000, "its pickle is over"),
+        ("OBJECT_BYTES", 1000, "memory"),
+        ("TENSORS_PER_FILE", 2, "2 tensors"),
+        ("ZIP_DIRECTORY_BYTES", 100, "zip directory"),
+    ],
+)
+def test_a_sound_file_past_a_limit_is_not_called_damaged(limit, value, told, tmp_path, monkeypatch):
+    synthetic.stage_2(tmp_path, [[(3,)] * 3], 1)
+    with changing(tmp_path / MODEL) as saved:
+        saved["indices"] = list(range(20_000))
+    monkeypatch.setattr(limits, limit, value)
+    for command in (megatron_ext.inspect, megatron_ext.verify):
+        with pytest.raises(CheckpointError, match=f"^Cannot read .*{told}") as refusal:
+            command(tmp_path)
+        assert "limit" in str(refusal.value) and "damaged" not in str(refusal.value)
+
+
+def test_a_big_endian_file_is_not_called_damaged(tmp_path):
+    synthetic.stage_2(tmp_path, [[(3,)]], 1)
+    with zipfile.ZipFile(tmp_path / MODEL, "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps({}, 2))
+        archive.writestr("archive/byteorder", "big")
+    with pytest.raises(CheckpointError, match=r"^Cannot read .*big-endian"):
+        megatron_ext.verify(tmp_path)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("TENSORS_PER_FILE", 700), ("PICKLE_OPERATIONS", 20_000)])
+def test_a_result_past_a_limit_is_not_written(limit, value, tmp_path, monkeypatch):
+    synthetic.stage_2(tmp_path / "save", [[(3,)] * 500], 1)
+    with changing(tmp_path / "save" / MODEL) as saved:
+        saved.update(frozen_param_shapes={}, frozen_param_fragments={})
+    monkeypatch.setattr(limits, limit, value)
+    with pytest.raises(CheckpointError, match=f"could not be read again: .* limit of {value:,}"):
+        megatron_ext.edit(tmp_path / "save", tmp_path / "out", freeze="p..+")  # stage 2 saves these twice
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_a_large_client_state_is_carried_over(tmp_path):
+    synthetic.stage_2(tmp_path / "save", [[(3,)]], 1)
+    with changing(tmp_path / "save" / MODEL) as saved:
+        saved.update(indices=list(range(6_000_000)), table=np.arange(1000))
+    megatron_ext.reshape(tmp_path / "save", tmp_path / "out", dp=2)
+    result = torch.load(tmp_path / "out" / MODEL, weights_only=False)
+    assert result["indices"] == saved["indices"] and np.array_equal(result["table"], saved["table"])
 
 
 def test_a_structure_of_2_to_the_60_paths_is_carried_as_it_is_shared(tmp_path):

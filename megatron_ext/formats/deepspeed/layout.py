@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 from megatron_ext.core.checkpoint import Checkpoint, Rename
@@ -72,7 +73,11 @@ class SaveLayout:
         return replace(self, modules=self.modules.renamed(new_name), stages=stages)
 
     def stages_holding(self, name: str) -> list[int]:
-        return [stage for stage, names in enumerate(self.stages) if name in names]
+        return [stage for stage, names in enumerate(self._stage_sets) if name in names]
+
+    @cached_property
+    def _stage_sets(self) -> list[set[str]]:
+        return [set(names) for names in self.stages]
 
 
 DeepSpeedCheckpoint = Checkpoint[SaveLayout]

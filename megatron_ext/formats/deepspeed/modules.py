@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from megatron_ext.containers.state_dicts import SLOT, StateDict
@@ -23,7 +24,7 @@ class Modules:
     tp_in_names: bool = True  # whether layer files are named -model_NN
     stacked: tuple[StackedLayer, ...] = ()  # AutoEP's layers. `module` has their stacks, as the model does at EP 1
 
-    @property
+    @cached_property
     def stacks(self) -> list[str]:
         """The parameters that hold all the experts of one of AutoEP's layers."""
         return [name for layer in self.stacked for name in layer.stacks]

@@ -63,6 +63,7 @@ def _check_against_family(
     architecture = hf_config.sizes_only(config, family)
     dtype = next(iter(tensors.values())).dtype
     complete = dict(tensors)
+    lacking = set(lacking)
     for slot in hf_slots.slots(architecture, family):
         if slot.name in lacking:
             complete[slot.name] = Zeros(slot.placement.shape, dtype)

@@ -61,7 +61,7 @@ def ready_for_base(checkpoint: Checkpoint, config: AdapterConfig, has_base: bool
             Loss(LossName.UNKNOWN_LAYOUT, Note.of("unknown-lora-settings", keys=switched_on))
         )
 
-    quantised = [name for name in checkpoint.parameters if _is_quantised(name, checkpoint)]
+    quantised = dict.fromkeys(name for name in checkpoint.parameters if _is_quantised(name, checkpoint))
     if quantised:
         parameters = {name: parameter for name, parameter in checkpoint.parameters.items() if name not in quantised}
         weights = [name for name in quantised if not is_module_state(name)]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 from megatron_ext.core.errors import CheckpointError, choices, some
 from megatron_ext.core.losses import Loss, LossName
@@ -190,14 +191,17 @@ def _groups_that_may_hang(checkpoint: DeepSpeedCheckpoint) -> regroup.Scheme | N
     """How the trainer makes a stage's groups, if ZeRO needs as many on every stage."""
     if not checkpoint.optimizer or not checkpoint.groups or checkpoint.native.zero.form not in (Form.ZERO, Form.ZERO3):
         return None
-    return regroup.scheme(checkpoint)
+    make_groups = regroup.scheme(checkpoint)
+    if make_groups is None:
+        return None
+    return cache(make_groups)  # many degrees have the same stages
 
 
 def _hangs(checkpoint: DeepSpeedCheckpoint, boundaries: list[int], make_groups: regroup.Scheme | None) -> bool:
     """Whether these stages would hang at the ZeRO stage that they get by default."""
     if make_groups is None:
         return False
-    return loadable.are_uneven([make_groups(names) for names in _names_by_stage(checkpoint, boundaries)])
+    return loadable.are_uneven([make_groups(tuple(names)) for names in _names_by_stage(checkpoint, boundaries)])
 
 
 def _on_stages(checkpoint: DeepSpeedCheckpoint, boundaries: list[int]) -> DeepSpeedCheckpoint:

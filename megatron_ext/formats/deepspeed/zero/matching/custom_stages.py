@@ -42,7 +42,8 @@ def guesses(saved: SavedByRank, weights: Weights, ranks: Ranks, stated_names: Co
 
     entry_counts = [len(optimizer.buffers) for optimizer in optimizers]
     if stated_names:
-        return _by_counts([name for name in names if name in stated_names], entry_counts)
+        stated = set(stated_names)
+        return _by_counts([name for name in names if name in stated], entry_counts)
     if by_counts := _by_counts(names, entry_counts):
         return by_counts
 

@@ -90,7 +90,7 @@ def _rebuilt_order(evidence: Evidence, clues: Clues, expert_rank: ExpertRank, re
 def _pools(clues: Clues, expert_rank: ExpertRank) -> list[list[str]]:
     """Guesses at the EP rank's parameters: first in the order that the user states, then in the model's."""
     in_stated_order = []
-    for pool in clues.pools:
+    for pool in map(set, clues.pools):
         if stated := [name for name in clues.stated_names if name in pool]:
             in_stated_order.append(stated)
     return [expert_rank.among(pool) for pool in in_stated_order + clues.pools]
