@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, Protocol
 
@@ -209,7 +210,7 @@ class Checkpoint(Generic[NativeT]):
         """For a target that takes nothing over from the source's layout."""
         return replace(self, native=NothingNative())  # type: ignore[arg-type, return-value]
 
-    @property
+    @cached_property
     def dtype(self) -> DType:
         """The precision that most of the model is in."""
         elements: Counter[DType] = Counter()
