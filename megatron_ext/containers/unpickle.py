@@ -213,6 +213,7 @@ class Machine:
             elif operation == "STOP":
                 self.stack = [stack.pop()]
                 self.has_stopped = True
+                self.operations += count
                 return True
             else:
                 raise MalformedError(f"pickle operation {operation} is not one that torch.save writes")

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, Protocol
 

@@ -104,7 +104,7 @@ def test_a_big_endian_file_is_not_called_damaged(tmp_path):
         megatron_ext.verify(tmp_path)
 
 
-@pytest.mark.parametrize(("limit", "value"), [("TENSORS_PER_FILE", 700), ("PICKLE_OPERATIONS", 20_000)])
+@pytest.mark.parametrize(("limit", "value"), [("TENSORS_PER_FILE", 700), ("PICKLE_OPERATIONS", 25_000)])
 def test_a_result_past_a_limit_is_not_written(limit, value, tmp_path, monkeypatch):
     synthetic.stage_2(tmp_path / "save", [[(3,)] * 500], 1)
     with changing(tmp_path / "save" / MODEL) as saved:
