@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from megatron_ext.containers.records import walk
@@ -34,8 +35,10 @@ def leaves(tree: dict[str, Any], prefix: str) -> Iterator[Leaf]:
     while pending:
         name, value = pending.pop()
         visited += 1
-        if visited > 2 * limits.TENSORS_PER_FILE or len(name) > _MAX_NAME_CHARACTERS:
-            raise CheckpointError(f"A state_dict is over the limit of {limits.TENSORS_PER_FILE} entries.")
+        if visited > limits.STATE_DICT_ENTRIES:
+            raise CheckpointError(f"A state_dict is over the limit of {limits.STATE_DICT_ENTRIES:,} entries.")
+        if len(name) > _MAX_NAME_CHARACTERS:
+            raise CheckpointError(f"The name {name[:60]}... is over the limit of {_MAX_NAME_CHARACTERS:,} characters.")
         if not _is_branch(value):
             yield name, value
             continue
@@ -115,6 +118,10 @@ class StateDict:
     @property
     def names(self) -> list[str]:
         """The names of its tensors."""
+        return list(self._names)
+
+    @cached_property
+    def _names(self) -> list[str]:
         return [name for name, value in leaves(self.tree, self.prefix) if value is SLOT]
 
     @property

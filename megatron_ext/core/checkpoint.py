@@ -209,7 +209,7 @@ class Checkpoint(Generic[NativeT]):
         """For a target that takes nothing over from the source's layout."""
         return replace(self, native=NothingNative())  # type: ignore[arg-type, return-value]
 
-    @property
+    @cached_property
     def dtype(self) -> DType:
         """The precision that most of the model is in."""
         elements: Counter[DType] = Counter()

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from megatron_ext.core.dtypes import Array, DType
-from megatron_ext.core.geometry import Shape
+from megatron_ext.core.geometry import Box, Shape
 from megatron_ext.core.views import View
+
+
+class Matrix(Protocol):
+    """A lazy tensor of two dimensions."""
+
+    shape: Shape
+    dtype: DType
 
 
 class Reader(Protocol):
@@ -21,6 +28,12 @@ class Reader(Protocol):
 
     def peek(self, runs: list[tuple[View, int, int]], dtype: DType) -> Array:
         """Reads (contiguous view, first element, count) end to end, at once."""
+
+    def stripes(self, views: Sequence[View], offset: int, width: int) -> Array:
+        """A row for each contiguous view, with its `width` elements from `offset` on, at once."""
+
+    def transposed(self, matrix: Matrix, box: Box, out: Array, gather: Callable[[Box, Array], None]) -> None:
+        """Fills `out` with a box of a matrix whose columns are contiguous. `gather` queues the reading of any box."""
 
     def then(self, function: Callable[..., object], outputs: tuple[Array, ...], inputs: tuple[Array, ...]) -> None:
         """Queues an elementwise function, to be called once its inputs are valid."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from math import prod
 from typing import NamedTuple
@@ -14,8 +14,10 @@ from isal.isal_zlib import crc32
 from megatron_ext.core.dtypes import Array, DType, as_bytes, bits
 from megatron_ext.core.errors import DamagedError
 from megatron_ext.core.geometry import Box, Shape, span_of
+from megatron_ext.core.reading import Matrix
 from megatron_ext.core.views import Storage, View
 from megatron_ext.engine.checksums import Span, Spans, disjoint, gaps, joined
+from megatron_ext.engine.read_ahead import Bands, Slabs
 from megatron_ext.engine.schedule import Piece, Schedule, Step, Transfer
 from megatron_ext.storage.files import RESTORE
 from megatron_ext.storage.store import open_store
@@ -41,6 +43,14 @@ def recorded_crc(storage: Storage) -> RecordedCrc | None:
     return RecordedCrc(storage.path, storage.byte_offset, storage.nbytes, storage.crc)
 
 
+def _has_short_rows(view: View) -> bool:
+    """Whether it is a few columns of a matrix, and most of what lies between its rows is not wanted."""
+    if len(view.shape) != 2 or view.strides[1] != 1:
+        return False
+    width = view.shape[1]
+    return width * view.dtype.itemsize <= _SKIP_BYTES and 4 * width <= view.strides[0]
+
+
 def _allocate_arena(nbytes: int) -> mmap.mmap | bytearray:
     """Memory for scratch arrays, in huge pages where the system has them."""
     if nbytes == 0:
@@ -55,17 +65,16 @@ def _allocate_arena(nbytes: int) -> mmap.mmap | bytearray:
 
 
 class Reader:
-    """One thread's access to source files. Work is queued, and its arrays are valid after `flush`.
-
-    `spans` holds the CRCs of what has been read, for a later `check`.
-    """
+    """One thread's access to source files. Work is queued, and its arrays are valid after `flush`."""
 
     def __init__(self, scratch_bytes: int = 0, open_files: int = 64) -> None:
-        self.spans: Spans[RecordedCrc] = Spans()
+        self._spans: Spans[RecordedCrc] = Spans()
         self._store = open_store(open_files)
         self._arena = _allocate_arena(scratch_bytes)
         self._used_bytes = 0
         self._schedule = Schedule()
+        self._slabs = Slabs()
+        self._bands = Bands()
 
     def __enter__(self) -> Reader:
         return self
@@ -148,6 +157,21 @@ class Reader:
             unfilled = unfilled[nbytes:]
         return out
 
+    def stripes(self, views: Sequence[View], offset: int, width: int) -> Array:
+        """A row for each contiguous view, with its `width` elements from `offset` on."""
+        return self._slabs.stripes(views, offset, width, self)
+
+    def transposed(self, matrix: Matrix, box: Box, out: Array, gather: Callable[[Box, Array], None]) -> None:
+        """Fills `out` with a box of a matrix whose columns are contiguous. `gather` queues the reading of any box."""
+
+        def read_at_once(tile: Box, tile_out: Array) -> None:
+            queued, used_bytes = self.take_schedule(), self._used_bytes
+            gather(tile, tile_out)
+            self.flush()
+            self._schedule, self._used_bytes = queued, used_bytes
+
+        np.copyto(bits(out), bits(self._bands.values(matrix, box, read_at_once)))
+
     def _read_range(self, path: str, byte_offset: int, nbytes: int, buffers: list[memoryview]) -> None:
         try:
             is_whole = self._store.read_range(path, byte_offset, nbytes, buffers)
@@ -162,12 +186,28 @@ class Reader:
         numel_with_gaps = span_of(view.shape, view.strides)
         affordable_bytes = max(_SKIP_BYTES, min(4 * out.nbytes, _CHUNK_BYTES))
         if numel_with_gaps * itemsize > affordable_bytes:
-            self._request_halves(view, out)
+            if _has_short_rows(view):
+                self._read_rows(view, out)
+            else:
+                self._request_halves(view, out)
             return
         with_gaps = np.empty(numel_with_gaps, view.dtype)
         self.read(Transfer(view.storage, view.offset * itemsize, with_gaps.nbytes, [as_bytes(with_gaps).data]))
         byte_strides = [stride * itemsize for stride in view.strides]
         np.copyto(bits(out), np.lib.stride_tricks.as_strided(bits(with_gaps), view.shape, byte_strides))
+
+    def _read_rows(self, view: View, out: Array) -> None:
+        """Some columns of a matrix, which are too little of each row to be worth summing."""
+        rows = np.empty(view.shape, view.dtype)
+        buffer = as_bytes(rows).data
+        row_bytes = view.shape[1] * rows.itemsize
+        stride_bytes = view.strides[0] * rows.itemsize
+        path = view.storage.path
+        byte_offset = view.storage.byte_offset + view.offset * rows.itemsize
+        for position in range(0, rows.nbytes, row_bytes):
+            self._read_range(path, byte_offset, row_bytes, [buffer[position : position + row_bytes]])
+            byte_offset += stride_bytes
+        np.copyto(bits(out), bits(rows))
 
     def _request_halves(self, view: View, out: Array) -> None:
         """Cuts across the largest stride, where the gaps are widest."""
@@ -181,14 +221,20 @@ class Reader:
 
     # CRCs.
 
+    @property
+    def spans(self) -> Spans[RecordedCrc]:
+        """The CRCs of what has been read, for a later `check`."""
+        self._slabs.record_used(self)
+        return self._spans
+
     def _touch(self, storage: Storage) -> None:
         if key := recorded_crc(storage):
-            self.spans.extend(key, ())  # what gets no span is read again by the check
+            self._spans.extend(key, ())  # what gets no span is read again by the check
 
     def record_read(self, storage: Storage, span: Span) -> None:
         """Keeps the CRC of bytes that were read, so that `check` need not read them again."""
         if key := recorded_crc(storage):
-            self.spans.add(key, span)
+            self._spans.add(key, span)
 
     def checksum(self, path: str, byte_offset: int, start: int, stop: int) -> Span:
         """Reads bytes `start` to `stop` of the storage at `byte_offset`, for their CRC alone."""
