@@ -128,8 +128,10 @@ class _File:
     def save(self, path: Path, root: Any) -> None:
         output, crcs = torch_write.archive(root), []
         with open(path, "wb") as file:
-            for byte_offset, storage in output.extents:
-                file.seek(byte_offset)
+            file.writelines(output.head)
+            if output.trailers is None:
+                return
+            for index, (byte_offset, storage) in enumerate(output.extents):
                 crc = 0
                 for chunk in (chunk for piece in self.contents[storage] for chunk in piece):
                     data = chunk.astype(storage.dtype, copy=False).view(UINT8).data
@@ -137,9 +139,9 @@ class _File:
                     file.write(data)
                 rest = byte_offset + storage.nbytes - file.tell()
                 crcs.append(crc32_combine(crc, _crc_of_zeros(rest), rest))
-            for byte_offset, content in output.frame(crcs):
-                file.seek(byte_offset)
-                file.write(content)
+                file.seek(byte_offset + storage.nbytes)
+                file.write(output.trailers.after(index, crcs[-1]))
+            file.write(output.trailers.tail(crcs))
 
 
 Held = dict[str, tuple[int, int, int]]  # of each parameter on a rank: its range there, and where that lies

@@ -9,6 +9,8 @@
 #SBATCH --time=04:00:00
 set -euo pipefail
 
+unset SLURM_STEP_NUM_TASKS # a job that is submitted from a step inherits it
+
 source=$1 work=$2 resave=$3 train=$4
 shift 4
 tools=${TOOLS:-tools/checkpoint}

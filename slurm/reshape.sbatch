@@ -8,4 +8,4 @@
 #SBATCH --time=02:00:00
 set -euo pipefail
 
-megatron-ckpt reshape "$@"
+megatron-ckpt reshape --alone "$@"

@@ -77,13 +77,17 @@ def guarded(command: Callable[[], object]) -> NoReturn:
 
 
 def write(command: Callable[..., Result], *paths: Any, quiet: bool = False, **options: Any) -> None:
-    """Runs a writing command, and prints its notes, progress and result. Among several ranks the first alone does."""
+    """Runs a writing command, and prints its notes, progress and result.
+
+    Of ranks that share one log, the first prints the notes and progress, and the one that publishes prints the result.
+    """
     options.setdefault("distributed", True)
-    if options["distributed"] and launcher.detect_launch().rank != 0:
-        command(*paths, notify=lambda note: None, **options)
-        return
+    launch = launcher.detect_launch(options["distributed"], options.get("array", False))
+    is_silent = launch.rank != 0 and launch.kind != "array"
+    notify = (lambda note: None) if is_silent else messages.warn
 
     started = time.monotonic()
-    with progress.shown("writing", quiet) as report_progress:
-        result = command(*paths, progress=report_progress, notify=messages.warn, **options)
-    messages.show(printed.result(result, time.monotonic() - started))
+    with progress.shown("writing", quiet or is_silent) as report_progress:
+        result = command(*paths, progress=report_progress, notify=notify, **options)
+    if result.by_this_task or not is_silent:
+        messages.show(printed.result(result, time.monotonic() - started))

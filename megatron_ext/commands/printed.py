@@ -54,6 +54,8 @@ def result(done: Result, seconds: float | None = None) -> str:
     where = str(done.path)
     if done.topology:
         where += f" ({done.topology})"
+    if done.pending:
+        return text([f"This task's share of {where} is done. The task that ends last publishes the result."])
     if not done.written:
         lines = [f"Dry run: would write {what}, to {where}."]
         lines += _first([f"  {size_text(nbytes):>9}  {name}" for name, nbytes in sorted(done.files.items())])

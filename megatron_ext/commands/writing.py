@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_ext.commands import arguments, printed, reading, request
@@ -13,7 +13,7 @@ from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, plain, well_formed
 from megatron_ext.core.notes import Note
 from megatron_ext.engine import launcher
-from megatron_ext.engine.run import Settings, execute
+from megatron_ext.engine.run import Ending, Settings, execute
 from megatron_ext.engine.staging import Staging, check_apart
 from megatron_ext.formats.protocol import Format, LaidOut, Target
 from megatron_ext.options import PathLike, ReadOptions, RunOptions
@@ -37,6 +37,8 @@ class Result:
     bytes_per_gpu: int | None = None
     flags: tuple[str, ...] = ()  # the trainer's command-line arguments
     launch: tuple[str, ...] = ()  # what else the job needs, in words
+    pending: bool = False  # this task's share is written, and the result appears when the last task ends
+    by_this_task: bool = True  # of the tasks that shared the command, this one has published the result
 
     @property
     def nbytes(self) -> int:
@@ -112,11 +114,11 @@ def _check_links(checkpoint: Checkpoint, target: Path, source_files: Collection[
     return []
 
 
-def _check_destination(staging: Staging, options: RunOptions) -> list[str]:
+def _check_destination(staging: Staging, options: RunOptions, launch: launcher.Launch) -> list[str]:
     """Refuses a DST that cannot or may not be written. Gives sentences on what writing it would bring about."""
     staging.destination.check_place()
-    has_stopped_run = folders.exists(staging.root)
-    if options["dry_run"] or not has_stopped_run:  # otherwise it depends on how far the stopped run got
+    # Otherwise it depends on how far a stopped run got, or the other tasks have.
+    if options["dry_run"] or (launch.kind == "alone" and not folders.exists(staging.root)):
         staging.destination.check_contents(options["overwrite"])
 
     warnings = []
@@ -128,7 +130,7 @@ def _check_destination(staging: Staging, options: RunOptions) -> list[str]:
     return warnings
 
 
-def _engine_settings(options: RunOptions, as_first_read: first_reads.FirstReads) -> Settings:
+def _engine_settings(options: RunOptions, launch: launcher.Launch, as_first_read: first_reads.FirstReads) -> Settings:
     return Settings(
         overwrite=options["overwrite"],
         restart=options["restart"],
@@ -136,7 +138,7 @@ def _engine_settings(options: RunOptions, as_first_read: first_reads.FirstReads)
         lock=options["lock"],
         workers=options["workers"],
         memory=options["memory"],
-        launch=launcher.detect_launch() if options["distributed"] else launcher.Launch(),
+        launch=launch,
         progress=options["progress"],
         as_first_read=as_first_read,
     )
@@ -172,13 +174,16 @@ def run(laid_out: LaidOut, destination: Target[RunOptions], command: str) -> Res
     source_files = list(dict.fromkeys([*checkpoint.files, *as_first_read]))
     _refuse_sources_inside(destination.path, source_files)
     warnings += map(sentences.sentence, _check_links(checkpoint, destination.path, source_files))
-    warnings += _check_destination(Staging(destination.path, plan, source_files, fsync=False), options)
+    launch = launcher.detect_launch(options["distributed"], options["array"])
+    warnings += _check_destination(Staging(destination.path, plan, source_files, fsync=False), options, launch)
 
     notify = options["notify"] or log.warning
     for warning in warnings:
         notify(plain(warning))
 
-    if not options["dry_run"]:
-        settings = _engine_settings(options, as_first_read)
-        execute(plan, destination.path, source_files, request.text(command, options), settings)
-    return _result(laid_out, destination.path, not options["dry_run"], warnings)
+    result = _result(laid_out, destination.path, not options["dry_run"], warnings)
+    if options["dry_run"]:
+        return replace(result, by_this_task=launch.rank == 0)
+    settings = _engine_settings(options, launch, as_first_read)
+    ending = execute(plan, destination.path, source_files, request.text(command, options), settings)
+    return replace(result, pending=ending is Ending.LEFT_TO_THE_LAST, by_this_task=ending is Ending.PUBLISHED)

@@ -91,7 +91,7 @@ def archive(views: Mapping[str, View]) -> Output:
         data_bytes += view.storage.nbytes
     head = _encoded(header)
     extents = [(len(head) + byte_offset, storage) for byte_offset, storage in extents_in_data]
-    return Output(len(head) + data_bytes, extents, frame=lambda crcs: [(0, head)])
+    return Output(len(head) + data_bytes, [head], extents)
 
 
 def _encoded(header: dict[str, Any]) -> bytes:

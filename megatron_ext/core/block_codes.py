@@ -19,6 +19,7 @@ from megatron_ext.core.reading import Reader
 from megatron_ext.core.tensors import Flat, Stored, Tensor
 from megatron_ext.core.views import Storage, View
 
+_SCALES_CHUNK_NUMEL = 1 << 18
 _CHUNK_NUMEL = 1 << 16  # the arrays for so many elements stay in the CPU's cache
 _BUCKET_SHIFT = 16  # a bucket is all float32 values that share their upper 16 bits
 
@@ -121,7 +122,7 @@ def _decode(code: BlockCode, view: View, start_in_block: int, out: Array, codes:
 class Encoded(Tensor):
     """A flat float32 tensor as bytes, with a row for each block: its codes, and then the four bytes of its scale.
 
-    Codes and scales are one tensor so that each value is read once. `values` must be filled up to whole blocks.
+    `values` must be filled up to whole blocks.
     """
 
     __slots__ = ("code", "values")
@@ -133,11 +134,25 @@ class Encoded(Tensor):
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
         block_numel = self.code.block_numel
+        if box.start[1] >= block_numel:
+            self._gather_scales(box, out, reader)
+            return
         flat_box = Box((box.start[0] * block_numel,), (box.stop[0] * block_numel,))
         values = reader.scratch(flat_box.shape, FLOAT32)
         self.values.gather(flat_box, values, reader)
         columns = slice(box.start[1], box.stop[1])
         reader.then(partial(self._encode, columns), (out,), (values.reshape(-1, block_numel),))
+
+    def _gather_scales(self, box: Box, out: Array, reader: Reader) -> None:
+        """A few bytes of scales stand for many values, so those are read at once and a chunk at a time."""
+        block_numel = self.code.block_numel
+        blocks = np.empty((max(1, _SCALES_CHUNK_NUMEL // block_numel), block_numel), FLOAT32)
+        for start in range(0, len(out), len(blocks)):
+            chunk = blocks[: len(out) - start]
+            first = (box.start[0] + start) * block_numel
+            self.values.read(reader, Box((first,), (first + chunk.size,)), chunk.reshape(-1))
+            scales = np.abs(chunk).max(axis=1, keepdims=True).view(UINT8)
+            out[start : start + len(chunk)] = scales[:, box.start[1] - block_numel : box.stop[1] - block_numel]
 
     def _encode(self, columns: slice, out: Array, blocks: Array) -> None:
         blocks_per_chunk = max(1, _CHUNK_NUMEL // self.code.block_numel)

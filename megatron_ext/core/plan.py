@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.geometry import Shape
 from megatron_ext.core.output import Output
 from megatron_ext.core.placement import WHOLE, Block, Placement, whole_block
+from megatron_ext.core.shared_bytes import SharedBytes
 from megatron_ext.core.tensors import Chain, Flat, InMemory, Line, Stored, Tensor, Value, Zeros
 from megatron_ext.core.views import Storage, View
 
@@ -31,7 +32,7 @@ Destination = tuple[Sequence[Block], Flat]  # (blocks of a value, the target ten
 
 @dataclass
 class Job:
-    """A value, and every place in the target that wants some of it. It is read once for all of them."""
+    """A value, and every place in the target that wants some of it. Places written together share its reads."""
 
     value: Value
     destinations: list[Destination] = field(default_factory=list)
@@ -84,16 +85,17 @@ class Plan:
     replaces: Callable[[Collection[str]], ResultKind] = _no_earlier_result  # called with the paths of all `files`
     jobs: dict[int, Job] = field(default_factory=dict)  # by the id of their value
     _copied: dict[Storage, Value] = field(default_factory=dict)  # one value for each source storage, so one job
+    _heads: SharedBytes = field(default_factory=SharedBytes)
 
     @property
     def nbytes(self) -> int:
         """The size of all files."""
         return sum(file.nbytes for file in self.files.values())
 
-    def folders(self) -> list[str]:
-        """The folders inside the target folder, parents first."""
+    def folders(self, paths: Collection[str] | None = None) -> list[str]:
+        """The folders inside the target folder, or those that lead to these of its files. Parents come first."""
         folders: set[str] = set()
-        for path in self.files:
+        for path in self.files if paths is None else paths:
             parent = path.rpartition("/")[0]
             while parent and parent not in folders:
                 folders.add(parent)
@@ -135,7 +137,8 @@ class Plan:
         if path in self.files:
             raise CheckpointError(f"Two files of the target would be named {path}. Move the source's away.")
         storages = [self._in_target(storage) for _, storage in file.extents]
-        self.files[path] = file.holding(*storages)
+        head = [piece for content in file.head for piece in self._heads.pieces(content)]
+        self.files[path] = replace(file.holding(*storages), head=head)
 
     def _in_target(self, storage: Storage) -> Storage:
         """A storage of the target that a job fills with the bytes of this one."""

@@ -20,15 +20,17 @@ class Span(NamedTuple):
 
 
 def joined(spans: Iterable[Span]) -> list[Span]:
-    """The spans in order, with neighbours merged. Spans that overlap stay apart."""
+    """The spans in order, with neighbours merged. Spans that overlap stay apart, as when bytes are read twice."""
     result: list[Span] = []
+    index_by_stop: dict[int, int] = {}
     for span in sorted(spans):
-        if result and result[-1].stop == span.start:
-            last = result[-1]
-            crc = crc32_combine(last.crc, span.crc, span.stop - span.start)
-            result[-1] = Span(last.start, span.stop, crc)
-        else:
+        index = index_by_stop.pop(span.start, len(result))
+        if index == len(result):
             result.append(span)
+        else:
+            start, _, crc = result[index]
+            result[index] = Span(start, span.stop, crc32_combine(crc, span.crc, span.stop - span.start))
+        index_by_stop[span.stop] = index
     return result
 
 

@@ -2,7 +2,7 @@
 
 Each process appends JSON lines to a file of its own: a receipt after each batch, and a mark whenever all
 that it wrote before is known to be on disk. Receipts with no later mark are believed only after their bytes
-have been read back, and so are those for a file that changed after the journal's last entry.
+have been read back, and so are those for a file that changed after their journal's last entry.
 """
 
 from __future__ import annotations
@@ -25,23 +25,17 @@ _SYNC_MARK = b'"synced"\n'
 _SECONDS_BETWEEN_SYNCS = 30
 
 
-class Extent(NamedTuple):
-    """Where a storage of the target lies."""
-
-    file_name: str  # its path inside the target folder
-    byte_offset: int
-
-
 class Receipt(NamedTuple):
     """What one batch wrote and read. As JSON, it is a line of the journal."""
 
     batch_index: int
-    written: list[tuple[Extent, list[Span]]]
+    written: list[tuple[str, list[Span]]]  # by the file's path inside the target folder
+    storages: list[tuple[str, list[tuple[int, Span]]]]  # for the late pages of a file: spans of its extents, by index
     read: list[tuple[RecordedCrc, list[Span]]]
 
     def file_names(self) -> set[str]:
         """The target files that the batch wrote to."""
-        return {extent.file_name for extent, _ in self.written}
+        return {name for name, _ in self.written}
 
 
 class Entry(NamedTuple):
@@ -49,13 +43,14 @@ class Entry(NamedTuple):
 
     receipt: Receipt
     is_synced: bool  # whether its bytes were known to be on disk
+    last_entry_ns: int  # when that journal was last written to, by the file system's clock
 
 
 class Journal:
     """This process's file in `folder`, for batches that are written under `data`. Any thread may use it."""
 
-    def __init__(self, folder: Path, data: Path, fsync: bool) -> None:
-        self._log = LineLog(folder / uuid.uuid4().hex)
+    def __init__(self, folder: Path, launch_name: str, data: Path, fsync: bool) -> None:
+        self._log = LineLog(folder / f"{launch_name}.{uuid.uuid4().hex}")
         self._data = data
         self._fsync = fsync
         self._unsynced_files: set[str] = set()
@@ -88,19 +83,15 @@ class Journal:
         self._synced_at = time.monotonic()
 
 
-def last_entry_ns(folder: Path) -> int:
-    """When any process last wrote to its journal, by the file system's clock."""
-    times_ns = [first_reads.version_of(folder / name).modified_ns for name in folders.names_in(folder)]
-    return max(times_ns, default=0)
-
-
-def entries(folder: Path) -> Iterator[Entry]:
-    """Every receipt of every process."""
+def entries(folder: Path, except_launch: str | None = None) -> Iterator[Entry]:
+    """Every receipt of every process, but for those of the launch with this name."""
     for name in folders.names_in(folder):
-        yield from _entries_of_file(folder / name)
+        if name.partition(".")[0] != except_launch:
+            yield from _entries_of_file(folder / name)
 
 
 def _entries_of_file(path: Path) -> Iterator[Entry]:
+    last_entry_ns = first_reads.version_of(path).modified_ns
     last_mark = -1
     for number, line in enumerate(read_lines(path)):
         if line == _SYNC_MARK:
@@ -112,14 +103,15 @@ def _entries_of_file(path: Path) -> Iterator[Entry]:
             receipt = _parse_receipt(line)
         except (ValueError, TypeError):  # a torn line ends the file
             return
-        yield Entry(receipt, is_synced=number < last_mark)
+        yield Entry(receipt, number < last_mark, last_entry_ns)
 
 
 def _parse_receipt(line: bytes) -> Receipt:
-    batch_index, written, read = json.loads(line)
+    batch_index, written, storages, read = json.loads(line)
     return Receipt(
         batch_index,
-        [(Extent(*fields), _parse_spans(spans)) for fields, spans in written],
+        [(name, _parse_spans(spans)) for name, spans in written],
+        [(name, [(index, Span(*fields)) for index, fields in spans]) for name, spans in storages],
         [(RecordedCrc(*fields), _parse_spans(spans)) for fields, spans in read],
     )
 

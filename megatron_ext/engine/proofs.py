@@ -10,53 +10,67 @@ from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.output import Output
 from megatron_ext.engine import journal
 from megatron_ext.engine.checksums import Span, Spans
-from megatron_ext.engine.journal import Extent, Receipt
+from megatron_ext.engine.journal import Entry, Receipt
 from megatron_ext.engine.reader import Reader, RecordedCrc
+from megatron_ext.storage import first_reads, folders
 
 
 class Coverage(NamedTuple):
     """What all ranks of all attempts together wrote and read, in joined spans."""
 
-    written: dict[Extent, list[Span]]
+    storages: dict[tuple[str, int], list[Span]]  # by the name of a file with late pages, and the index of its extent
     read: dict[RecordedCrc, list[Span]]
 
 
 def coverage(journals: Path) -> Coverage:
     """Adds up the receipts in a folder of journals. A batch that was done again counts once."""
-    written: Spans[Extent] = Spans()
+    storages: Spans[tuple[str, int]] = Spans()
     read: Spans[RecordedCrc] = Spans()
     counted_batches = set()
-    for receipt, _ in journal.entries(journals):
+    for receipt, _, _ in journal.entries(journals):
         if receipt.batch_index in counted_batches:
             continue
         counted_batches.add(receipt.batch_index)
-        for extent, spans in receipt.written:
-            written.extend(extent, spans)
+        for name, spans_by_index in receipt.storages:
+            for index, span in spans_by_index:
+                storages.add((name, index), span)
         for source, spans in receipt.read:
             read.extend(source, spans)
-    return Coverage(dict(written.drain()), dict(read.drain()))
+    return Coverage(dict(storages.drain()), dict(read.drain()))
 
 
-def extent_crcs(name: str, file: Output, written: Mapping[Extent, list[Span]]) -> list[int]:
+def extent_crcs(name: str, file: Output, storages: Mapping[tuple[str, int], list[Span]]) -> list[int]:
     """The CRC of each extent of a target file. Refuses one that has a gap or an overlap."""
     crcs = []
-    for byte_offset, storage in file.extents:
+    for index, (byte_offset, storage) in enumerate(file.extents):
         if storage.nbytes == 0:
             crcs.append(0)
             continue
-        spans = written.get(Extent(name, byte_offset), [])
+        spans = storages.get((name, index), [])
         if len(spans) != 1 or spans[0].start != 0 or spans[0].stop != storage.nbytes:
             raise CheckpointError(f"{name} was not written exactly once at {byte_offset}. Run it again.")
         crcs.append(spans[0].crc)
     return crcs
 
 
-def reads_back(receipt: Receipt, data: Path) -> bool:
-    """Whether the staged files under `data` hold the bytes that the receipt says were written."""
+def is_staged(entry: Entry, files: Mapping[str, Output], data: Path) -> bool:
+    """Whether the staged files under `data` hold the bytes that the journal says were written."""
+    is_unchanged = True
+    for name in entry.receipt.file_names():
+        if not folders.is_file(data / name):
+            return False
+        version = first_reads.version_of(data / name)
+        if version.nbytes != files[name].nbytes:
+            return False
+        if version.changed_ns >= entry.last_entry_ns:
+            is_unchanged = False
+    return (entry.is_synced and is_unchanged) or _reads_back(entry.receipt, data)
+
+
+def _reads_back(receipt: Receipt, data: Path) -> bool:
     with Reader(open_files=1) as reader:
-        for extent, spans in receipt.written:
-            path = str(data / extent.file_name)
+        for name, spans in receipt.written:
             for span in spans:
-                if reader.checksum(path, extent.byte_offset, span.start, span.stop) != span:
+                if reader.checksum(str(data / name), 0, span.start, span.stop) != span:
                     return False
     return True

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import resource
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +20,10 @@ _LARGEST_WINDOW_BYTES = 64 << 20
 _LOCAL_FILE_SYSTEMS = {"ext4", "xfs", "tmpfs", "overlay", "zfs", "f2fs"}
 _LARGEST_LOCAL_WINDOW_BYTES = 4 << 20
 _WINDOWS_IN_SCRATCH = 3
-_WINDOWS_PER_THREAD = 6  # those in the scratch, and room for casts and sums
+_WINDOWS_PER_THREAD = 6  # one for the output, those in the scratch, and room for casts and sums
 _OPEN_FILES = 512  # half of the usual limit
 _MOST_WORKERS = _OPEN_FILES // 2
+_ADDRESS_BYTES_PER_THREAD = 512 << 20  # under 'ulimit -v'. Its stack, its heap and its buffers take about a quarter
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,22 @@ class Resources:
     @property
     def open_files(self) -> int:
         """How many each thread may have for reading, and again for writing. Writeback takes as many."""
-        return max(1, _OPEN_FILES // (2 * self.workers + 1))
+        return max(1, _most_open_files() // (2 * self.workers + 1))
+
+
+def _limit(kind: int) -> int:
+    """What `ulimit` allows this process."""
+    limit, _ = resource.getrlimit(kind)
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
+def _most_open_files() -> int:
+    return min(_OPEN_FILES, _limit(resource.RLIMIT_NOFILE) // 2)
+
+
+def _most_threads() -> int:
+    """As many as have a file to read and one to write, and room in the address space."""
+    return max(1, min(_most_open_files() // 2, _limit(resource.RLIMIT_AS) // _ADDRESS_BYTES_PER_THREAD))
 
 
 def given_cpus(ranks_on_node: int = 1) -> int:
@@ -50,7 +68,7 @@ def given_cpus(ranks_on_node: int = 1) -> int:
 
     per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
     if per_task.isdigit():
-        return max(1, min(allowed, int(per_task)))
+        return max(1, min(allowed, int(per_task), _most_threads()))
 
     share = allowed
     if allowed == online:  # no launcher has bound this rank to CPUs of its own
@@ -58,7 +76,7 @@ def given_cpus(ranks_on_node: int = 1) -> int:
     on_node = os.environ.get("SLURM_CPUS_ON_NODE", "")
     if on_node.isdigit():
         share = min(share, int(on_node) // ranks_on_node)
-    return max(1, share)
+    return max(1, min(share, _most_threads()))
 
 
 def choose(workers: int | None, memory_bytes: int | None, ranks_on_node: int, paths: Iterable[Path]) -> Resources:
@@ -73,6 +91,7 @@ def choose(workers: int | None, memory_bytes: int | None, ranks_on_node: int, pa
         workers = max(1, min(given_cpus(ranks_on_node), fitting_workers, _MOST_WORKERS))
     elif not 1 <= workers <= _MOST_WORKERS:
         raise CheckpointError(f"--workers must be from 1 to {_MOST_WORKERS}, not {workers}.")
+    workers = min(workers, _most_threads())
 
     window_bytes = memory_bytes // (_WINDOWS_PER_THREAD * workers)
     if window_bytes < 64:

@@ -1,40 +1,46 @@
 """One run of a plan, from the lock to the rename: alone or shared, fresh or continued.
 
-`execute` has the four steps. Rank 0 prepares the staging folder, all ranks write their batches, rank 0 seals the
-files, and rank 0 publishes them.
+Every task joins the staging folder, and writes its share of the batches. Then one of them seals the files and
+publishes them: rank 0 where MPI keeps the ranks in step, and otherwise whichever task ends last.
 """
 
 from __future__ import annotations
 
 import hashlib
 import threading
+import uuid
 from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
-from functools import lru_cache
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
+
+from isal.isal_zlib import crc32
 
 from megatron_ext.core.errors import CheckpointError, DamagedError, some
-from megatron_ext.core.output import Patches
 from megatron_ext.core.plan import Plan
-from megatron_ext.engine import collectives, journal, proofs, resources, windows
+from megatron_ext.engine import collectives, journal, proofs, ranges, resources
 from megatron_ext.engine.journal import Journal, Receipt
 from megatron_ext.engine.launcher import Launch
+from megatron_ext.engine.ranges import Batch
 from megatron_ext.engine.reader import Reader, RecordedCrc
+from megatron_ext.engine.slots import Slots
 from megatron_ext.engine.staging import VERSION, JobRecord, Staging
 from megatron_ext.engine.steps import Outcome, Steps
-from megatron_ext.engine.stream import stream
+from megatron_ext.engine.stream import Pass, stream
+from megatron_ext.engine.tasks import Tasks
 from megatron_ext.engine.threads import in_threads
-from megatron_ext.engine.windows import Batch
 from megatron_ext.engine.writeback import Writeback
-from megatron_ext.storage import first_reads, folders, mounts
+from megatron_ext.storage import first_reads, folders
 from megatron_ext.storage.descriptors import sync
 from megatron_ext.storage.store import open_store
 from megatron_ext.wording.sentences import sentence
 
 Progress = Callable[[int, int], None]  # bytes done, and bytes in all
-Item = TypeVar("Item")
+
+_DIFFERENT_COMMANDS = "The ranks were given different commands or sources. Give all the same, or pass --alone."
+_TRIES_TO_JOIN = 5
 
 
 @dataclass(frozen=True)
@@ -52,30 +58,90 @@ class Settings:
     as_first_read: first_reads.FirstReads = field(default_factory=dict)  # what the sources must still be
 
 
-def execute(plan: Plan, target: Path, sources: Sequence[Path], request: str, settings: Settings) -> None:
-    """Writes a plan to `target`, or continues a stopped run of it. Every rank calls it.
+class Ending(Enum):
+    """How a run has ended for one of the tasks that share it."""
+
+    PUBLISHED = auto()
+    PUBLISHED_BY_ANOTHER = auto()
+    LEFT_TO_THE_LAST = auto()  # its share is done, and the task that ends last publishes
+
+
+def execute(plan: Plan, target: Path, sources: Sequence[Path], request: str, settings: Settings) -> Ending:
+    """Writes a plan to `target`, or continues a stopped run of it. Every task calls it.
 
     `request` describes all that decides the output besides `sources`, the files that it is made from.
     """
-    run = _Run(plan, target, sources, request, settings)
-    run.staging.access.make_parents(target)
-    with closing(run.staging.locks), collectives.connect(settings.launch, target) as all_gather:
-        steps = Steps(all_gather, settings.launch.rank == 0, target)
-        identities = {_Identity(*fields) for fields in all_gather(run.identity)}
-        steps.on_all(run.check_unchanged)
-        if len(identities) > 1:
-            problem = "The ranks were given different commands or sources. Give all the same, or pass --alone."
-            steps.failures.append(Outcome(error=problem))
-
-        finished_batches = steps.on_leader(run.prepare)
-        if finished_batches is not None:
-            steps.on_all(lambda: run.write(set(finished_batches)))
-            steps.on_leader(run.seal)
-        steps.on_leader(run.publish)
-
-        if run.may_discard and any(failure.is_final for failure in steps.failures):
-            run.staging.remove()
+    staging = Staging(target, plan, sources, settings.fsync)
+    staging.access.make_parents(target)
+    launch = settings.launch
+    with collectives.connect(launch) as all_gather:
+        if all_gather:
+            launch = replace(launch, name=all_gather(uuid.uuid4().hex)[0])
+        is_leader = all_gather is not None and launch.rank == 0
+        tasks = Tasks(staging.tasks, target, launch, is_leader)
+        run = _Run(staging, tasks, request, replace(settings, launch=launch))
+        with closing(tasks.locks):
+            if all_gather is None:
+                return _without_messages(run)
+            steps = _in_step(run, all_gather)
     steps.raise_first_failure()
+    return Ending.PUBLISHED if is_leader else Ending.PUBLISHED_BY_ANOTHER
+
+
+def _in_step(run: _Run, all_gather: collectives.AllGather) -> Steps:
+    """Rank 0 leads, and all ranks end alike."""
+    is_leader = run.settings.launch.rank == 0
+    steps = Steps(all_gather, is_leader, run.staging.target)
+    identities = set(all_gather(run.identity))
+    steps.on_all(run.check_unchanged)
+    if len(identities) > 1:
+        steps.failures.append(Outcome(error=_DIFFERENT_COMMANDS))
+    steps.on_leader(run.join)
+    steps.on_all(lambda: None if is_leader else run.tasks.come(run.settings.lock))
+    steps.on_all(run.write_share)
+    steps.on_leader(run.seal)
+    steps.on_leader(lambda: run.publish(label=None))
+    if steps.has_failed_for_good:
+        run.discard()
+    return steps
+
+
+def _without_messages(run: _Run) -> Ending:
+    """Each task goes its own way, and they need not run at the same time.
+
+    If all of them return, the result is published: the last one to end sees that the others have.
+    """
+    tasks = run.tasks
+    label = f"{run.settings.launch.name} {' '.join(run.identity)}"
+    if run.staging.is_published_as(label):  # this task is being retried
+        if tasks.is_last():
+            run.remove_staging()
+        return Ending.PUBLISHED_BY_ANOTHER
+
+    steps = Steps(collectives.alone, True, run.staging.target)
+    steps.on_all(run.check_unchanged)
+    steps.on_all(run.join)
+    steps.raise_first_failure()
+
+    is_retried = tasks.is_done()
+    if not is_retried:
+        steps.on_all(run.write_share)
+    if steps.has_failed_for_good:
+        tasks.record_failure(str(steps.failures[0].error))
+    if not tasks.is_last():
+        steps.raise_first_failure()
+        if run.settings.launch.starts_together:
+            tasks.check_all_came()
+        return Ending.LEFT_TO_THE_LAST
+
+    if error := tasks.failure():
+        steps.failures.append(Outcome(error=error, is_final=True))
+    steps.on_all(lambda: run.seal(trusts_tasks=not is_retried))
+    steps.on_all(lambda: run.publish(label))
+    if steps.has_failed_for_good:
+        run.discard()
+    steps.raise_first_failure()
+    return Ending.PUBLISHED
 
 
 def files_digest(sources: Sequence[Path]) -> str:
@@ -93,17 +159,14 @@ def files_digest(sources: Sequence[Path]) -> str:
 
 def _request_digest(plan: Plan, request: str, batches: list[Batch]) -> str:
     """Changes with the request, the names and headers of the target's files, and the cut into batches."""
-
-    @lru_cache(maxsize=32)  # many files may share a frame
-    def frame_without_crcs(frame: Callable[[Sequence[int]], Patches], extent_count: int) -> bytes:
-        return b"".join(content for _, content in frame([0] * extent_count))
-
-    digest = hashlib.sha256(ascii(request).encode())
+    digest = hashlib.sha256(ascii((request, ranges.PAGE_BYTES, ranges.RANGE_BYTES)).encode())
     for name, file in plan.files.items():
-        digest.update(ascii(name).encode())
-        digest.update(frame_without_crcs(file.frame, len(file.extents)))
+        head_crc = 0
+        for content in file.head:
+            head_crc = crc32(content, head_crc)
+        digest.update(ascii((name, file.nbytes, head_crc)).encode())
     for batch in batches:
-        digest.update(ascii(batch.nbytes).encode())
+        digest.update(ascii((batch.rows[0][0], batch.nbytes)).encode())
     return digest.hexdigest()
 
 
@@ -114,40 +177,21 @@ class _Identity(NamedTuple):
     request_digest: str
 
 
-@dataclass
-class _Tally:
-    """How far this rank has come with its share of the batches."""
-
-    total_bytes: int
-    unfinished_bytes: int  # of all ranks, when this attempt began
-    share_bytes: int
-    done_bytes: int = 0
-
-    def report(self, progress: Progress | None) -> None:
-        """The other ranks are taken to be as far as this one."""
-        if progress is None:
-            return
-        done_by_all = self.unfinished_bytes
-        if self.share_bytes:
-            done_by_all = self.unfinished_bytes * self.done_bytes // self.share_bytes
-        progress(self.total_bytes - self.unfinished_bytes + done_by_all, self.total_bytes)
-
-
 class _Run:
-    """One rank's part in a run. Its public methods are the steps of `execute`."""
+    """One task's part in a run. Its public methods are the steps of `execute`."""
 
-    def __init__(self, plan: Plan, target: Path, sources: Sequence[Path], request: str, settings: Settings):
-        self.plan = plan
-        self.sources = sources
+    def __init__(self, staging: Staging, tasks: Tasks, request: str, settings: Settings):
+        self.staging = staging
+        self.tasks = tasks
+        self.plan = plan = staging.plan
         self.settings = settings
-        self.staging = Staging(target, plan, sources, settings.fsync)
-        self.resources = resources.choose(
-            settings.workers, settings.memory, settings.launch.ranks_on_node, [target, *sources]
-        )
-        self.batches = windows.batches(plan, windows.BATCH_BYTES)
-        self.identity = _Identity(files_digest(sources), _request_digest(plan, request, self.batches))
-        self.may_discard = False  # whether the staging folder holds only what this run may throw away
-        self.is_moving_in = False  # whether a stopped run had begun to move its result into an existing DST
+        paths = [staging.target, *staging.sources]
+        self.resources = resources.choose(settings.workers, settings.memory, settings.launch.ranks_on_node, paths)
+        self.slots = Slots(plan)
+        self.batches = ranges.batches(plan, self.slots)
+        self.late = {name: late for name, file in plan.files.items() if (late := ranges.late_ranges(name, file))}
+        self.identity = _Identity(files_digest(staging.sources), _request_digest(plan, request, self.batches))
+        self._may_discard = False  # whether the staging folder holds only what this run may throw away
 
     def check_unchanged(self) -> None:
         """Refuses a source that changed between a file's first read and the snapshot, which covers the time after."""
@@ -157,34 +201,48 @@ class _Run:
             )
 
     def _check_target(self) -> None:
-        if not self.is_moving_in:
+        if not folders.exists(self.staging.old):  # or a stopped run had begun to move its result into DST
             self.staging.destination.check_contents(self.settings.overwrite)
 
-    def prepare(self) -> list[int] | None:
-        """Makes the staging folder ready. Gives the finished batches, or None if the result is in place already."""
-        staging = self.staging
-        if not folders.exists(staging.root):
-            self._check_target()
-        staging.make_root()
-        if self.settings.lock:
-            staging.lock_as_leader()
-        record = self._record_of_stopped_run()
-        if record is None:
-            self.may_discard = True
-            self._check_target()
-            staging.clear_old()
-            return self._start_afresh()
-        if staging.was_renamed(record):
-            return None
-        return self._continue_stopped_run()
+    def _check_space(self) -> None:
+        if problem := self.staging.space_problem():
+            raise CheckpointError(f"{sentence(problem)} Free some space, or choose another DST.")
 
-    def _record_of_stopped_run(self) -> JobRecord | None:
-        """What a stopped run of this same command recorded. One of another command is refused."""
-        if self.settings.restart:
-            return None
+    def _is_renamed(self) -> bool:
         record = self.staging.read_record()
-        if record is None:
-            return None
+        return record is not None and self.staging.was_renamed(record)
+
+    # Joining.
+
+    def join(self) -> None:
+        """Makes the staging folder, or takes up that of another task or a stopped run of this same command."""
+        staging = self.staging
+        launch_name = self.settings.launch.name
+        for _ in range(_TRIES_TO_JOIN):
+            if not staging.is_there():
+                self._check_target()
+                self._check_space()
+                staging.make(JobRecord(VERSION, *self.identity, launch_name))
+            self.tasks.come(self.settings.lock)
+            record = staging.read_record()
+            if not self.tasks.has_come(self.settings.lock):
+                continue
+            if record and (record.launch == launch_name or not self.settings.restart):
+                self._continue(record)
+                return
+            if record:
+                staging.destination.check_contents(self.settings.overwrite)
+            staging.throw_away(launch_name, is_only_one=self.tasks.is_leader)
+        raise CheckpointError(f"{staging.root} could not be started afresh. Remove it, and run the command again.")
+
+    def _continue(self, record: JobRecord) -> None:
+        self._check_same_command(record)
+        if not self.staging.was_renamed(record) and not self.tasks.is_done():
+            self._check_target()
+            self._check_space()
+        self._may_discard = not folders.exists(self.staging.old)
+
+    def _check_same_command(self, record: JobRecord) -> None:
         if record.version != VERSION:
             changed = "megatron-ext's version"
         elif record.source != self.identity.source_digest:
@@ -192,124 +250,142 @@ class _Run:
         elif record.request != self.identity.request_digest:
             changed = "the options, or the release of megatron-ext,"
         else:
-            return record
+            return
+        if record.launch == self.settings.launch.name:
+            raise CheckpointError(_DIFFERENT_COMMANDS)
         raise CheckpointError(
             f"{self.staging.root} holds a stopped run, and {changed} changed since then. "
             "Repeat that command to continue it, or pass --restart to throw it away."
         )
 
-    def _start_afresh(self) -> list[int]:
-        self.staging.clear()
-        self._check_space()
-        self.may_discard = True
-        self.staging.create()
-        self.staging.write_record(*self.identity, sealed=False)
-        return []
+    # Writing.
 
-    def _continue_stopped_run(self) -> list[int]:
-        self.is_moving_in = folders.exists(self.staging.old)
-        self._check_target()
-        finished_batches = self._finished_batches()
-        if finished_batches is None:
-            return self._start_afresh()
-        self._check_space()
-        self.may_discard = True
-        self.staging.narrow_modes()
-        return finished_batches
+    def write_share(self) -> None:
+        """Writes this task's share of the batches, but for those that a stopped run has."""
+        share = []
+        if not self._is_renamed():
+            self.staging.make_folders()
+            share = self._share()
+            self._write(share, self.settings.progress)
+        self.tasks.record_done(batch.index for batch in share)
 
-    def _check_space(self) -> None:
-        if problem := self.staging.space_problem():
-            raise CheckpointError(f"{sentence(problem)} Free some space, or choose another DST.")
+    def _share(self) -> list[Batch]:
+        """An equal part of what earlier launches have left undone, and of what they did, which is to be checked."""
+        launch = self.settings.launch
+        earlier = journal.entries(self.staging.journals, except_launch=launch.name)
+        done_earlier = {entry.receipt.batch_index for entry in earlier}
+        done = [batch for batch in self.batches if batch.index in done_earlier]
+        undone = [batch for batch in self.batches if batch.index not in done_earlier]
+        return (
+            ranges.divide(done, launch.world_size)[launch.rank] + ranges.divide(undone, launch.world_size)[launch.rank]
+        )
 
-    def _finished_batches(self) -> list[int] | None:
-        """Those whose bytes are in the staged files. None if something else has changed the files."""
+    def _unfinished(self, batches: list[Batch]) -> list[Batch]:
+        """Those whose bytes are not in the staged files. Their files exist afterwards."""
         staging = self.staging
-        if not staging.is_intact():
-            return None
-        last_entry_ns = journal.last_entry_ns(staging.journals)
-        changed_later = set()
-        for name in self.plan.files:
-            if first_reads.version_of(staging.data / name).changed_ns >= last_entry_ns:
-                changed_later.add(name)
+        indices = {batch.index for batch in batches}
+        entries = {}
+        journalled_files = set()
+        for entry in journal.entries(staging.journals):
+            journalled_files |= entry.receipt.file_names()
+            if entry.receipt.batch_index in indices:
+                entries[entry.receipt.batch_index] = entry
 
-        def is_staged(entry: journal.Entry) -> bool:
-            if entry.is_synced and changed_later.isdisjoint(entry.receipt.file_names()):
-                return True
-            return proofs.reads_back(entry.receipt, staging.data)
+        def is_finished(batch: Batch) -> bool:
+            return batch.index in entries and proofs.is_staged(entries[batch.index], self.plan.files, staging.data)
 
-        entries = list(journal.entries(staging.journals))
-        verdicts = in_threads(is_staged, entries, self.resources.workers)
-        finished = set()
-        for entry, staged in zip(entries, verdicts):
-            if staged:
-                finished.add(entry.receipt.batch_index)
-            elif entry.is_synced:  # no crash loses what was synced
-                return None
-        return sorted(finished)
+        verdicts = in_threads(is_finished, batches, self.resources.workers if entries else 1)
+        lacking = staging.lacking(staging.data, sorted({name for batch in batches for name in batch.file_names()}))
+        if journalled_files.intersection(lacking):
+            self.tasks.record_remade()
+        staging.create(lacking)
+        return [batch for batch, finished in zip(batches, verdicts) if not finished]
 
-    def write(self, finished_batches: set[int]) -> None:
-        """Streams this rank's share of the unfinished batches into the staged files."""
-        settings = self.settings
+    def _write(self, batches: list[Batch], progress: Progress | None = None) -> None:
         staging = self.staging
-        if settings.lock:
-            staging.lock_as_writer()
-        unfinished = [batch for batch in self.batches if batch.index not in finished_batches]
-        share = windows.divide(unfinished, settings.launch.world_size)[settings.launch.rank]
-        tally = _Tally(windows.nbytes_of(self.batches), windows.nbytes_of(unfinished), windows.nbytes_of(share))
-        tally_lock = threading.Lock()
+        fsync = self.settings.fsync
+        unfinished = self._unfinished(batches)
+        share_bytes = ranges.nbytes_of(batches)
+        left_bytes = ranges.nbytes_of(unfinished)
+        total_bytes = self.plan.nbytes
+        lock = threading.Lock()
+
+        def report() -> None:
+            if progress:  # the other tasks are taken to be as far as this one
+                progress(total_bytes - total_bytes * left_bytes // max(1, share_bytes), total_bytes)
+
         with (
-            closing(Journal(staging.journals, staging.data, settings.fsync)) as own_journal,
-            closing(Writeback(staging.data, self.resources.open_files, settings.fsync)) as writeback,
+            closing(Journal(staging.journals, self.settings.launch.name, staging.data, fsync)) as own_journal,
+            closing(Writeback(staging.data, self.resources.open_files, fsync)) as writeback,
         ):
 
             def after_batch(batch: Batch, receipt: Receipt) -> None:
+                nonlocal left_bytes
                 own_journal.record(receipt)
-                with tally_lock:
-                    tally.done_bytes += batch.nbytes
-                    writeback.follow(receipt, tally.share_bytes - tally.done_bytes)
-                    tally.report(settings.progress)
+                with lock:
+                    left_bytes -= batch.nbytes
+                    writeback.follow(receipt, left_bytes)
+                    report()
 
-            tally.report(settings.progress)
-            stream(share, self.plan, staging.data, self.resources, after_batch)
+            report()
+            stream(unfinished, Pass(self.plan, self.slots, staging.data, self.late), self.resources, after_batch)
 
-    def seal(self) -> None:
-        """Proves that the source was sound and that every byte was written once, then finishes the files."""
-        coverage = proofs.coverage(self.staging.journals)
-        self._check_source(coverage)
-        self._finish_files(coverage)
+    # Publishing.
+
+    def seal(self, trusts_tasks: bool = True) -> None:
+        """Proves that the source was sound and that every byte was written once, and writes the late pages."""
+        staging = self.staging
+        if self._is_renamed():
+            return
+        done = set()
+        if trusts_tasks and not staging.lacking(staging.data, self.plan.files):
+            done = self.tasks.done_batches()
+        if unproven := [batch for batch in self.batches if batch.index not in done]:
+            staging.make_folders()
+            self._write(unproven)
+
+        coverage = proofs.coverage(staging.journals)
+        self._check_source_crcs(coverage)
+        self._write_late_pages(coverage)
+        if files_digest(staging.sources) != self.identity.source_digest:
+            raise CheckpointError("The source changed while it was read. Wait for its writer, and run it again.")
+        staging.remove_strays()
+        staging.narrow_modes()
+        self._finish_files()
         self._check_target()
-        self.staging.write_record(*self.identity, sealed=True)
+        staging.record_sealed(JobRecord(VERSION, *self.identity, self.settings.launch.name))
 
-    def _check_source(self, coverage: proofs.Coverage) -> None:
+    def _check_source_crcs(self, coverage: proofs.Coverage) -> None:
         def check_crc(source: RecordedCrc) -> None:
             with Reader(open_files=1) as reader:
                 reader.check(source, coverage.read[source])
 
         in_threads(check_crc, coverage.read, self.resources.workers)
-        if files_digest(self.sources) != self.identity.source_digest:
-            raise CheckpointError("The source changed while it was read. Wait for its writer, and run it again.")
 
-    def _finish_files(self, coverage: proofs.Coverage) -> None:
-        """Adds their headers, to the markers last."""
-        fsync = self.settings.fsync
+    def _write_late_pages(self, coverage: proofs.Coverage) -> None:
+        crcs = {name: proofs.extent_crcs(name, self.plan.files[name], coverage.storages) for name in self.late}
+        batches = ranges.in_batches([late_range] for late in self.late.values() for late_range in late)
+        second_pass = Pass(self.plan, self.slots, self.staging.data, crcs=crcs)
+        stream(batches, second_pass, self.resources, lambda batch, receipt: None)
 
-        def finish(name: str) -> None:
-            file = self.plan.files[name]
-            crcs = proofs.extent_crcs(name, file, coverage.written)
-            open_store(fsync=fsync).finish(f"{self.staging.data}/{name}", file.frame(crcs))
+    def _finish_files(self) -> None:
+        if self.settings.fsync:
+            paths = [f"{self.staging.data}/{name}" for name in self.plan.files]
+            in_threads(open_store().finish, paths, self.resources.workers)
+            in_threads(sync, self.staging.data_folders(), self.resources.workers)
 
-        workers = self.resources.workers
-        if not fsync and mounts.is_ext4_or_xfs(self.staging.root):
-            workers = 1  # no call waits, so threads would only contend for the interpreter
-        others = [name for name in self.plan.files if name not in self.plan.markers]
-        in_threads(finish, others, workers)
-        for name in self.plan.markers:
-            finish(name)
-        if fsync:
-            in_threads(sync, self.staging.data_folders(), workers)
+    def publish(self, label: str | None) -> None:
+        """Moves the result into place, and removes the staging folder. The label tells a retried task of this."""
+        self._may_discard = False
+        self.staging.publish(label)
+        self.remove_staging()
 
-    def publish(self) -> None:
-        """Moves the result into place, and removes the staging folder."""
-        self.may_discard = False
-        self.staging.publish()
-        self.staging.remove()
+    def discard(self) -> None:
+        """Removes the staging folder after a failure, if this process has joined it and DST is unchanged."""
+        if self._may_discard:
+            with suppress(OSError):
+                self.remove_staging()
+
+    def remove_staging(self) -> None:
+        """Removes the staging folder, and releases this task's lock."""
+        self.staging.remove(self.tasks.locks.close)

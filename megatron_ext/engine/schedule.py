@@ -1,7 +1,8 @@
-"""Reads, elementwise steps and writes that are waiting, and the order in which they are carried out."""
+"""Reads and elementwise steps that are waiting, and the order in which they are carried out."""
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from ctypes import addressof, c_char
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from megatron_ext.core.views import Storage
 from megatron_ext.engine.checksums import Span
 
 _MOST_BUFFERS_PER_CALL = 1024  # IOV_MAX
+_SHORT_BYTES = 16 << 10  # summing so few again costs less than looking their CRC up
 
 
 class Piece(NamedTuple):
@@ -50,35 +52,25 @@ class Source(Protocol):
         """Takes the CRC of bytes that were read from a storage whose file records one."""
 
 
-class Target(Protocol):
-    """The files that a schedule writes."""
-
-    def write(self, transfer: Transfer, span: Span) -> None:
-        """Writes the transfer's buffers, whose CRC is in `span`."""
-
-
 @dataclass(slots=True)
 class Schedule:
-    """All reads come first, then the steps in order, then the writes. Nothing is filled twice."""
+    """All reads come first, and then the steps in order. Nothing is filled twice."""
 
     reads: list[Piece] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
-    writes: list[Piece] = field(default_factory=list)
 
-    def run(self, source: Source, target: Target | None = None) -> None:
-        """Carries it all out, and takes the CRCs of what passes through. Without writes, no target is needed."""
+    def run(self, source: Source) -> Checksums:
+        """Carries it all out, and takes the CRCs of what was read. They hold until its memory is used again."""
         reads = list(_transfers(self.reads))
         for transfer in reads:
             source.read(transfer)
         for function, arrays in self.steps:
             function(*arrays)
-        checksums = _Checksums()
+        checksums = Checksums()
         for transfer in reads:
             if transfer.storage.crc is not None:
                 source.record_read(transfer.storage, checksums.span_of(transfer))
-        if target is not None:
-            for transfer in _transfers(self.writes):
-                target.write(transfer, checksums.span_of(transfer))
+        return checksums
 
 
 def _transfers(pieces: Iterable[Piece]) -> Iterator[Transfer]:
@@ -100,20 +92,41 @@ def _transfers(pieces: Iterable[Piece]) -> Iterator[Transfer]:
         yield Transfer(storage, start, stop - start, buffers)
 
 
-class _Checksums:
-    """The CRCs of buffers that no longer change. One that is written just as it was read is summed only once."""
+class Checksums:
+    """The CRCs of memory that no longer changes. What is written just as it was read is summed only once."""
 
     def __init__(self) -> None:
-        self._crc_by_address_and_length: dict[tuple[int, int], int] = {}
+        self._known: list[Span] = []  # by address, and in order
 
     def span_of(self, transfer: Transfer) -> Span:
-        crc = self._crc_of(transfer.buffers[0])
-        for buffer in transfer.buffers[1:]:
-            crc = crc32_combine(crc, self._crc_of(buffer), len(buffer))
+        """The bytes of its storage that a transfer has moved, with their CRC."""
+        crc = 0
+        for buffer in transfer.buffers:
+            crc = self.crc_of(buffer, crc)
         return Span(transfer.start, transfer.start + transfer.nbytes, crc)
 
-    def _crc_of(self, buffer: memoryview) -> int:
-        key = (addressof(c_char.from_buffer(buffer)), len(buffer))
-        if key not in self._crc_by_address_and_length:
-            self._crc_by_address_and_length[key] = crc32(buffer)
-        return self._crc_by_address_and_length[key]
+    def crc_of(self, memory: memoryview, crc_before: int = 0) -> int:
+        """The CRC of the memory, or of some bytes with `crc_before` and then the memory."""
+        if len(memory) < _SHORT_BYTES:
+            return int(crc32(memory, crc_before))
+        start = addressof(c_char.from_buffer(memory))
+        stop = start + len(memory)
+        first = bisect_left(self._known, (start,))
+        last = bisect_left(self._known, (stop,))
+
+        spans = []
+        position = start
+        for known in [*self._known[first:last], Span(stop, stop, 0)]:
+            if known.start < position or known.stop > stop:
+                continue
+            if position < known.start:
+                spans.append(Span(position, known.start, crc32(memory[position - start : known.start - start])))
+            spans.append(known)
+            position = known.stop
+        spans.pop()
+        self._known[first:last] = spans
+
+        crc = crc_before
+        for span in spans:
+            crc = crc32_combine(crc, span.crc, span.stop - span.start)
+        return crc

@@ -14,12 +14,12 @@ _CONTINUE = "Nothing is lost: the same command continues where this one stopped.
 
 
 class Outcome(NamedTuple):
-    """How a step ended on one rank. It travels to the others as JSON."""
+    """How a step ended on one rank."""
 
     value: Any = None
     error: str | None = None
     is_damage: bool = False
-    is_final: bool = False  # whether the same command would fail again, so that nothing is worth keeping
+    is_final: bool = False
 
 
 class Steps:
@@ -35,8 +35,7 @@ class Steps:
         """Runs a step on every rank, and waits for all. Gives the leader's result, or None after its failure."""
         if self.failures:
             return None
-        gathered = self._all_gather(self._attempt(step))
-        outcomes = [Outcome(*fields) for fields in gathered]
+        outcomes: list[Outcome] = self._all_gather(self._attempt(step))
         self.failures += [outcome for outcome in outcomes if outcome.error is not None]
         return outcomes[0].value
 
@@ -45,6 +44,11 @@ class Steps:
         if self._is_leader:
             return self.on_all(step)
         return self.on_all(lambda: None)
+
+    @property
+    def has_failed_for_good(self) -> bool:
+        """Whether the same command would fail again, so that nothing is worth keeping."""
+        return any(failure.is_final for failure in self.failures)
 
     def raise_first_failure(self) -> None:
         """Raises the same error on every rank, if any step failed."""
@@ -64,6 +68,8 @@ class Steps:
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 remedy = "Free some space or raise the limit"
+            elif error.errno in (errno.EMFILE, errno.ENFILE):
+                remedy = "Raise 'ulimit -n', or lower --workers"
             else:
                 remedy = "Check the folder and its permissions"
             return Outcome(error=f"Cannot write {self._target}: {error.strerror}. {remedy}. {_CONTINUE}")

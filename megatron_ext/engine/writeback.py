@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from megatron_ext.engine.journal import Receipt
@@ -36,7 +37,8 @@ class Writeback:
         """Takes note of a finished batch, after which `left_bytes` are still to be written."""
         if TAKES_ADVICE:
             stays_cached = not self._fsync and left_bytes < _TAIL_BYTES
-            self._thread.submit(self._advance, receipt, stays_cached)
+            with suppress(RuntimeError):  # no further thread may be started
+                self._thread.submit(self._advance, receipt, stays_cached)
 
     def close(self) -> None:
         """Stops at once, and drops the advice that has not been given yet."""
@@ -59,10 +61,10 @@ class Writeback:
 
     def _large_ranges(self, receipt: Receipt) -> list[FileRange]:
         ranges = []
-        for extent, spans in receipt.written:
-            path = f"{self._data}/{extent.file_name}"
+        for name, spans in receipt.written:
+            path = f"{self._data}/{name}"
             for span in spans:
                 nbytes = span.stop - span.start
                 if nbytes >= _SMALLEST_RANGE_BYTES:
-                    ranges.append(FileRange(path, extent.byte_offset + span.start, nbytes))
+                    ranges.append(FileRange(path, span.start, nbytes))
         return ranges

@@ -12,11 +12,12 @@ import torch.distributed as dist
 
 from megatron_ext.commands import arguments
 from megatron_ext.containers import safetensors
-from megatron_ext.core.dtypes import BY_NAME
+from megatron_ext.core.dtypes import BY_NAME, DType
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.output import Output
 from megatron_ext.core.plan import Plan, blank
 from megatron_ext.core.views import View
+from megatron_ext.engine.ranges import PAGE_BYTES
 from megatron_ext.live.collectives import failing_together
 from megatron_ext.live.model import Arguments, LiveModel, byte_view
 from megatron_ext.options import PathLike
@@ -50,17 +51,20 @@ def _export_dtypes(model: LiveModel, dtype: torch.dtype) -> dict[str, torch.dtyp
     return dtypes
 
 
+def _names_of(model: LiveModel, name: str) -> list[str]:
+    return [name, *(alias for alias, holder in model.aliases.items() if holder == name)]
+
+
 def _gather_each(model: LiveModel, dtypes: Mapping[str, torch.dtype]) -> Iterator[_Gathered]:
     """Every step is a collective call."""
     for name, dtype in dtypes.items():
         whole = model.gather(name)
         if dtype == torch.float16 and (whole.to(dtype).isinf() & whole.isfinite()).any():
             raise CheckpointError(f"{name} has values too large for float16. Use bfloat16 or float32.")
-        aliases = [alias for alias, holder in model.aliases.items() if holder == name]
         if dist.get_rank() == 0:
-            yield _Gathered([name, *aliases], whole.to("cpu", dtype))
+            yield _Gathered(_names_of(model, name), whole.to("cpu", dtype))
         else:
-            yield _Gathered([name, *aliases], None)
+            yield _Gathered(_names_of(model, name), None)
 
 
 def gather_state_dict(
@@ -77,14 +81,19 @@ def gather_state_dict(
     return state_dict
 
 
+def _dtype_of(dtype: torch.dtype) -> DType:
+    return BY_NAME[str(dtype).removeprefix("torch.")]
+
+
 def _blank_views(model: LiveModel, dtypes: Mapping[str, torch.dtype]) -> dict[str, View]:
     """A place in the file for each name. safetensors cannot share bytes, so a tied name gets a copy."""
-    holders = {name: name for name in dtypes}
-    holders.update(model.aliases)
+    holders = {}
+    for holder in dtypes:
+        holders.update(dict.fromkeys(_names_of(model, holder), holder))
     views = {}
     for name, holder in holders.items():
         whole_shape = model.placement(holder).shard_shape(0, 1)
-        views[name] = blank(whole_shape, BY_NAME[str(dtypes[holder]).removeprefix("torch.")])
+        views[name] = blank(whole_shape, _dtype_of(dtypes[holder]))
     return views
 
 
@@ -105,14 +114,14 @@ def _replaced_files(target: Path, output: Output, overwrite: bool) -> list[Path]
 
 
 class _ModelFile:
-    """The safetensors file, which grows under a hidden name. Only rank 0 calls its methods."""
+    """The safetensors file, which grows page by page under a hidden name. Only rank 0 calls its methods."""
 
     def __init__(self, target: Path, views: Mapping[str, View]) -> None:
         self._target = target
         self._partial = partial_path(target)
         self._output = safetensors.archive(views)
-        offset_by_storage = {storage: byte_offset for byte_offset, storage in self._output.extents}
-        self._byte_offsets = {name: offset_by_storage[view.storage] for name, view in views.items()}
+        self._position = 0
+        self._page = bytearray(b"".join(self._output.head))  # what is not written yet, from `_position` on
         self._replaced: list[Path] = []
         self._store = open_store()
 
@@ -125,15 +134,28 @@ class _ModelFile:
         changes.remove_file(self._partial)
         self._store.begin(str(self._partial), self._output.nbytes, access.mode_to_replace(self._replaced))
 
-    def put(self, names: list[str], tensor: torch.Tensor) -> None:
-        if tensor.numel() == 0:
+    def append(self, tensor: torch.Tensor) -> None:
+        """Adds the next tensor in the file's order."""
+        content = memoryview(b"")
+        if tensor.numel():
+            content = byte_view(tensor).numpy().data
+        rest_bytes = (len(self._page) + len(content)) % PAGE_BYTES
+        if len(content) <= rest_bytes:
+            self._page += content
             return
-        content = byte_view(tensor).numpy().data
-        for name in names:
-            self._store.put(str(self._partial), self._byte_offsets[name], content.nbytes, [content])
+        cut = len(content) - rest_bytes
+        self._put([memoryview(self._page), content[:cut]])
+        self._page = bytearray(content[cut:])
+
+    def _put(self, buffers: list[memoryview]) -> None:
+        nbytes = sum(map(len, buffers))
+        self._store.put(str(self._partial), self._position, nbytes, buffers)
+        self._position += nbytes
 
     def publish(self) -> None:
-        self._store.finish(str(self._partial), self._output.frame([]))
+        self._put([memoryview(self._page)])
+        self._store.close()
+        self._store.finish(str(self._partial))
         publish(self._partial, self._target)
         for path in self._replaced:
             if path != self._target:
@@ -152,6 +174,7 @@ def save_model(
     """Writes a .safetensors file, or model.safetensors in a folder, and gives its path. Call it on every rank."""
     model = LiveModel(engine, args, rules)
     dtypes = _export_dtypes(model, dtype)
+    dtypes = dict(sorted(dtypes.items(), key=lambda item: -_dtype_of(item[1]).itemsize))  # as safetensors orders them
     arguments.check({"overwrite": overwrite})
     target = arguments.local_path(path, "path")
     if target.suffix != ".safetensors":
@@ -165,7 +188,8 @@ def save_model(
         for names, tensor in _gather_each(model, dtypes):
             with failing_together():
                 if tensor is not None:
-                    file.put(names, tensor)
+                    for _ in names:
+                        file.append(tensor)
         with failing_together():
             if is_writer:
                 file.publish()

@@ -105,6 +105,9 @@ class RunOptions(TypedDict, total=False):
         NOT_IN_REQUEST,
         Flag(RUNNING, "Do not share the work, even under srun or mpirun.", "--alone", turns_off=True),
     ]
+    array: Annotated[
+        bool, SWITCH, NOT_IN_REQUEST, Flag(RUNNING, "Share the work over the tasks of this SLURM job array.")
+    ]
     progress: Annotated[Callable[[int, int], None] | None, FUNCTION, NOT_IN_REQUEST]
     notify: Annotated[Callable[[str], None] | None, FUNCTION, NOT_IN_REQUEST]
 

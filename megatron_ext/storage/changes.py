@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -29,6 +30,20 @@ def replace_file(path: Path, content: bytes, mode: int, temporary: Path, fsync: 
     os.replace(temporary, path)
     if fsync:
         sync(path.parent)
+
+
+def rename_folder_if_first(folder: Path, new_path: Path) -> bool:
+    """Renames a folder that is not empty. False if another process has taken the folder or the name.
+
+    Of many processes on many nodes just one succeeds, even where locks do not reach from node to node.
+    """
+    try:
+        os.rename(folder, new_path)
+    except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
+            return False
+        raise
+    return True
 
 
 def remove_file(path: Path) -> None:

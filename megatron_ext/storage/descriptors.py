@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 from collections.abc import Callable, Sequence
@@ -16,11 +17,18 @@ class Descriptors(dict[str, int]):
         self.limit = limit
 
     def __missing__(self, path: str) -> int:
-        if len(self) >= self.limit:
-            oldest = next(iter(self))
-            os.close(self.pop(oldest))
-        self[path] = os.open(path, self.flags)
-        return self[path]
+        while True:
+            if len(self) >= self.limit:
+                oldest = next(iter(self))
+                os.close(self.pop(oldest))
+            try:
+                self[path] = os.open(path, self.flags)
+                return self[path]
+            except OSError as error:
+                if error.errno != errno.EMFILE or not self:
+                    raise
+                self.close()  # which leaves room for the other threads too
+                self.limit = 1
 
     def close(self) -> None:
         """Closes all the files. Later lookups open them again."""

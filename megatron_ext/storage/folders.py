@@ -56,9 +56,12 @@ def links_under(path: Path) -> list[Path]:
     return sorted(links)
 
 
-def count_files(folder: Path) -> int:
-    """How many files a folder and its own subfolders hold."""
-    return sum(len(file_names) for _, _, file_names in os.walk(folder))
+def file_names_under(folder: Path) -> list[str]:
+    """The files that a folder and its own subfolders hold, by their paths inside it."""
+    names = []
+    for parent, _, file_names in os.walk(folder):
+        names += [os.path.relpath(f"{parent}/{name}", folder) for name in file_names]
+    return names
 
 
 def is_link(path: Path) -> bool:
@@ -114,9 +117,13 @@ def allocated_bytes(folder: Path) -> int:
     return blocks * _BLOCK_BYTES
 
 
-def free_bytes(folder: Path) -> int:
-    """The space that is left in the file system of a folder."""
-    return shutil.disk_usage(folder).free
+def free_bytes(folder: Path) -> int | None:
+    """The space that is left in the file system of a folder. None if it does not tell, as many FUSE mounts do not."""
+    try:
+        usage = shutil.disk_usage(folder)
+    except OSError:
+        return None
+    return usage.free if usage.total else None
 
 
 def absolute(path: Path) -> Path:

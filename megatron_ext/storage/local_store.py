@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from megatron_ext.core.output import Patches
 from megatron_ext.storage import mounts
 from megatron_ext.storage.descriptors import Descriptors, sync, transfer
 
@@ -33,12 +32,12 @@ class LocalStore:
         return transfer(os.preadv, self._for_reading[path], buffers, byte_offset, nbytes)
 
     def begin(self, path: str, nbytes: int, mode: int) -> None:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, mode)
         try:
-            if nbytes > _SMALLEST_RESERVED_BYTES and self._reserves_blocks(path, descriptor):
+            present_bytes = os.fstat(descriptor).st_size
+            if nbytes > max(present_bytes, _SMALLEST_RESERVED_BYTES) and self._reserves_blocks(path, descriptor):
                 os.posix_fallocate(descriptor, 0, nbytes)
-                os.write(descriptor, b"\0")  # or the header shares a large page with data, which is never freed
-            else:
+            elif nbytes != present_bytes:
                 os.ftruncate(descriptor, nbytes)
         finally:
             os.close(descriptor)
@@ -53,15 +52,8 @@ class LocalStore:
     def put(self, path: str, byte_offset: int, nbytes: int, buffers: Sequence[memoryview]) -> None:
         transfer(os.pwritev, self._for_writing[path], buffers, byte_offset, nbytes)
 
-    def finish(self, path: str, frame: Patches) -> None:
-        descriptor = self._for_writing[path]
-        try:
-            for byte_offset, content in frame:
-                self.put(path, byte_offset, len(content), [memoryview(content)])
-            if self._fsync:
-                os.fsync(descriptor)
-        finally:
-            os.close(self._for_writing.pop(path))
+    def finish(self, path: str) -> None:
+        self._sync(Path(path))
 
     def commit(self, staged: Path, target: Path, markers: Collection[str] = ()) -> None:
         self._move(staged, target, markers)
@@ -76,9 +68,9 @@ class LocalStore:
             self._move(staged / name, target / name)
         self._sync(target)
 
-    def _sync(self, folder: Path) -> None:
+    def _sync(self, path: Path) -> None:
         if self._fsync:
-            sync(folder)
+            sync(path)
 
     def close(self) -> None:
         self._for_reading.close()

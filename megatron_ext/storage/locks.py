@@ -9,6 +9,8 @@ from pathlib import Path
 
 from megatron_ext.storage.access import PRIVATE_FILE
 
+_HELD = (errno.EWOULDBLOCK, errno.EACCES)
+
 
 class NoLocksError(OSError):
     """The file system cannot lock files."""
@@ -20,39 +22,40 @@ class Locks:
     def __init__(self) -> None:
         self._descriptors: list[int] = []
 
-    def take_exclusive(self, path: Path) -> bool:
-        """Locks the file against all other processes. False if one of them holds it."""
-        return self._lock(self._open(path), path, fcntl.LOCK_EX)
+    def take(self, path: Path) -> bool:
+        """Makes the file if need be, and locks it. False if another process holds it."""
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, PRIVATE_FILE)
+        self._descriptors.append(descriptor)
+        return _try_lock(descriptor, fcntl.LOCK_EX)
 
-    def take_shared(self, path: Path) -> bool:
-        """Locks the file together with any others that share it. False if one process holds it alone."""
-        return self._lock(self._open(path), path, fcntl.LOCK_SH)
-
-    def is_free(self, path: Path) -> bool:
-        """Whether no process holds any lock on the file."""
-        descriptor = self._open(path)
-        if not self._lock(descriptor, path, fcntl.LOCK_EX):
+    def holds(self, path: Path) -> bool:
+        """Whether the file at this path is one that was taken here. It may have been replaced since."""
+        try:
+            status = os.stat(path)
+        except FileNotFoundError:
             return False
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-        return True
+        return any(os.path.samestat(os.fstat(descriptor), status) for descriptor in self._descriptors)
 
     def close(self) -> None:
         """Releases every lock."""
         while self._descriptors:
             os.close(self._descriptors.pop())
 
-    def _open(self, path: Path) -> int:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, PRIVATE_FILE)
-        self._descriptors.append(descriptor)
-        return descriptor
 
-    @staticmethod
-    def _lock(descriptor: int, path: Path, kind: int) -> bool:
-        try:
-            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-            # The last holder may have removed the file since we opened it. Our lock would then keep nobody out.
-            return os.path.samestat(os.fstat(descriptor), os.stat(path))
-        except OSError as error:
-            if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise NoLocksError(error.errno, error.strerror) from error
+def is_held(path: Path) -> bool:
+    """Whether a process has taken the lock on this file. Any number of others may ask at once."""
+    try:
+        with open(path, "rb") as file:
+            return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+    except FileNotFoundError:
+        return False
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in _HELD:
             return False
+        raise NoLocksError(error.errno, error.strerror) from error  # each file system has its own code for this
+    return True

@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
-from megatron_ext.core.output import Patches
 from megatron_ext.storage.local_store import LocalStore
 
 
@@ -27,13 +26,13 @@ class Store(Protocol):
         """Fills the buffers, `nbytes` in all, from this byte of the file on. False if the file ends before that."""
 
     def begin(self, path: str, nbytes: int, mode: int) -> None:
-        """Makes a new file of this size, with nothing in it yet."""
+        """Makes a file of this size. Each of its writers may call it: what another has put there stays."""
 
     def put(self, path: str, byte_offset: int, nbytes: int, buffers: Sequence[memoryview]) -> None:
-        """Writes the buffers, `nbytes` in all, as the part of a file that starts at this byte."""
+        """Writes the buffers, `nbytes` in all, as the whole pages of a file that start at this byte."""
 
-    def finish(self, path: str, frame: Patches) -> None:
-        """Writes the bytes that lie around the parts, such as headers, and makes the whole file durable."""
+    def finish(self, path: str) -> None:
+        """Makes a file durable, once all its parts have been put."""
 
     def commit(self, staged: Path, target: Path, markers: Collection[str] = ()) -> None:
         """Gives a finished file or folder its real name. If that takes several steps, the `markers` appear last."""

@@ -46,7 +46,7 @@ def test_a_killed_run_continues_to_the_same_bytes(seed, whole, tmp_path):
     source, _ = JOBS[name][1].copy(tmp_path / "source")
     folder, how = tmp_path / "work", "SIGTERM" if seed % 5 == 0 else "SIGKILL"
     # A third of the kills fall among the last changes, which publish the result.
-    at = changes - draw.randrange(22) if seed // 3 % 3 == 0 else draw.randrange(1, changes)
+    at = changes - draw.randrange(30) if seed // 3 % 3 == 0 else draw.randrange(1, changes)
     halt = {"HALT_AT": at, "HALT_BY": how}
     done = run(*words(name, folder, source), "--workers", 1, env=halt, status=None)
     assert done.returncode == (-9 if how == "SIGKILL" else 143) and "Traceback" not in done.stderr
@@ -126,12 +126,12 @@ def test_mpi_ranks_share_the_bytes_and_write_the_same_files(name, whole, tmp_pat
     expected, _, nbytes = whole[name]
     done = run("mpirun", "-n", 3, *words(name, tmp_path))
     shares = [share for _, share in tallies(done.stdout)]
-    assert sum(shares) == nbytes and max(shares) <= nbytes / 3 + 40_000
+    assert sum(shares) == nbytes and max(shares) <= nbytes / 3 + 65_536
     assert done.stdout.count("Wrote") == 1
     assert corpus.contents(tmp_path) == expected
 
 
-@pytest.mark.parametrize(("rank", "at"), [(0, 130), (2, 40)])
+@pytest.mark.parametrize(("rank", "at"), [(0, 50), (2, 20)])
 def test_after_a_dead_rank_any_number_of_ranks_continues(rank, at, whole, tmp_path):
     halt = {"HALT_AT": at, "HALT_BY": "SIGKILL", "HALT_RANK": rank}
     assert run("mpirun", "-n", 3, *words("reshape", tmp_path), env=halt, status=None).returncode

@@ -82,7 +82,7 @@ def test_training_starts_only_after_a_good_reshape(tp, outcome, submit, tmp_path
 
 def test_a_job_requeues_itself_and_continues(submit, tmp_path):
     words = ("sbatch", "--nodes", 2, SCRIPTS / "reshape_requeue.sbatch", corpus.BLOOM.path, "out", *DEGREES)
-    job = submit(*words, HALT_AT=60, HALT_BY="wait", HALT_RANK=1, HALT_FOR=8)
+    job = submit(*words, HALT_AT=40, HALT_BY="wait", HALT_RANK=1, HALT_FOR=8)
     until(lambda: "waiting" in log(tmp_path))
     run("scancel", "--batch", "--signal=USR1", job)  # what SLURM sends before the time limit
     until(lambda: state(job) == "PENDING")
@@ -95,6 +95,56 @@ def test_a_job_requeues_itself_and_continues(submit, tmp_path):
         sum(nbytes for _, nbytes in tallies(log(tmp_path))[-2:])
         < sum(map(len, corpus.contents(tmp_path / "out").values())) / 2
     )
+
+
+def array_ending(job):
+    """The states of all its tasks, once they have ended."""
+
+    def ended():
+        states = run("squeue", "--states=all", "--array", "--noheader", "--format=%T", "--jobs", job).stdout.split()
+        return set(states) <= {"COMPLETED", "FAILED", "CANCELLED"} and sorted(states)
+
+    return until(ended)
+
+
+def test_an_array_loses_a_task_and_another_array_continues(submit, tmp_path):
+    words = (SCRIPTS / "reshape_array.sbatch", corpus.BLOOM.path, "out", *DEGREES)
+    halt = {"HALT_AT_BYTE": 150_000, "HALT_BY": "SIGKILL", "HALT_RANK": 1}
+    job = submit("sbatch", "--array=0-2", "--cpus-per-task=1", *words, **halt)
+    assert array_ending(job) == ["COMPLETED", "COMPLETED", "FAILED"], log(tmp_path)
+    assert not (tmp_path / "out").exists()
+    (tmp_path / "train.sbatch").write_text("#!/bin/sh\ncp out/latest trained\n")
+    job = submit(SCRIPTS / "reshape_then_train.sh", "train.sbatch", *words[1:], RESHAPE_OPTIONS="--array=3-7:4%1")
+    assert ending(job) == "COMPLETED", log(tmp_path)
+    check(tmp_path)
+
+
+def test_an_array_may_convert_a_checkpoint_in_each_task(submit, tmp_path):
+    command = shlex.join(map(str, ("megatron-ckpt", "reshape", corpus.BLOOM.path, *DEGREES)))
+    job = submit("sbatch", "--array=0-1", "--wrap", f"{command} out$SLURM_ARRAY_TASK_ID")
+    assert array_ending(job) == ["COMPLETED"] * 2, log(tmp_path)
+    assert corpus.contents(tmp_path / "out0") == corpus.contents(tmp_path / "out1") != {}
+
+
+@pytest.mark.parametrize("mpi", ["none", "pmi2", "pmix"])
+def test_a_step_loses_a_task_and_is_retried(mpi, submit, tmp_path):
+    if mpi not in run("srun", "--mpi=list").stdout:
+        pytest.skip(f"this SLURM has no {mpi}")
+    command = shlex.join(map(str, ("megatron-ckpt", "reshape", corpus.BLOOM.path, "out", *DEGREES)))
+    srun = f"srun --mpi={mpi} --kill-on-bad-exit"
+    killed = f"HALT_AT_BYTE=150000 HALT_BY=SIGKILL HALT_RANK=1 {srun} -n 2 {command}"
+    job = submit("sbatch", "--nodes=2", "--ntasks=3", "--wrap", f"! {killed} && ! test -e out && {srun} {command}")
+    assert ending(job) == "COMPLETED", log(tmp_path)
+    check(tmp_path)
+    if mpi == "pmi2":  # the ranks are in step
+        assert "share of" not in log(tmp_path)
+
+
+def test_a_job_that_inherits_the_variables_of_a_step_runs_alone(submit, tmp_path):
+    command = shlex.join(map(str, ("megatron-ckpt", "reshape", corpus.BLOOM.path, "out", *DEGREES)))
+    job = submit("sbatch", "--wrap", command, SLURM_STEP_NUM_TASKS=4, SLURM_STEP_ID=0)
+    assert ending(job) == "COMPLETED", log(tmp_path)
+    check(tmp_path)
 
 
 def test_the_four_step_job(submit, tmp_path):

@@ -18,7 +18,7 @@ from megatron_ext.core.geometry import Box
 from megatron_ext.core.placement import WHOLE, Block, whole_block
 from megatron_ext.core.plan import Plan, blank
 from megatron_ext.core.tensors import Chain, Flat, Mosaic, Same, Stored
-from megatron_ext.engine import resources, run
+from megatron_ext.engine import ranges, resources, run
 from megatron_ext.storage import mounts
 from support.recipes import SIZES, Source
 
@@ -27,6 +27,9 @@ def execute(plan, source, window_bytes):
     """The tensors that were written."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(resources, "choose", lambda *_: resources.Resources(1, window_bytes))
+        patch.setattr(ranges, "PAGE_BYTES", 64)
+        patch.setattr(ranges, "RANGE_BYTES", 256)
+        patch.setattr(ranges, "BATCH_BYTES", 1024)
         patch.setattr(tensors, "_LONG_RUN", 8)  # small tensors are cut where their storages meet, as large ones are
         run.execute(plan, source.folder / "out", source.paths, "", run.Settings(fsync=False))
     with zipfile.ZipFile(source.folder / "out/all.pt") as archive:

@@ -9,7 +9,7 @@ import torch
 
 from megatron_ext.containers import torch_write
 from megatron_ext.core.plan import Plan
-from megatron_ext.engine import run, windows, writeback
+from megatron_ext.engine import ranges, run, writeback
 from support.recipes import Source
 
 MIB = 1 << 20
@@ -33,7 +33,7 @@ def test_the_last_batches_are_sent_only_for_a_sync_and_earlier_ones_are_freed(tm
     monkeypatch.setattr(os, "posix_fadvise", counted)
     monkeypatch.setattr(writeback.Writeback, "close", close_when_idle)
     monkeypatch.setattr(writeback, "_TAIL_BYTES", 2 * MIB)
-    monkeypatch.setattr(windows, "BATCH_BYTES", MIB)
+    monkeypatch.setattr(ranges, "BATCH_BYTES", MIB)
     run.execute(plan, tmp_path / "out", source.paths, "", run.Settings(fsync=fsync, workers=1))
     files = sorted((tmp_path / "out").iterdir())
     assert [advised[path.stat().st_ino] for path in files] == times

@@ -161,5 +161,5 @@ def test_ranks_meet_in_private(tmp_path):
         for rank in ranks:
             rank.kill()
             rank.communicate()
-    assert list(tmp_path.glob("new/.out.ranks-*/1.1"))
+    assert list(tmp_path.glob("new/.out.partial/tasks/*.1.lock"))
     assert modes_under(tmp_path / "new") == PRIVATE

@@ -24,11 +24,12 @@ def test_a_file_is_made_of_parts_from_several_stores(tmp_path):
     target = tmp_path / "file"
     staged = str(partial_path(target))
     open_store().begin(staged, 8, 0o600)
-    for byte_offset, part in ((5, b"567"), (2, b"234")):
+    for byte_offset, part in ((5, b"567"), (0, b"01"), (2, b"234")):
         store = open_store()
-        store.put(staged, byte_offset, 3, [memoryview(part[:1]), memoryview(part[1:])])
+        store.begin(staged, 8, 0o600)
+        store.put(staged, byte_offset, len(part), [memoryview(part[:1]), memoryview(part[1:])])
         store.close()
-    open_store().finish(staged, [(0, b"01")])
+    open_store().finish(staged)
     assert not target.exists()
     publish(partial_path(target), target)
     assert corpus.contents(tmp_path) == {"file": b"01234567"}

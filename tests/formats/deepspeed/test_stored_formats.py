@@ -24,8 +24,8 @@ def test_a_manifest_of_version_1_is_read(case, tmp_path):
 
 def test_a_journal_of_a_later_version_is_refused(tmp_path):
     command = (*HALTING, "reshape", corpus.BLOOM.path, tmp_path / "out")
-    run(*command, env={"HALT_AT": 150, "HALT_BY": "SIGKILL"}, status=-9)
+    run(*command, env={"HALT_AT_BYTE": 100_000, "HALT_BY": "SIGKILL"}, status=-9)
     job = tmp_path / ".out.partial/job.json"
-    assert json.loads(job.read_text())["version"] == 1
-    job.write_text(json.dumps(json.loads(job.read_text()) | {"version": 2}))
+    assert json.loads(job.read_text())["version"] == 2
+    job.write_text(json.dumps(json.loads(job.read_text()) | {"version": 3}))
     assert "--restart" in run(*command, status=2).stderr
