@@ -1,1 +1,1 @@
-"""One pass that writes a plan, and one that only scans: windows, threads, ranks and journal. Knows no model."""
+"""One pass that writes a plan, and one that only scans: ranges, threads, tasks and journal. Knows no model."""

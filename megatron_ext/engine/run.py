@@ -77,20 +77,19 @@ def execute(plan: Plan, target: Path, sources: Sequence[Path], request: str, set
     with collectives.connect(launch) as all_gather:
         if all_gather:
             launch = replace(launch, name=all_gather(uuid.uuid4().hex)[0])
-        is_leader = all_gather is not None and launch.rank == 0
-        tasks = Tasks(staging.tasks, target, launch, is_leader)
+        tasks = Tasks(staging.tasks, target, launch, is_in_step=all_gather is not None)
         run = _Run(staging, tasks, request, replace(settings, launch=launch))
         with closing(tasks.locks):
             if all_gather is None:
                 return _without_messages(run)
             steps = _in_step(run, all_gather)
     steps.raise_first_failure()
-    return Ending.PUBLISHED if is_leader else Ending.PUBLISHED_BY_ANOTHER
+    return Ending.PUBLISHED if tasks.is_leader else Ending.PUBLISHED_BY_ANOTHER
 
 
 def _in_step(run: _Run, all_gather: collectives.AllGather) -> Steps:
     """Rank 0 leads, and all ranks end alike."""
-    is_leader = run.settings.launch.rank == 0
+    is_leader = run.tasks.is_leader
     steps = Steps(all_gather, is_leader, run.staging.target)
     identities = set(all_gather(run.identity))
     steps.on_all(run.check_unchanged)

@@ -30,12 +30,13 @@ _POLL_SECONDS = 0.2
 class Tasks:
     """This task's view of the others of its launch, all of which write `target`."""
 
-    def __init__(self, folder: Path, target: Path, launch: Launch, is_leader: bool) -> None:
+    def __init__(self, folder: Path, target: Path, launch: Launch, is_in_step: bool) -> None:
         self._folder = folder
         self._target = target
         self._launch = launch
-        self.is_leader = is_leader
-        self._lock_name = _LEADER if is_leader else self._name("lock")
+        self.is_leader = is_in_step and launch.rank == 0
+        self._is_in_step = is_in_step
+        self._lock_name = _LEADER if self.is_leader else self._name("lock")
         self.locks = locks.Locks()
 
     def _name(self, kind: str) -> str:
@@ -91,7 +92,8 @@ class Tasks:
             raise CheckpointError(f"Another run is writing {self._target}. Wait for it, or choose another DST.")
 
     def _is_held_by_another_launch(self, name: str) -> bool:
-        if not name.endswith(".lock") or name == self._lock_name or name.startswith(f"{self._launch.name}."):
+        is_of_this_launch = name.startswith(f"{self._launch.name}.") or (name == _LEADER and self._is_in_step)
+        if is_of_this_launch or not name.endswith(".lock"):
             return False
         return locks.is_held(self._folder / name)
 

@@ -82,8 +82,8 @@ def test_training_starts_only_after_a_good_reshape(tp, outcome, submit, tmp_path
 
 def test_a_job_requeues_itself_and_continues(submit, tmp_path):
     words = ("sbatch", "--nodes", 2, SCRIPTS / "reshape_requeue.sbatch", corpus.BLOOM.path, "out", *DEGREES)
-    job = submit(*words, HALT_AT=40, HALT_BY="wait", HALT_RANK=1, HALT_FOR=8)
-    until(lambda: "waiting" in log(tmp_path))
+    job = submit(*words, HALT_AT_BYTE=400_000, HALT_BY="wait", HALT_RANK=1, HALT_FOR=5)
+    until(lambda: "waiting" in log(tmp_path) and "share of" in log(tmp_path))
     run("scancel", "--batch", "--signal=USR1", job)  # what SLURM sends before the time limit
     until(lambda: state(job) == "PENDING")
     assert not (tmp_path / "out").exists()
@@ -128,15 +128,16 @@ def test_an_array_may_convert_a_checkpoint_in_each_task(submit, tmp_path):
 
 @pytest.mark.parametrize("mpi", ["none", "pmi2", "pmix"])
 def test_a_step_loses_a_task_and_is_retried(mpi, submit, tmp_path):
-    if mpi not in run("srun", "--mpi=list").stdout:
+    if run("srun", f"--mpi={mpi}", "true", status=None).returncode:
         pytest.skip(f"this SLURM has no {mpi}")
     command = shlex.join(map(str, ("megatron-ckpt", "reshape", corpus.BLOOM.path, "out", *DEGREES)))
     srun = f"srun --mpi={mpi} --kill-on-bad-exit"
     killed = f"HALT_AT_BYTE=150000 HALT_BY=SIGKILL HALT_RANK=1 {srun} -n 2 {command}"
-    job = submit("sbatch", "--nodes=2", "--ntasks=3", "--wrap", f"! {killed} && ! test -e out && {srun} {command}")
+    nodes = 1 if mpi == "pmix" else 2  # its servers cannot share a machine
+    job = submit("sbatch", f"--nodes={nodes}", "--ntasks=3", "--wrap", f"! {killed} && ! test -e out && {srun} {command}")
     assert ending(job) == "COMPLETED", log(tmp_path)
     check(tmp_path)
-    if mpi == "pmi2":  # the ranks are in step
+    if mpi != "none":  # the ranks are in step
         assert "share of" not in log(tmp_path)
 
 

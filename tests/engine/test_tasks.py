@@ -69,7 +69,7 @@ def step(rank, count):
     [
         ("reshape", corpus.BLOOM.path, "--tp", 4, "--pp", 3, "--dp", 2),
         ("reshape", corpus.STAGE_3.path, "--dp", 5, "--memory", "100kB"),
-        ("export", corpus.TRAINER.path),
+        ("export", corpus.BLOCKED.path, "--format", "hf"),
     ],
 )
 def test_each_page_is_written_once_and_whole(words, tmp_path):
