@@ -49,13 +49,21 @@ def _finalize() -> None:
         MPI.Finalize()
 
 
+def _interface_of(library_version: str) -> str:
+    """The one by which this MPI starts. MPICH and its heirs give their build options with their version."""
+    if "Open MPI" in library_version or "-pmix" in library_version or "=pmix" in library_version:
+        return "pmix"
+    return "pmi"
+
+
 def _started_mpi(launch: Launch) -> Any:
     """mpi4py's module, if it connects the ranks of this launch. Those of srun can do without."""
-    if not launch.offers_mpi:
+    if launch.kind != "mpirun" and launch.pmi is None:
         return None
     try:
         import mpi4py
 
+        mpi4py.rc.initialize = False
         mpi4py.rc.finalize = False
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -64,6 +72,10 @@ def _started_mpi(launch: Launch) -> Any:
         raise CheckpointError(
             "Running under mpirun needs mpi4py and an MPI library: install megatron-ext[mpi], or pass --alone."
         ) from error
+    if not MPI.Is_initialized():
+        if launch.kind == "srun" and launch.pmi != _interface_of(MPI.Get_library_version()):
+            return None  # it would abort the process
+        MPI.Init_thread()
     if MPI.COMM_WORLD.Get_size() == launch.world_size:
         return MPI
     if launch.kind == "srun":

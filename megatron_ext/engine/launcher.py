@@ -21,7 +21,7 @@ class Launch:
     world_size: int = 1
     ranks_on_node: int = 1
     name: str = ""  # SLURM's numbers for it, which all its tasks have and no other launch has
-    offers_mpi: bool = False
+    pmi: Literal["pmi", "pmix"] | None = None  # the interface by which srun lets MPI start
     starts_together: bool = False  # whether all its tasks are known to have been started
 
 
@@ -59,7 +59,7 @@ def _under_mpirun(ranks_on_node: int) -> Launch:
     if world_size <= 1:
         return Launch()
     rank = _number("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PALS_RANKID")
-    return Launch("mpirun", rank, world_size, ranks_on_node, offers_mpi=True)
+    return Launch("mpirun", rank, world_size, ranks_on_node)
 
 
 def _under_srun() -> Launch:
@@ -68,14 +68,18 @@ def _under_srun() -> Launch:
     if world_size <= 1 or not _is_task_of_this_step():
         return Launch()
     job, step = _number("SLURM_JOB_ID"), _number("SLURM_STEP_ID", "SLURM_STEPID")
-    has_pmix = os.environ.get("PMIX_NAMESPACE") == f"slurm.pmix.{job}.{step}"
+    pmi: Literal["pmi", "pmix"] | None = None
+    if os.environ.get("PMIX_NAMESPACE") == f"slurm.pmix.{job}.{step}":
+        pmi = "pmix"
+    elif _is_pmi_of_this_step():
+        pmi = "pmi"
     return Launch(
         "srun",
         _number("SLURM_PROCID"),
         world_size,
         ranks_on_node=math.ceil(world_size / max(1, _number("SLURM_STEP_NUM_NODES"))),
         name=f"step-{job}-{_number('SLURM_RESTART_COUNT')}-{step}",
-        offers_mpi=has_pmix or _is_pmi_of_this_step(),
+        pmi=pmi,
         starts_together="SLURM_TASK_PID" in os.environ,
     )
 
@@ -115,6 +119,6 @@ def _in_array(step: Launch) -> Launch:
         rank=numbers.index(_number("SLURM_ARRAY_TASK_ID")) * step.world_size + step.rank,
         world_size=count * step.world_size,
         name=f"array-{_number('SLURM_ARRAY_JOB_ID')}",
-        offers_mpi=False,
+        pmi=None,
         starts_together=False,
     )

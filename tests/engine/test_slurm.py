@@ -137,7 +137,7 @@ def test_a_step_loses_a_task_and_is_retried(mpi, submit, tmp_path):
     job = submit("sbatch", f"--nodes={nodes}", "--ntasks=3", "--wrap", f"! {killed} && ! test -e out && {srun} {command}")
     assert ending(job) == "COMPLETED", log(tmp_path)
     check(tmp_path)
-    if mpi != "none":  # the ranks are in step
+    if mpi == "pmi2":  # the ranks are in step. The MPICH of the tests has no PMIx
         assert "share of" not in log(tmp_path)
 
 
