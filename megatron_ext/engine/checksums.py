@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from isal.isal_zlib import crc32_combine
@@ -41,6 +41,19 @@ def disjoint(spans: Iterable[Span]) -> list[Span]:
         if not kept or span.start >= kept[-1].stop:
             kept.append(span)
     return joined(kept)
+
+
+def trimmed(spans: Iterable[Span], checksum: Callable[[int, int], Span]) -> list[Span]:
+    """The spans, each without the few bytes at its start that an earlier one has. `checksum` reads those again."""
+    kept: list[Span] = []
+    edge = 0
+    for start, stop, crc in sorted(spans, key=lambda span: (span.start, -span.stop)):
+        if start >= edge:
+            kept.append(Span(start, stop, crc))
+        elif stop - edge > edge - start:
+            kept.append(Span(edge, stop, crc ^ crc32_combine(checksum(start, edge).crc, 0, stop - edge)))
+        edge = kept[-1].stop
+    return kept
 
 
 def gaps(spans: list[Span], nbytes: int) -> Iterator[tuple[int, int]]:

@@ -18,7 +18,7 @@ _LARGEST_WINDOW_BYTES = 64 << 20
 # On these a call costs little, so a window may be small enough to stay in the processor's cache while its bytes
 # are read, summed, joined and written.
 _LOCAL_FILE_SYSTEMS = {"ext4", "xfs", "tmpfs", "overlay", "zfs", "f2fs"}
-_LARGEST_LOCAL_WINDOW_BYTES = 4 << 20
+_LARGEST_LOCAL_WINDOW_BYTES = 8 << 20
 _WINDOWS_IN_SCRATCH = 3
 _WINDOWS_PER_THREAD = 6  # one for the output, those in the scratch, and room for casts and sums
 _OPEN_FILES = 512  # half of the usual limit

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from isal.isal_zlib import crc32
 from megatron_ext.core.errors import CheckpointError, DamagedError, some
 from megatron_ext.core.plan import Plan
 from megatron_ext.engine import collectives, journal, proofs, ranges, resources
+from megatron_ext.engine.checksums import trimmed
 from megatron_ext.engine.journal import Journal, Receipt
 from megatron_ext.engine.launcher import Launch
 from megatron_ext.engine.ranges import Batch
@@ -357,7 +359,9 @@ class _Run:
     def _check_source_crcs(self, coverage: proofs.Coverage) -> None:
         def check_crc(source: RecordedCrc) -> None:
             with Reader(open_files=1) as reader:
-                reader.check(source, coverage.read[source])
+                # Files that share source bytes, as the two ends of a pipeline do, cut them at slightly other places.
+                checksum = partial(reader.checksum, source.path, source.byte_offset)
+                reader.check(source, trimmed(coverage.read[source], checksum))
 
         in_threads(check_crc, coverage.read, self.resources.workers)
 

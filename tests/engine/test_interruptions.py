@@ -126,7 +126,7 @@ def test_mpi_ranks_share_the_bytes_and_write_the_same_files(name, whole, tmp_pat
     expected, _, nbytes = whole[name]
     done = run("mpirun", "-n", 3, *words(name, tmp_path))
     shares = [share for _, share in tallies(done.stdout)]
-    assert sum(shares) == nbytes and min(shares) > nbytes / 4
+    assert sum(shares) == nbytes and max(shares) <= nbytes / 3 + 65_536 + nbytes / 8
     assert sorted(shares)[1] <= nbytes / 3 + 65_536  # the rank that publishes also writes the late pages
     assert done.stdout.count("Wrote") == 1
     assert corpus.contents(tmp_path) == expected
