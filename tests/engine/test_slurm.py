@@ -134,7 +134,9 @@ def test_a_step_loses_a_task_and_is_retried(mpi, submit, tmp_path):
     srun = f"srun --mpi={mpi} --kill-on-bad-exit"
     killed = f"HALT_AT_BYTE=150000 HALT_BY=SIGKILL HALT_RANK=1 {srun} -n 2 {command}"
     nodes = 1 if mpi == "pmix" else 2  # its servers cannot share a machine
-    job = submit("sbatch", f"--nodes={nodes}", "--ntasks=3", "--wrap", f"! {killed} && ! test -e out && {srun} {command}")
+    job = submit(
+        "sbatch", f"--nodes={nodes}", "--ntasks=3", "--wrap", f"! {killed} && ! test -e out && {srun} {command}"
+    )
     assert ending(job) == "COMPLETED", log(tmp_path)
     check(tmp_path)
     if mpi == "pmi2":  # the ranks are in step. The MPICH of the tests has no PMIx
