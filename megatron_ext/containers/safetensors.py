@@ -100,7 +100,7 @@ def archive(views: Mapping[str, View]) -> Output:
     if len(head) > _MOST_LOADED_HEADER_BYTES or len(views) > limits.TENSORS_PER_FILE:
         raise CheckpointError(f"{len(views):,} tensors are over the limit of one file. Lower --max-shard-size.")
     extents = [(len(head) + byte_offset, storage) for byte_offset, storage in extents_in_data]
-    return Output(len(head) + data_bytes, extents, frame=lambda crcs: [(0, head)])
+    return Output(len(head) + data_bytes, [head], extents)
 
 
 def _encoded(header: dict[str, Any]) -> bytes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from isal.isal_zlib import crc32_combine
@@ -20,15 +20,17 @@ class Span(NamedTuple):
 
 
 def joined(spans: Iterable[Span]) -> list[Span]:
-    """The spans in order, with neighbours merged. Spans that overlap stay apart."""
+    """The spans in order, with neighbours merged. Spans that overlap stay apart, as when bytes are read twice."""
     result: list[Span] = []
+    index_by_stop: dict[int, int] = {}
     for span in sorted(spans):
-        if result and result[-1].stop == span.start:
-            last = result[-1]
-            crc = crc32_combine(last.crc, span.crc, span.stop - span.start)
-            result[-1] = Span(last.start, span.stop, crc)
-        else:
+        index = index_by_stop.pop(span.start, len(result))
+        if index == len(result):
             result.append(span)
+        else:
+            start, _, crc = result[index]
+            result[index] = Span(start, span.stop, crc32_combine(crc, span.crc, span.stop - span.start))
+        index_by_stop[span.stop] = index
     return result
 
 
@@ -39,6 +41,19 @@ def disjoint(spans: Iterable[Span]) -> list[Span]:
         if not kept or span.start >= kept[-1].stop:
             kept.append(span)
     return joined(kept)
+
+
+def trimmed(spans: Iterable[Span], checksum: Callable[[int, int], Span]) -> list[Span]:
+    """The spans, each without the few bytes at its start that an earlier one has. `checksum` reads those again."""
+    kept: list[Span] = []
+    edge = 0
+    for start, stop, crc in sorted(spans, key=lambda span: (span.start, -span.stop)):
+        if start >= edge:
+            kept.append(Span(start, stop, crc))
+        elif stop - edge > edge - start:
+            kept.append(Span(edge, stop, crc ^ crc32_combine(checksum(start, edge).crc, 0, stop - edge)))
+        edge = kept[-1].stop
+    return kept
 
 
 def gaps(spans: list[Span], nbytes: int) -> Iterator[tuple[int, int]]:
