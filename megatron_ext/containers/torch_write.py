@@ -8,20 +8,24 @@ torch may compute the storages' offsets instead of reading them.
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
+import numpy as np
 from isal.isal_zlib import crc32
 
 from megatron_ext.containers import pickler
+from megatron_ext.core.dtypes import Array
 from megatron_ext.core.output import Output
 from megatron_ext.core.plan import Plan
 
 _ALIGNMENT_BYTES = 64  # torch.load(mmap=True) maps storages in place
 _LOCAL_HEADER_BYTES = 30  # before the name and the extra fields
+_ENTRY_BYTES = 46  # likewise. Its last four are the offset of the header
 _FIELD_HEADER_BYTES = 4  # an extra field's id and length
+_MOST_DIGITS = 9  # of a storage's key
 _SEE_ZIP64 = 0xFFFFFFFF  # stands in a field of 32 bits for any value from this one on
 _ZIP_VERSION = 45  # 4.5, the first with zip64
 _UTF8_NAMES = 0x800
@@ -76,13 +80,68 @@ def _ending(records: int, nbytes: int, byte_offset: int) -> bytes:
     return zip64_end + zip64_locator + end
 
 
+def _rows_named(template: bytes, name_stop: int, keys: Array, digits: int) -> Array:
+    """A copy of the template for each key, whose digits end the name in it."""
+    rows = np.tile(np.frombuffer(template, np.uint8), (len(keys), 1))
+    rows[:, name_stop - digits : name_stop] = keys[:, None] // 10 ** np.arange(digits)[::-1] % 10 + ord("0")
+    return rows
+
+
+@dataclass(frozen=True)
+class _EmptyRecords:
+    """The records of the storages without elements, which lie together just before the directory.
+
+    At stage 3 every rank's model file has one for each parameter. So they are made as arrays, and only when written.
+    """
+
+    prefix: bytes  # of their names
+    keys: Array
+    byte_offset: int
+
+    def _templates(self) -> Iterator[tuple[Array, int, bytes, bytes]]:
+        """For each number of digits: the keys that have so many, that number, a header and a directory entry."""
+        most_bytes = len(self.keys) * (_LOCAL_HEADER_BYTES + len(self.prefix) + _MOST_DIGITS)
+        stated_offset = _SEE_ZIP64 if self.byte_offset + most_bytes >= _SEE_ZIP64 else 0
+        by_digits = np.split(self.keys, np.searchsorted(self.keys, 10 ** np.arange(1, _MOST_DIGITS)))
+        for digits, keys in enumerate(by_digits, start=1):
+            if len(keys):
+                name = self.prefix + b"0" * digits
+                header = b"PK\x03\x04" + _record_fields(name, _UTF8_NAMES, 0, 0, b"") + name
+                yield keys, digits, header, _directory_entry(name, _UTF8_NAMES, 0, 0, stated_offset)
+
+    @property
+    def nbytes(self) -> int:
+        """Of their headers and directory entries together."""
+        return sum(len(keys) * (len(header) + len(entry)) for keys, _, header, entry in self._templates())
+
+    def headers_and_entries(self) -> tuple[bytes, bytes]:
+        """The records end to end, and their part of the directory."""
+        headers = []
+        entries = []
+        position = self.byte_offset
+        for keys, digits, header, entry in self._templates():
+            headers.append(_rows_named(header, len(header), keys, digits).tobytes())
+            name_stop = _ENTRY_BYTES + len(self.prefix) + digits
+            rows = _rows_named(entry, name_stop, keys, digits)
+            offsets = position + len(header) * np.arange(len(keys))[:, None]
+            if len(entry) > name_stop:  # it has a zip64 field
+                rows[:, -8:] = offsets.astype("<u8").view(np.uint8)
+            else:
+                rows[:, _ENTRY_BYTES - 4 : _ENTRY_BYTES] = offsets.astype("<u4").view(np.uint8)
+            entries.append(rows.tobytes())
+            position += len(headers[-1])
+        return b"".join(headers), b"".join(entries)
+
+
 @dataclass(frozen=True)
 class _StorageRecords:
     """All that lies around the storages. `Trailers` says what `after` and `tail` are for."""
 
     folder: str
+    keys: list[int]  # of the storages that have elements
     sizes: list[int]  # in bytes
-    header_offsets: list[int]  # and, last, that of the directory
+    header_offsets: list[int]  # and, last, that of the tail
+    empty_keys: Array
     known_entries: list[bytes]  # the directory's entries for the records before the storages
 
     @property
@@ -90,7 +149,7 @@ class _StorageRecords:
         return self.header_offsets[-1]
 
     def _name(self, index: int) -> bytes:
-        return f"{self.folder}/data/{index}".encode()
+        return f"{self.folder}/data/{self.keys[index]}".encode()
 
     def header(self, index: int) -> bytes:
         """That of a storage, or nothing after the last."""
@@ -101,12 +160,27 @@ class _StorageRecords:
     def after(self, index: int, crc: int) -> bytes:
         return _descriptor(self.sizes[index], crc) + self.header(index + 1)
 
-    def tail(self, crcs: Sequence[int]) -> bytes:
+    @property
+    def _empty_records(self) -> _EmptyRecords:
+        return _EmptyRecords(f"{self.folder}/data/".encode(), self.empty_keys, self.tail_offset)
+
+    def _entries(self, crcs: Sequence[int]) -> bytes:
         entries = list(self.known_entries)
         for index, (nbytes, crc) in enumerate(zip(self.sizes, crcs, strict=True)):
             entries.append(_directory_entry(self._name(index), _STORAGE_FLAGS, nbytes, crc, self.header_offsets[index]))
-        directory = b"".join(entries)
-        return directory + _ending(len(entries), len(directory), self.tail_offset)
+        return b"".join(entries)
+
+    @property
+    def tail_bytes(self) -> int:
+        """The size of `tail`."""
+        nbytes = len(self._entries([0] * len(self.sizes))) + len(_ending(0, 0, 0))
+        return nbytes + (self._empty_records.nbytes if len(self.empty_keys) else 0)
+
+    def tail(self, crcs: Sequence[int]) -> bytes:
+        headers, entries = self._empty_records.headers_and_entries() if len(self.empty_keys) else (b"", b"")
+        directory = self._entries(crcs) + entries
+        count = len(self.known_entries) + len(self.keys) + len(self.empty_keys)
+        return headers + directory + _ending(count, len(directory), self.tail_offset + len(headers))
 
 
 def archive(root: Any, folder: str = "archive") -> Output:
@@ -124,7 +198,12 @@ def archive(root: Any, folder: str = "archive") -> Output:
         known_entries.append(_directory_entry(*record))
         position += len(header) + len(content)
 
-    records = _StorageRecords(folder, [storage.nbytes for storage in storages], [position], known_entries)
+    has_elements = np.array([storage.numel for storage in storages], bool)
+    keys = np.flatnonzero(has_elements).tolist()
+    empty_keys = np.flatnonzero(~has_elements).astype(np.int32)
+    storages = [storages[key] for key in keys]
+    sizes = [storage.nbytes for storage in storages]
+    records = _StorageRecords(folder, keys, sizes, [position], empty_keys, known_entries)
     extents = []
     for index, storage in enumerate(storages):
         position += len(records.header(index))
@@ -132,10 +211,10 @@ def archive(root: Any, folder: str = "archive") -> Output:
         position += storage.nbytes + len(_descriptor(storage.nbytes, 0))
         records.header_offsets.append(position)
 
-    tail = records.tail([0] * len(storages))
-    if not storages:
-        return Output(position + len(tail), [*head, tail])
-    return Output(position + len(tail), [*head, records.header(0)], extents, records)
+    nbytes = position + records.tail_bytes
+    if not keys and not len(empty_keys):
+        return Output(nbytes, [*head, records.tail([])])
+    return Output(nbytes, [*head, records.header(0)], extents, records)
 
 
 def save(plan: Plan, path: str, root: Any) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, itemgetter
@@ -14,6 +14,8 @@ from megatron_ext.core.placement import Block
 from megatron_ext.core.plan import Job, Plan
 from megatron_ext.core.tensors import Flat, Stripes
 from megatron_ext.core.views import Storage
+
+_NARROW_BYTES = 16 << 10
 
 
 @dataclass(eq=False, slots=True)
@@ -93,28 +95,54 @@ class Slots:
         first = self._slots[largest][0]
         return id(first.shard.job), first.start_in_shard
 
-    def contents(self, storage: Storage, start: int, stop: int) -> Iterator[tuple[Shard, int, int, int]]:
+    def stripe_of(self, storage: Storage) -> tuple[int, int] | None:
+        """At stage 3, the id of the slots that a storage shares with other ranks', and its own rank."""
+        if storage not in self._ranks:
+            return None
+        return id(self._slots[storage]), self._ranks[storage]
+
+    def narrow_edges(self, storage: Storage, start: int, stop: int) -> list[list[int]]:
+        """The edges of the narrow slots that lie wholly in these bytes. Those that touch are in one list."""
+        slots = self._slots[storage]
+        stretches: list[list[int]] = []
+        for index in range(bisect_left(slots, start, key=attrgetter("start")), len(slots)):
+            slot = slots[index]
+            if slot.stop > stop:
+                break
+            if slot.stop - slot.start > _NARROW_BYTES:
+                continue
+            if not stretches or stretches[-1][-1] < slot.start:
+                stretches.append([slot.start])
+            if stretches[-1][-1] < slot.stop:  # padding shares its tensor's slot
+                stretches[-1].append(slot.stop)
+        return stretches
+
+    def contents(
+        self, storage: Storage, start: int, stop: int, ranks: int = 1
+    ) -> Iterator[tuple[Shard, int, int, int]]:
         """What fills these bytes of a storage, in order: a shard, the start in that, and the start and stop here.
 
+        With several `ranks`, each slot is followed by the next ranks', so all places are that many times as far.
         Raises unless each byte is filled exactly once.
         """
         slots = self._slots.get(storage, [])
         rank = self._ranks.get(storage, 0)
-        position = start
+        position = start * ranks
         for index in range(bisect_right(slots, start, key=attrgetter("stop")), len(slots)):
             slot_start, slot_stop, shard, start_in_shard = slots[index]
             if slot_start >= stop:
                 break
-            shard_start = slot_start - start_in_shard - rank * (slot_stop - slot_start)  # if all of it lay here
-            first = max(start, slot_start, shard_start)
-            last = min(stop, slot_stop, shard_start + shard.nbytes)
+            # Where the shard would start if all of it lay here.
+            shard_start = slot_start * ranks - start_in_shard - rank * (slot_stop - slot_start)
+            first = max(start * ranks, slot_start * ranks, shard_start)
+            last = min(stop * ranks, slot_stop * ranks, shard_start + shard.nbytes)
             if first >= last:
                 continue
             if first != position:
                 raise _not_filled_once(position)
             yield shard, first - shard_start, first, last
             position = last
-        if position != stop:
+        if position != stop * ranks:
             raise _not_filled_once(position)
 
 

@@ -15,14 +15,14 @@ import numpy as np
 
 from megatron_ext.core.output import Content, Output
 from megatron_ext.core.plan import Plan
-from megatron_ext.engine import gathering, ranges
+from megatron_ext.engine import ranges, stripes
 from megatron_ext.engine.checksums import Span, Spans
 from megatron_ext.engine.journal import Receipt
 from megatron_ext.engine.ranges import Batch, Range
 from megatron_ext.engine.reader import Reader
 from megatron_ext.engine.resources import Resources
 from megatron_ext.engine.schedule import Checksums
-from megatron_ext.engine.slots import Shard, Slots, extents_in
+from megatron_ext.engine.slots import Slots, extents_in
 from megatron_ext.engine.threads import on_threads
 from megatron_ext.storage.store import open_store
 
@@ -120,11 +120,9 @@ class _Writer:
     def write_load(self, load: list[Range]) -> None:
         """Makes and writes parts of ranges that fit the memory together."""
         all_pages = self._in_memory(load)
-        runs: dict[Shard, list[gathering.Run]] = {}
-        for pages in all_pages:
-            self._add_runs(pages, runs)
         self._reader.recycle()
-        gathering.gather(runs, self._reader)
+        wanted = [part for pages in all_pages for part in _storage_parts(pages)]
+        stripes.fill(wanted, self._pass.slots, self._reader)
         checksums = self._reader.take_schedule().run(self._reader)
         for pages in all_pages:
             _fill_head(pages)
@@ -145,15 +143,6 @@ class _Writer:
             all_pages.append(_Pages(name, self._pass.plan.files[name], start, stop, memory))
             position += nbytes
         return all_pages
-
-    def _add_runs(self, pages: _Pages, runs: dict[Shard, list[gathering.Run]]) -> None:
-        """Adds the runs of shards that make up the tensor data in the pages."""
-        for _, byte_offset, storage in extents_in(pages.file, pages.start, pages.stop):
-            start, stop = pages.overlap(byte_offset, storage.nbytes)
-            contents = self._pass.slots.contents(storage, start - byte_offset, stop - byte_offset)
-            for shard, start_in_shard, run_start, run_stop in contents:
-                memory = pages.memory_of(byte_offset + run_start, byte_offset + run_stop)
-                runs.setdefault(shard, []).append((start_in_shard, memory))
 
     def _fill_trailers(self, pages: _Pages, checksums: Checksums) -> None:
         """A CRC that is not known yet comes out wrong, in pages that are left out."""
@@ -197,6 +186,14 @@ class _Writer:
         ]
         self._storages = {}
         return Receipt(batch.index, self._written.drain(), storages, self._reader.spans.drain())
+
+
+def _storage_parts(pages: _Pages) -> Iterator[stripes.StoragePart]:
+    """The tensor data in the pages."""
+    for _, byte_offset, storage in extents_in(pages.file, pages.start, pages.stop):
+        start, stop = pages.overlap(byte_offset, storage.nbytes)
+        if start < stop:
+            yield stripes.StoragePart(storage, start - byte_offset, pages.memory_of(start, stop))
 
 
 def _fill_head(pages: _Pages) -> None:

@@ -7,6 +7,9 @@ import pytest
 import torch
 
 import megatron_ext
+from megatron_ext.containers import torch_read, torch_write
+from megatron_ext.core.dtypes import UINT8
+from megatron_ext.core.views import Storage, View
 from megatron_ext.storage.descriptors import transfer
 from support import corpus, reference, synthetic
 from support.damage import changing
@@ -77,3 +80,18 @@ def test_short_transfers_are_continued(most, tmp_path):
     with open(tmp_path / "file", "rb") as file:
         assert transfer(short, file.fileno(), buffers, 2, 10) and b"".join(buffers) == content[2:]
         assert not transfer(short, file.fileno(), buffers, 3, 10)
+
+
+@pytest.mark.parametrize("nbytes", [8, 5 << 30])
+def test_torch_loads_empty_tensors_around_a_storage_of_any_size(nbytes, tmp_path):
+    tensors = {f"p{number}": View.of(Storage(UINT8, 0), (0,)) for number in range(120)}
+    tensors["p7"] = View.of(Storage(UINT8, nbytes), (nbytes,))
+    output = torch_write.archive(tensors)
+    with open(tmp_path / "sparse.pt", "wb") as file:
+        file.writelines(output.head)
+        file.seek(nbytes, 1)
+        file.write(output.trailers.after(0, 0) + output.trailers.tail([0]))
+        assert file.tell() == output.nbytes
+    shapes = {name: view.shape for name, view in tensors.items()}
+    for loaded in (torch.load(file.name, mmap=True), torch_read.load(tmp_path / "sparse.pt")):
+        assert {name: tuple(tensor.shape) for name, tensor in loaded.items()} == shapes
