@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -130,6 +130,29 @@ def _check_destination(staging: Staging, options: RunOptions, launch: launcher.L
     return warnings
 
 
+class _CallersProgress:
+    """The caller's function. The engine takes any OSError for one of DST's, so the function's own is kept apart."""
+
+    def __init__(self, report: Callable[[int, int], None] | None) -> None:
+        self._report = report
+        self._error: Exception | None = None
+
+    def __call__(self, done_bytes: int, total_bytes: int) -> None:
+        try:
+            if self._report:
+                self._report(done_bytes, total_bytes)
+        except Exception as error:
+            self._error = error
+            raise
+
+    def __enter__(self) -> _CallersProgress:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        if self._error:
+            raise self._error from None
+
+
 def _engine_settings(options: RunOptions, launch: launcher.Launch, as_first_read: first_reads.FirstReads) -> Settings:
     return Settings(
         overwrite=options["overwrite"],
@@ -184,6 +207,7 @@ def run(laid_out: LaidOut, destination: Target[RunOptions], command: str) -> Res
     result = _result(laid_out, destination.path, not options["dry_run"], warnings)
     if options["dry_run"]:
         return replace(result, by_this_task=launch.rank == 0)
-    settings = _engine_settings(options, launch, as_first_read)
-    ending = execute(plan, destination.path, source_files, request.text(command, options), settings)
+    with _CallersProgress(options["progress"]) as progress:
+        settings = _engine_settings({**options, "progress": progress}, launch, as_first_read)
+        ending = execute(plan, destination.path, source_files, request.text(command, options), settings)
     return replace(result, pending=ending is Ending.LEFT_TO_THE_LAST, by_this_task=ending is Ending.PUBLISHED)

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from megatron_ext.core.errors import CheckpointError, some
 from megatron_ext.core.plan import Plan, ResultKind
+from megatron_ext.core.text import decoded
+from megatron_ext.storage import folders
 from megatron_ext.storage.access import nearest_existing
 from megatron_ext.storage.mounts import mount_points
 
@@ -28,8 +30,7 @@ def _is_later_step(tag: str, old_tag: str) -> bool:
 
 def _read_tag(marker: Path) -> str:
     with marker.open("rb") as file:
-        text = os.fsdecode(file.read(_LONGEST_TAG_BYTES))
-    return text.removeprefix("\ufeff").strip()  # an editor may have added a byte order mark
+        return decoded(file.read(_LONGEST_TAG_BYTES)).strip()
 
 
 def _is_real_folder(path: Path) -> bool:
@@ -125,7 +126,7 @@ class Destination:
 
     def check_contents(self, overwrite: bool) -> None:
         """Refuses to replace anything but an earlier result of the same kind, or to leave a file that shadows."""
-        if self.path.exists() and any(self.path.iterdir()):
+        if self.path.exists() and not all(map(folders.is_litter, os.listdir(self.path))):
             self.check_other_files()
             if not overwrite:
                 raise CheckpointError(f"DST {self.path} exists. Choose another, or pass --overwrite.")

@@ -56,6 +56,13 @@ def test_litter_changes_nothing(kind, tmp_path):
     assert megatron_ext.diff(save, tmp_path / "copy").same
 
 
+def test_a_dst_with_only_litter_is_empty(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/.DS_Store").write_bytes(APPLE_DOUBLE)
+    megatron_ext.export(STAGE_2.path, tmp_path / "out")
+    reference.assert_same(load_file(tmp_path / "out/model.safetensors"), reference.true_model(STAGE_2))
+
+
 @pytest.mark.parametrize("name", ["Screenshot at 9.41.00\u202fAM.png", os.fsdecode(b"r\xe9sum\xe9.txt"), "two\nlines"])
 def test_any_file_in_a_trainers_folder_goes_along(name, tmp_path):
     _, tag = TRAINER.copy(tmp_path / "save")
