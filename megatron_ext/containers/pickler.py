@@ -235,7 +235,7 @@ def _finished(pickler: _Pickler) -> Pickled:
         if len(pickled.storages) > limits.TENSORS_PER_FILE:
             raise over_limit("it", f"{limits.TENSORS_PER_FILE:,} tensors")
         if len(pickled.content) - pickler.text_bytes > limits.PICKLE_OPERATIONS:  # else it has too few to pass a limit
-            unpickle.load(io.BytesIO(pickled.content), Storages("").resolve)
+            unpickle.load(io.BytesIO(pickled.content), Storages("").storage_for)
     except UnsupportedError as error:
         raise CheckpointError(
             f"A file of the result could not be read again: {error}. Choose a layout with more files, or drop tensors."

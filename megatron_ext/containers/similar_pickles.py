@@ -102,7 +102,7 @@ class _Resolver:
         self.storage_keys: dict[Storage, str] = {}
 
     def __call__(self, identifier: Any) -> Storage:
-        storage = self._storages.resolve(identifier)
+        storage = self._storages.storage_for(identifier)
         self.storage_keys[storage] = identifier[2]
         return storage
 
@@ -211,7 +211,7 @@ class SimilarPickles:
     def load(self, pickled: bytes, storages: Storages) -> Any:
         """The object that a pickle makes. Its storages are entered in `storages`."""
         if not pickled.startswith(_PROTOCOL_2):
-            return unpickle.load(io.BytesIO(pickled), storages.resolve)
+            return unpickle.load(io.BytesIO(pickled), storages.storage_for)
         earlier_parts, self._parts = self._parts, []
         reading = _Reading(pickled, storages, earlier_parts)
         try:
@@ -220,6 +220,6 @@ class SimilarPickles:
             storages.clear()
             if earlier_parts:
                 return self.load(pickled, storages)
-            return unpickle.load(io.BytesIO(pickled), storages.resolve)
+            return unpickle.load(io.BytesIO(pickled), storages.storage_for)
         self._parts = reading.parts
         return root

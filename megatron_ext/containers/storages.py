@@ -32,7 +32,7 @@ class Storages:
         self.by_key.clear()
         self.empty_records.clear()
 
-    def resolve(self, identifier: Any) -> Storage:
+    def storage_for(self, identifier: Any) -> Storage:
         """The storage for torch's id of one: ("storage", class, key, device, size)."""
         if not isinstance(identifier, tuple) or len(identifier) < 5 or identifier[0] != "storage":
             raise MalformedError("the pickle refers to something that is not a storage")

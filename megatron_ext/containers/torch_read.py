@@ -80,7 +80,7 @@ def _parse_zip(records: Records, storages: Storages, check_crc: bool, similar: S
     uses_crcs = check_crc and bool(records.crcs.any())  # torch can be told to write none
     if uses_crcs and crc32(pickled) != recorded_crc:
         raise MalformedError("record data.pkl has a wrong CRC")
-    root = similar.load(pickled, storages) if similar else unpickle.load(io.BytesIO(pickled), storages.resolve)
+    root = similar.load(pickled, storages) if similar else unpickle.load(io.BytesIO(pickled), storages.storage_for)
     _locate_in_zip(records, storages, uses_crcs)
     _check_empty(records, storages.empty_records, uses_crcs)
     return root
@@ -111,7 +111,7 @@ def _parse_stream(file: BinaryIO, file_bytes: int, storages: Storages) -> Any:
     """Five pickles (magic, version, system, object, storage keys), then each storage after its length."""
 
     def next_pickle() -> Any:
-        return unpickle.load(file, storages.resolve)
+        return unpickle.load(file, storages.storage_for)
 
     starts_as_pickle = file.read(1) == pickle.PROTO
     file.seek(0)

@@ -13,6 +13,7 @@ def folder():
     """The same on every rank."""
     path = world.shared_folder()
     yield path
+    world.once(lambda: None)  # waits for the ranks that still read there
     world.once(shutil.rmtree, path)
 
 

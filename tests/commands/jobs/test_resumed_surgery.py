@@ -289,7 +289,8 @@ def test_lora_matrices_grow_once_they_are_named(folder):
         "base_model.model.model.embed_tokens.lora_embedding_A.default",
         "base_model.model.lm_head.lora_B.default.weight",
     ]
-    state, new_state = resumed_after(folder, 2, before, after, add_tokens=NEW - OLD, token_tensors=names)
+    edits = {"add_tokens": NEW - OLD, "token_tensors": names, "accept_loss": "frozen-weights"}  # the base has them
+    state, new_state = resumed_after(folder, 2, before, after, **edits)
     assert_same(new_state, grown(state, names, columns=names[:1]))
     with pytest.raises(CheckpointError, match=r"base_layer\.weight.* was frozen and never saved"):
         megatron_ext.edit(folder / "run/checkpoint-3", folder / "refused", add_tokens=1, dry_run=True)
