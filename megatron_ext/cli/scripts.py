@@ -93,13 +93,18 @@ def _run(*words: object) -> None:
     main([str(word) for word in words])
 
 
-def deepspeed_to_deepspeed() -> None:
-    """Reshapes a checkpoint, with the arguments of the script in Megatron-DeepSpeed. Any degree may grow or shrink."""
-    parser = _parser_for("reshape", deepspeed_to_deepspeed.__doc__)
+def _run_with_degrees(command: str, description: str | None) -> None:
+    """A whole script that takes upstream's folders and target degrees."""
+    parser = _parser_for(command, description)
     _add_folders(parser)
     _add_degrees(parser)
     given, passed_on = _parse(parser)
-    _run("reshape", given.input_folder, given.output_folder, *_degree_flags(given), *passed_on)
+    _run(command, given.input_folder, given.output_folder, *_degree_flags(given), *passed_on)
+
+
+def deepspeed_to_deepspeed() -> None:
+    """Reshapes a checkpoint, with the arguments of the script in Megatron-DeepSpeed. Any degree may grow or shrink."""
+    _run_with_degrees("reshape", deepspeed_to_deepspeed.__doc__)
 
 
 def ds_to_universal() -> None:
@@ -156,8 +161,4 @@ def deepspeed_to_transformers() -> None:
 
 def hf_to_deepspeed() -> None:
     """Writes a transformers model, from a folder or the hub, as a checkpoint to fine-tune from."""
-    parser = _parser_for("import", hf_to_deepspeed.__doc__)
-    _add_folders(parser)
-    _add_degrees(parser)
-    given, passed_on = _parse(parser)
-    _run("import", given.input_folder, given.output_folder, *_degree_flags(given), *passed_on)
+    _run_with_degrees("import", hf_to_deepspeed.__doc__)

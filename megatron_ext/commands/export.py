@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from threadpoolctl import threadpool_limits
@@ -162,8 +163,9 @@ def export(source: PathLike, target: PathLike, **options: Unpack[ExportOptions])
     checkpoint = _for_evaluation(checkpoint, options)
     options = _with_base_located(options)  # only now, so that no download comes before the refusals above
     destination = Target(destination.path, options)
-    # A merge multiplies small matrices in each worker. With BLAS's own threads on top it takes ten times the CPU.
-    with threadpool_limits(1 if options["merge_lora"] else None, user_api="blas"):
+    with ExitStack() as until_written:
+        if options["merge_lora"]:  # each worker multiplies small matrices. BLAS's threads on top take ten times the CPU
+            until_written.enter_context(threadpool_limits(1, user_api="blas"))
         checkpoint = _wanted_tensors(checkpoint, options)
         laid_out = writing.lay_out(writer, [checkpoint], destination)
         return writing.run(laid_out, destination, "export")

@@ -27,8 +27,6 @@ from megatron_ext.wording import sentences
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_MODEL_FILE_OF_EACH_RANK = "zero_pp_rank_*_model_states.pt"
-
 
 @dataclass(frozen=True)
 class Problem:
@@ -107,7 +105,7 @@ class _Examination:
         for path in self.files:
             if path.suffix not in weight_files.SUFFIXES:  # raw values, whose size only the reader knows
                 continue
-            similar = model_files if path.match(_MODEL_FILE_OF_EACH_RANK) else None
+            similar = model_files if its_format.is_alike_on_all_ranks(path) else None
             try:
                 storages = _storages_in(path, self._options.get("check_crc", True), similar)
             except DamagedError as error:

@@ -93,10 +93,13 @@ class Format(Protocol):
     def lay_out(self, checkpoints: Sequence[Checkpoint], target: Target) -> LaidOut:
         """Plans the files for the models of one save, from any format. Their replicas are resolved."""
 
-    # For `verify`. The first two must work on a save that is too damaged to be read.
+    # For `verify`. The first three must work on a save that is too damaged to be read.
 
     def tensor_files(self, location: Location) -> list[Path]:
         """Every torch or safetensors file of the checkpoint, side files too."""
+
+    def is_alike_on_all_ranks(self, path: Path) -> bool:
+        """Whether each rank has a nearly equal copy of this file, so that what they share is parsed once."""
 
     def other_engines(self, path: Path, tag: str | None, location: Location) -> list[Path]:
         """The other models of the same save, unless the user's `path` or `tag` chose the one at `location`."""

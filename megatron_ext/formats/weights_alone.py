@@ -32,6 +32,10 @@ class WeightsAlone:
         files, _ = weight_files.shard_files(location.folder)
         return [path for path in files if path.suffix != ".json"]
 
+    def is_alike_on_all_ranks(self, path: Path) -> bool:
+        """No: each shard has other tensors."""
+        return False
+
     def other_engines(self, path: Path, tag: str | None, location: Location) -> list[Path]:
         """None: a folder holds one model."""
         return []

@@ -25,6 +25,10 @@ class DeepSpeedFormat:
         """Those in the tag folder, and a wrapper's around it."""
         return checks.tensor_files(location)
 
+    def is_alike_on_all_ranks(self, path: Path) -> bool:
+        """The model files of stage 3 are."""
+        return path.match("zero_pp_rank_*_model_states.pt")
+
     def other_engines(self, path: Path, tag: str | None, location: Location) -> list[Path]:
         """Each one's tag, under the path that leads to it."""
         return [location.home_of_tags / other_tag for other_tag in engines.other_engine_tags(path, tag, location)]

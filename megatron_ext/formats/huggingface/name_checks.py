@@ -12,7 +12,7 @@ from megatron_ext.containers.weight_files import Entry
 from megatron_ext.core.checkpoint import Wrapper
 from megatron_ext.core.errors import CheckpointError, some
 from megatron_ext.core.tensors import Tensor, Zeros, shard
-from megatron_ext.models import hf_config, hf_disk_names, hf_names, hf_slots
+from megatron_ext.models import hf_classes, hf_config, hf_disk_names, hf_names, hf_slots
 from megatron_ext.models.family import Family
 from megatron_ext.models.hf_config import Config
 from megatron_ext.models.hf_table import Part
@@ -35,7 +35,7 @@ def has_all_modules(entries: Mapping[str, Entry], parts: Sequence[Part]) -> bool
     if not parts:
         return False
     names = hf_disk_names.renamed(entries, parts)
-    modules = {name.partition(".")[0] for name in names}
+    modules = hf_classes.top_modules(names)
     if len(modules) > 1 and modules == set(parts[0].model_class.modules):
         return True
     deeper = [f"{part.path}." for part in parts if "." in part.path]
