@@ -1,4 +1,4 @@
-"""Reshape, convert, edit and verify DeepSpeed checkpoints. The names below are the public API; see docs/api.md."""
+"""Reshape, convert, edit and verify training checkpoints. The names below are the public API; see docs/api.md."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _MODULE_OF = {
     "Result": "commands.writing",
     "Tensors": "commands.mapping",
     "Verdict": "commands.verify",
+    "convert": "commands.convert",
     "diff": "commands.diff",
     "edit": "commands.edit",
     "export": "commands.export",
@@ -28,6 +29,7 @@ _MODULE_OF = {
 __all__ = list(_MODULE_OF)
 
 if TYPE_CHECKING:
+    from megatron_ext.commands.convert import convert as convert
     from megatron_ext.commands.diff import Comparison as Comparison
     from megatron_ext.commands.diff import diff as diff
     from megatron_ext.commands.edit import edit as edit

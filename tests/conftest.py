@@ -12,6 +12,7 @@ SLOW_FILES = (
     "test_install.py",
     "test_interruptions.py",
     "test_jobs.py",
+    "test_real_backends.py",
     "test_slurm.py",
 )
 

@@ -13,6 +13,7 @@ import megatron_ext
 from megatron_ext.cli import messages, progress, running
 from megatron_ext.cli.flags import keywords, with_flags
 from megatron_ext.options import (
+    ConvertOptions,
     DiffOptions,
     EditOptions,
     ExportOptions,
@@ -55,7 +56,7 @@ Version = Annotated[bool, Option("--version", callback=_print_version, is_eager=
 
 @app.callback()
 def _top(version: Version = False) -> None:
-    """Reshape, convert, edit and verify DeepSpeed checkpoints, on a CPU."""
+    """Reshape, convert, edit and verify training checkpoints, on a CPU."""
 
 
 @app.command()
@@ -72,8 +73,15 @@ def inspect(checkpoint: Saved, json: Json = False, **given: Any) -> None:
 @app.command()
 @with_flags(ReshapeOptions)
 def reshape(source: Source, target: SaveDirectory, *, quiet: Quiet = False, **given: Any) -> None:
-    """Write an ordinary checkpoint for another TP, PP, DP, EP, ZeRO stage or DeepSpeed release."""
+    """Write a checkpoint for the same trainer at another TP, PP, DP, EP, ZeRO stage or DeepSpeed release."""
     running.write(megatron_ext.reshape, source, target, quiet=quiet, **keywords(given, ReshapeOptions))
+
+
+@app.command()
+@with_flags(ConvertOptions)
+def convert(source: Source, target: ModelFolder, *, quiet: Quiet = False, **given: Any) -> None:
+    """Write a run for another trainer, with its optimizer state."""
+    running.write(megatron_ext.convert, source, target, quiet=quiet, **keywords(given, ConvertOptions))
 
 
 @app.command("to-universal")

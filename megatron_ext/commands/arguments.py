@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from megatron_ext.core.errors import CheckpointError, choices
-from megatron_ext.options import PathLike, declaration, keywords, values
+from megatron_ext.options import ConvertOptions, PathLike, WriteOptions, declaration, keywords, values
 
 Options = TypeVar("Options", bound=Mapping[str, Any])
 
@@ -56,6 +56,16 @@ def with_defaults(given: Options, kind: type[Options]) -> Options:
     defaults = {option.keyword: option.default for option in declaration.declared_in(kind)}
     options = defaults | {keyword: value for keyword, value in tidied(given).items() if value is not None}
     return cast(Options, options)
+
+
+def refuse_unused(options: Mapping[str, Any], taken: Collection[str], target: str) -> None:
+    """Refuses an option that describes another kind of job than the `target`, which would be passed over."""
+    for option in declaration.declared_in(ConvertOptions):
+        is_for_any_target = option.keyword == "to" or option.keyword in WriteOptions.__annotations__
+        is_given = options.get(option.keyword, option.default) != option.default
+        if is_given and not is_for_any_target and option.keyword not in taken:
+            flag = option.flags[0].name
+            raise CheckpointError(f"{flag} does not apply to {target}. Leave it out, or choose another 'convert --to'.")
 
 
 def source_path(given: PathLike) -> Path:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from megatron_ext.commands import arguments, new_values, reading, surgery, writing
+from megatron_ext.commands.convert import described
 from megatron_ext.commands.writing import Result
 from megatron_ext.core.checkpoint import Checkpoint, Edited
 from megatron_ext.core.errors import CheckpointError, some
@@ -161,7 +162,7 @@ def _with_replacements(
 
 
 def edit(source: PathLike, target: PathLike, **options: Unpack[EditOptions]) -> Result:
-    """Writes the save directory `target`. All names and patterns are those of the source.
+    """Writes `target` in the source's format. All names and patterns are those of the source.
 
     Tensors are replaced and go through `function` first. Then come new tokens, freezing, resetting, dropping and
     renaming.
@@ -171,9 +172,10 @@ def edit(source: PathLike, target: PathLike, **options: Unpack[EditOptions]) -> 
     options = arguments.with_defaults(options, EditOptions)
     surgery.check_options(options)
     destination = writing.begin(target, options)
-    writer = registry.named(registry.NATIVE)
 
     checkpoint = _read(source, destination)
+    writer = registry.format_to_resume(checkpoint)
+    arguments.refuse_unused(options, [*writer.options, "config"], described(writer))
     replacements = new_values.given(options["replace"], options["check_crc"])
     checkpoint = checkpoint.also_reading(*replacements.files)
     selection = _select(checkpoint, replacements.tensors, options)

@@ -30,6 +30,7 @@ class Writer(TypedDict):
 
     deepspeed: str | None  # the release
     trainer: str | None
+    backend: str | None  # what saved it, if that was not DeepSpeed
 
 
 class GroupSummary(TypedDict):
@@ -92,7 +93,7 @@ def _writer(checkpoint: Checkpoint, description: Description) -> Writer:
     trainer = checkpoint.trainer
     if trainer is None and checkpoint.wrapper:
         trainer = checkpoint.wrapper.value
-    return Writer(deepspeed=description.deepspeed_release, trainer=trainer)
+    return Writer(deepspeed=description.deepspeed_release, trainer=trainer, backend=description.backend)
 
 
 def _group(group: Group) -> GroupSummary:
@@ -157,7 +158,7 @@ def _notes_on_tensors(checkpoint: Checkpoint) -> list[Note]:
 def _notes_on_optimizer(checkpoint: Checkpoint) -> list[Note]:
     """The gravest thing that its state lacks, if it lacks any."""
     if checkpoint.optimizer is None:
-        return [Note.of("only-weights-saved")]
+        return [] if checkpoint.unusable_optimizer else [Note.of("only-weights-saved")]
     if checkpoint.optimizer.obstacle:
         return [checkpoint.optimizer.obstacle]
     for groups in checkpoint.groups:

@@ -100,9 +100,10 @@ def _has_experts(inspected: Report) -> bool:
 
 def _writer_text(inspected: Report) -> str:
     release = inspected.writer["deepspeed"] or "(release not recorded)"
+    backend = inspected.writer["backend"] or f"DeepSpeed {release}"
     if trainer := inspected.writer["trainer"]:
-        return f"{trainer}, DeepSpeed {release}"
-    return f"DeepSpeed {release}"
+        return f"{trainer}, {backend}"
+    return backend
 
 
 def _topology_text(inspected: Report) -> str:
@@ -145,6 +146,8 @@ def _model_text(inspected: Report) -> str:
 def _step_text(inspected: Report) -> str:
     if inspected.step is None:
         return "not recorded"
+    if inspected.consumed_samples is None:
+        return str(inspected.step)
     return f"{inspected.step}, after {inspected.consumed_samples} samples"
 
 

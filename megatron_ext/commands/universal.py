@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from megatron_ext.commands import arguments, reading, writing
+from megatron_ext.commands import arguments, writing
+from megatron_ext.commands.convert import converted
 from megatron_ext.commands.writing import Result
 from megatron_ext.formats import registry
 from megatron_ext.options import PathLike, UniversalOptions
@@ -16,13 +17,4 @@ if TYPE_CHECKING:
 def to_universal(source: PathLike, target: PathLike, **options: Unpack[UniversalOptions]) -> Result:
     """Writes the tag folder `target`, and latest_universal beside it. `tp` and `ep` are those of the job to come."""
     options = arguments.with_defaults(options, UniversalOptions)
-    destination = writing.begin(target, options)
-    writer = registry.named(registry.UNIVERSAL)
-
-    checkpoint = writing.read_source(source, destination)
-
-    kept_ranks = writer.kept_ranks(checkpoint, destination)
-    checkpoint = reading.merged(checkpoint, options, kept_ranks)
-
-    laid_out = writing.lay_out(writer, [checkpoint], destination)
-    return writing.run(laid_out, destination, "to-universal")
+    return converted(source, writing.begin(target, options), registry.UNIVERSAL, "to-universal")

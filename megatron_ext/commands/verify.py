@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from megatron_ext.commands import arguments, printed, reading
 from megatron_ext.comparing import consistency
 from megatron_ext.containers import safetensors, torch_read, weight_files
+from megatron_ext.containers.dcp import read as dcp
 from megatron_ext.containers.similar_pickles import SimilarPickles
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, DamagedError
@@ -54,6 +55,8 @@ class Verdict:
 
 def _storages_in(path: Path, check_crc: bool, similar: SimilarPickles | None) -> list[Storage]:
     """All that a file holds, whether a parameter uses it or not."""
+    if path.name == dcp.INDEX:  # it stands for the data files that it lists
+        return list(dcp.Folder(path.parent, check_crc).storages())
     if path.suffix == ".safetensors":
         return [view.storage for view in safetensors.load(path).values()]
     return torch_read.index(path, check_crc, similar).storages
@@ -103,7 +106,7 @@ class _Examination:
         self.files = its_format.tensor_files(location)
         model_files = SimilarPickles()
         for path in self.files:
-            if path.suffix not in weight_files.SUFFIXES:  # raw values, whose size only the reader knows
+            if path.suffix not in weight_files.SUFFIXES and path.name != dcp.INDEX:  # only the reader knows its parts
                 continue
             similar = model_files if its_format.is_alike_on_all_ranks(path) else None
             try:

@@ -62,7 +62,7 @@ def read_source(source: PathLike, destination: Target[ReadOptions]) -> Checkpoin
     """Opens a training run's checkpoint, and makes sure that writing DST cannot harm it."""
     checkpoint = reading.read(source, destination.options)
     if not checkpoint.is_run:
-        raise CheckpointError(f"{source} holds a model's weights, not a DeepSpeed checkpoint. Use 'import' first.")
+        raise CheckpointError(f"{source} holds a model's weights, not a training run's checkpoint. Use 'import' first.")
 
     location = checkpoint.location
     save_directories = [part.save for part in location.parts if part.save]

@@ -11,7 +11,7 @@ from megatron_ext.core.errors import CheckpointError, well_formed
 from megatron_ext.core.notes import Note
 from megatron_ext.engine.scan import ReportProgress
 from megatron_ext.formats import registry
-from megatron_ext.formats.comparable import Comparable
+from megatron_ext.formats.comparable import Comparable, RunState
 from megatron_ext.wording import sentences
 
 
@@ -34,9 +34,19 @@ def _at_one_scale(a: Comparable, b: Comparable) -> tuple[Comparable, Comparable]
         return _with_true_moments(a), _with_true_moments(b)
 
 
+def _portable_run(checkpoint: Checkpoint) -> run_state.Run:
+    portable = registry.format_of(checkpoint).portable(checkpoint)
+    return run_state.Run(portable, RunState.of_portable(portable))
+
+
 def _compare_runs(a: Checkpoint, b: Checkpoint, pairs: list[Pair], check_crc: bool) -> Findings:
-    run_a = run_state.Run(a, registry.format_of(a).run_state(a))
-    run_b = run_state.Run(b, registry.format_of(b).run_state(b))
+    """Two trainers' runs are compared in what a conversion carries over."""
+    if registry.format_of(a).is_own(b):
+        run_a = run_state.Run(a, registry.format_of(a).run_state(a))
+        run_b = run_state.Run(b, registry.format_of(b).run_state(b))
+    else:
+        run_a = _portable_run(a)
+        run_b = _portable_run(b)
     findings = Findings()
     findings.differences += run_state.optimizer_differences(run_a, run_b, pairs)
     findings.differences += run_state.rank_differences(run_a, run_b)

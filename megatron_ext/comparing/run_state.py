@@ -127,7 +127,7 @@ def _loss_scale_differences(a: LossScale | None, b: LossScale | None) -> list[Di
     return _entry_differences(shared_a, shared_b, "loss scale")
 
 
-def _optimizer_entries(run: Run, name: str, group_settings: Settings) -> Entries:
+def _optimizer_entries(run: Run, name: str, group_settings: Settings) -> dict[str, Any]:
     """The numbers that the optimizer updates one parameter with."""
     entries = {key: value for key, value in group_settings.items() if key != "name"}
     for key, scalar in run.checkpoint.parameters[name].scalars.items():
@@ -149,6 +149,9 @@ def _parameter_differences(a: Run, b: Run, pairs: list[Pair]) -> list[Difference
             settings_b = {}
         entries_a = _optimizer_entries(a, name_a, settings_a)
         entries_b = _optimizer_entries(b, name_b, settings_b)
+        for key in set(a.state.optional_settings).intersection(entries_a.keys() ^ entries_b.keys()):
+            entries_a.pop(key, None)
+            entries_b.pop(key, None)
         for entry in differences(entries_a, entries_b, same_checked_views):
             names_by_entry.setdefault(entry, []).append(name_a)
     result = []

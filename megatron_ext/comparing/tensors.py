@@ -132,6 +132,8 @@ class _ParameterComparison:
         """The states that both sides have. Any other is a difference, unless one side has no optimizer at all."""
         common = []
         for state in dict.fromkeys([*self.parameter_a.states, *self.parameter_b.states]):
+            if state == WEIGHT and self._has_weight_on_one_side():
+                continue
             if _has_state(self.parameter_a, state) and _has_state(self.parameter_b, state):
                 common.append(_States(state, state))
             elif self.a.checkpoint.optimizer and self.b.checkpoint.optimizer:
@@ -139,6 +141,13 @@ class _ParameterComparison:
                 difference = Difference(DifferenceKind.ONE_SIDED_STATE, self.pair.name_a, state, side=side)
                 self.findings.differences.append(difference)
         return common
+
+    def _has_weight_on_one_side(self) -> bool:
+        """Whether one side has a rounded copy of the master, and the other trainer keeps none."""
+        optimizers = (self.a.checkpoint.optimizer, self.b.checkpoint.optimizer)
+        has_masters = {optimizer.has_masters for optimizer in optimizers if optimizer}
+        are_trained = MASTER in self.parameter_a.states and MASTER in self.parameter_b.states
+        return are_trained and len(has_masters) > 1 and self.parameter_a.dtype() != self.parameter_b.dtype()
 
     def _shared_rows(self) -> int | None:
         """How many rows both sides have, if this is a vocabulary that they pad differently."""
@@ -207,7 +216,8 @@ class _ParameterComparison:
         """What to compare in. None if the two cannot be equal. Values are only ever widened, which loses nothing."""
         if part.a.shape != part.b.shape:
             return None
-        if part.a.dtype != part.b.dtype and not self.weights_only:
+        is_one_trainer = type(self.a.checkpoint.native) is type(self.b.checkpoint.native)
+        if part.a.dtype != part.b.dtype and is_one_trainer and not self.weights_only:
             return None
         return exact_common_type(part.a.dtype, part.b.dtype)
 

@@ -6,7 +6,7 @@ import io
 import pickle
 import struct
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -216,6 +216,37 @@ class _Pickler:
             self.out += short_form + bytes([index])
         else:
             self.out += long_form + struct.pack("<I", index)
+
+
+class LazyDict(NamedTuple):
+    """A dict whose entries are made while it is pickled. For `dump_tree`."""
+
+    entries: Iterator[tuple[Any, Any]]
+
+
+class _TreePickler(_Pickler):
+    """Remembers only names, so that any other object can go as soon as it is written."""
+
+    def remember(self, value: Any) -> None:
+        if isinstance(value, (str, Global)):
+            super().remember(value)
+
+    def save_object(self, value: Any) -> None:
+        if not isinstance(value, LazyDict):
+            super().save_object(value)
+            return
+        self.out += pickle.EMPTY_DICT
+        for key, item in value.entries:
+            self.save(key)
+            self.save(item)
+            self.out += pickle.SETITEM
+
+
+def dump_tree(root: Any) -> bytes:
+    """A bare pickle of very many objects, among which are no tensors and no cycles."""
+    pickler = _TreePickler()
+    pickler.save(root)
+    return bytes(pickler.out + pickle.STOP)
 
 
 class Pickled(NamedTuple):

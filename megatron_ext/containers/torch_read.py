@@ -54,6 +54,41 @@ def parse(file: BinaryIO, size: int, path: str, check_crc: bool = True, similar:
     return Index(root, list(storages.by_key.values()))
 
 
+class _Part(io.RawIOBase):
+    """Some bytes of a file, as a file."""
+
+    def __init__(self, file: BinaryIO, byte_offset: int, nbytes: int) -> None:
+        self._file = file
+        self._byte_offset = byte_offset
+        self._nbytes = nbytes
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._nbytes}[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._byte_offset + self._position)
+        content = self._file.read(max(0, min(len(buffer), self._nbytes - self._position)))
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+
+def parse_part(file: BinaryIO, byte_offset: int, nbytes: int, path: str, check_crc: bool = True) -> Index:
+    """As `parse`, for what torch.save has written into the middle of a file."""
+    parsed = parse(io.BufferedReader(_Part(file, byte_offset, nbytes)), nbytes, path, check_crc)
+    for storage in parsed.storages:
+        storage.byte_offset += byte_offset
+    return parsed
+
+
 def zip_folder_name(path: Path) -> str | None:
     """The zip's one folder, which torch.save names after the file that it writes. None if the file is no zip."""
     with opened_unchecked(path) as file:

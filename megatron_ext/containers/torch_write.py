@@ -217,6 +217,11 @@ def archive(root: Any, folder: str = "archive") -> Output:
     return Output(nbytes, [*head, records.header(0)], extents, records)
 
 
+def content_of(file: Output) -> bytes:
+    """All bytes of an archive that has no tensor data."""
+    return b"".join(file.head) + (file.trailers.tail([]) if file.trailers else b"")
+
+
 def save(plan: Plan, path: str, root: Any) -> None:
     """Plans the file `path` as torch.save would write `root` there."""
     plan.add(path, archive(root, PurePosixPath(path).stem))

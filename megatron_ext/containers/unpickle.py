@@ -9,8 +9,8 @@ import io
 import pickle
 import struct
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 from megatron_ext.containers.records import Global, Record, walk
 from megatron_ext.containers.torch_objects import ENCODE, SET, result_of_call
@@ -55,6 +55,13 @@ class _Counted(NamedTuple):
 
     length_bytes: int
     decode: Callable[[bytes], Any]
+
+
+class Method(NamedTuple):
+    """How the machine carries out an operation."""
+
+    run: Callable[[Any], object]  # is given the machine
+    object_bytes: int = 0  # about how much memory the object takes that it makes
 
 
 _OPERATION_NAMES = _operation_names()
@@ -120,6 +127,8 @@ def _too_deep() -> MalformedError:
 class Machine:
     """Runs one pickle. Plain values are handled in `_run_some`, and every other operation has a method."""
 
+    most_operations: int | None = None  # by default the limit of any pickle
+
     def __init__(self, file: BinaryIO, resolve_storage: Callable[[Any], Any]) -> None:
         self.file = file
         self.read = file.read
@@ -162,8 +171,9 @@ class Machine:
         self.finished_by_id[id(value)] = value
 
     def _check_limits(self) -> None:
-        if self.operations > limits.PICKLE_OPERATIONS:
-            raise over_limit("its pickle", f"{limits.PICKLE_OPERATIONS:,} operations")
+        most_operations = self.most_operations or limits.PICKLE_OPERATIONS
+        if self.operations > most_operations:
+            raise over_limit("its pickle", f"{most_operations:,} operations")
         pickle_bytes = self.file.tell() - self.first_byte
         in_proportion = limits.OBJECT_BYTES_OF_ANY_PICKLE + limits.OBJECT_BYTES_PER_PICKLE_BYTE * pickle_bytes
         allowed_bytes = min(in_proportion, limits.OBJECT_BYTES)
@@ -173,6 +183,7 @@ class Machine:
     def _run_some(self, until_marks: int) -> bool:
         """Gives whether it has come to the end or to `until_marks`."""
         read = self.read
+        methods = self.methods
         memo = self.memo
         fetched = self.fetched
         below_marks = self.below_marks
@@ -193,8 +204,8 @@ class Machine:
                 (index,) = _MEMO_INDEX.unpack(read(4))
                 fetched.add(index)
                 stack.append(memo[index])
-            elif operation in _METHODS:
-                method, object_bytes = _METHODS[operation]
+            elif operation in methods:
+                method, object_bytes = methods[operation]
                 method(self)
                 self.object_bytes += object_bytes
             elif operation in _NUMBERS:
@@ -362,33 +373,31 @@ class Machine:
         else:
             raise MalformedError("state is given to an object that takes none")
 
-
-# Each operation's method, and about how many bytes of memory the object takes that it makes.
-_METHODS: dict[str, tuple[Callable[[Machine], object], int]] = {
-    "PROTO": (lambda machine: machine.take(1), 0),
-    "FRAME": (lambda machine: machine.take(8), 0),
-    "MARK": (Machine.mark, 0),
-    "POP_MARK": (Machine.pop_to_mark, 0),
-    "POP": (Machine.pop, 0),
-    "MEMOIZE": (Machine.memoize, 0),
-    "EMPTY_DICT": (lambda machine: machine.stack.append({}), 120),
-    "EMPTY_LIST": (lambda machine: machine.stack.append([]), 64),
-    "EMPTY_SET": (lambda machine: machine.stack.append(Record(SET, ([],))), 300),
-    "TUPLE": (Machine.make_tuple, _TUPLE_BYTES),
-    "FROZENSET": (Machine.make_frozenset, 300),
-    "SETITEM": (Machine.set_item, 0),
-    "SETITEMS": (Machine.set_items, 0),
-    "APPEND": (Machine.append_item, 0),
-    "APPENDS": (Machine.append_items, 0),
-    "ADDITEMS": (Machine.add_to_set, 0),
-    "GLOBAL": (Machine.global_from_input, 100),
-    "STACK_GLOBAL": (Machine.global_from_stack, 48),
-    "BINPERSID": (Machine.storage, 0),
-    "REDUCE": (Machine.call, 200),
-    "NEWOBJ": (Machine.new_object, 200),
-    "NEWOBJ_EX": (Machine.new_object_with_keywords, 300),
-    "BUILD": (Machine.set_state, 0),
-}
+    methods: ClassVar[Mapping[str, Method]] = {
+        "PROTO": Method(lambda machine: machine.take(1)),
+        "FRAME": Method(lambda machine: machine.take(8)),
+        "MARK": Method(mark),
+        "POP_MARK": Method(pop_to_mark),
+        "POP": Method(pop),
+        "MEMOIZE": Method(memoize),
+        "EMPTY_DICT": Method(lambda machine: machine.stack.append({}), 120),
+        "EMPTY_LIST": Method(lambda machine: machine.stack.append([]), 64),
+        "EMPTY_SET": Method(lambda machine: machine.stack.append(Record(SET, ([],))), 300),
+        "TUPLE": Method(make_tuple, _TUPLE_BYTES),
+        "FROZENSET": Method(make_frozenset, 300),
+        "SETITEM": Method(set_item),
+        "SETITEMS": Method(set_items),
+        "APPEND": Method(append_item),
+        "APPENDS": Method(append_items),
+        "ADDITEMS": Method(add_to_set),
+        "GLOBAL": Method(global_from_input, 100),
+        "STACK_GLOBAL": Method(global_from_stack, 48),
+        "BINPERSID": Method(storage),
+        "REDUCE": Method(call, 200),
+        "NEWOBJ": Method(new_object, 200),
+        "NEWOBJ_EX": Method(new_object_with_keywords, 300),
+        "BUILD": Method(set_state),
+    }
 
 
 def load(file: BinaryIO, persistent: Callable[[Any], Any]) -> Any:

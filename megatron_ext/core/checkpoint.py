@@ -15,8 +15,10 @@ from typing import Any, Generic, Protocol
 
 from typing_extensions import Self, TypeVar
 
+from megatron_ext.core import limits
 from megatron_ext.core.architecture import Architecture
 from megatron_ext.core.dtypes import FLOAT32, DType
+from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.losses import Loss
 from megatron_ext.core.notes import Note, distinct
 from megatron_ext.core.optimizer import Group, OptimizerState, Settings
@@ -59,6 +61,17 @@ class Topology:
         """EP adds none, since experts are shared out among the DP ranks."""
         return self.tp * self.pp * self.dp
 
+    def with_degrees(self, given: Mapping[str, Any]) -> Topology:
+        """With those of "tp", "pp", "dp" and "ep" that the user has given."""
+        degrees = {name: given[name] for name in ("tp", "pp", "dp", "ep") if given.get(name) is not None}
+        for name, degree in degrees.items():
+            if type(degree) is not int or degree < 1:
+                raise CheckpointError(f"--{name} must be a whole number of 1 or more, not {degree}.")
+        topology = replace(self, **degrees)
+        if topology.gpus > limits.RANKS:
+            raise CheckpointError(f"{topology} is {topology.gpus} GPUs, over the limit of {limits.RANKS}.")
+        return topology
+
     def __str__(self) -> str:
         text = f"TP{self.tp} PP{self.pp} DP{self.dp}"
         if self.ep > 1:
@@ -74,6 +87,8 @@ class Progress:
     skipped_steps: int = 0  # those in which the gradients overflowed
     samples: int | None = None
     global_batch: int | None = None
+    micro_batch: int | None = None  # the samples in one forward pass of one rank
+    scheduler: Any = None  # the state of the learning rate's scheduler, as it was unpickled
     restarted: bool = False  # the writer is to set all of the trainer's counts and schedules back to their start
 
 
@@ -183,6 +198,11 @@ class Checkpoint(Generic[NativeT]):
     optimizer: OptimizerState | None = None
     unusable_optimizer: Loss | None = None  # set if too little of the optimizer was saved to be of use
     progress: Progress = Progress()
+
+    # With `progress.scheduler` and `progress.micro_batch`, these are filled in at the latest by `Format.portable`.
+    compute_dtype: DType | None = None  # the job's precision, if that is known to be 16 bits
+    client_state: Mapping[str, Any] = field(default_factory=dict)  # what the job's own code saved, as it was unpickled
+    side_files: Mapping[str, Path] = field(default_factory=dict)  # those that go along, by their names in the result
 
     edited: Edited = Edited.NOTHING
     rewritten_files: Mapping[Path, str] = field(default_factory=dict)  # new text for side files, such as config.json

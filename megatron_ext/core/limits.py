@@ -2,6 +2,8 @@
 
 PICKLE_BYTES = 2 << 30  # an array in it takes up to twice its size
 PICKLE_OPERATIONS = 50_000_000  # a tensor takes about 40, and a number 1
+INDEX_OPERATIONS = 1_000_000_000  # of a distributed checkpoint's index, in which a chunk takes about 80
+CHUNK_GRID_CELLS = 1 << 26  # into which the edges of one tensor's chunks cut it
 # The memory of the lists, dicts and other objects that a pickle makes. A small pickle may make fewer.
 OBJECT_BYTES = 4 << 30
 OBJECT_BYTES_OF_ANY_PICKLE = 128 << 20

@@ -42,3 +42,4 @@ class OptimizerState:
     conflict: Note | None = None  # what shows that it is from another save than the model
     losses: tuple[Loss, ...] = ()  # what any job that carries the state over would lose
     assumed_order: Loss | None = None  # set if the files do not prove which entry is which parameter's
+    unknown_order: Loss | None = None  # set if they do not tell in which order a job lists each group's parameters

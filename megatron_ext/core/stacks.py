@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from megatron_ext.core.dtypes import Array
+import numpy as np
+
+from megatron_ext.core.dtypes import Array, bits
 from megatron_ext.core.geometry import Box
 from megatron_ext.core.reading import Reader
 from megatron_ext.core.tensors import Mosaic, Move, Tensor
@@ -40,6 +42,30 @@ class Member(Tensor):
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
         self.stack.gather(Box((self.number, *box.start), (self.number + 1, *box.stop)), out[None], reader)
+
+
+class RowsReordered(Tensor):
+    """Another tensor with the rows of each block in another order. `order` has, for each row, the one it comes from."""
+
+    __slots__ = ("order", "source")
+
+    def __init__(self, source: Tensor, order: Sequence[int]) -> None:
+        super().__init__(source.shape, source.dtype)
+        self.source = source
+        self.order = np.array(order)
+
+    def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        rows = np.arange(box.start[0], box.stop[0])
+        rows_in_block = rows % len(self.order)
+        source_rows = rows - rows_in_block + self.order[rows_in_block]
+        source_box = box.along(0, int(source_rows.min()), int(source_rows.max()) + 1)
+        values = reader.scratch(source_box.shape, self.dtype)
+        self.source.gather(source_box, values, reader)
+
+        def reorder(reordered: Array, as_read: Array) -> None:
+            reordered[...] = as_read[source_rows - source_box.start[0]]
+
+        reader.then(reorder, (bits(out),), (bits(values),))
 
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:

@@ -495,6 +495,13 @@ class CheckedMaster(Tensor):
             raise CheckpointError(self.complaint)
 
 
+def held(view: View) -> Tensor:
+    """The tensor in a view, be it a saved one or a small new one."""
+    if view.storage.content is None:
+        return Stored(view)
+    return InMemory(np.frombuffer(view.storage.content, view.dtype).reshape(view.shape))
+
+
 def cast(tensor: Tensor, dtype: DType, label: str = "") -> Tensor:
     """The tensor in this dtype. See `Cast` for the label."""
     if tensor.dtype == dtype:

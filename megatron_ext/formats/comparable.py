@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.core.checkpoint import Checkpoint
+from megatron_ext.trainers import torch_optimizer
 
 Entries = Mapping[str, Any]  # unpickled data, under the trainer's own keys
 
@@ -33,3 +34,17 @@ class RunState:
     uncut_state: Entries = field(default_factory=dict)  # optimizer state that is tied to the ranks that saved it
     settings: Entries | None = None  # the trainer's, if it records them in files of their own
     side_files: Mapping[str, Path] = field(default_factory=dict)  # by names that do not depend on the tag
+    optional_settings: Collection[str] = ()  # the keys of a group that count only if both sides have them
+
+    @staticmethod
+    def of_portable(checkpoint: Checkpoint) -> RunState:
+        """From the neutral fields alone, for a checkpoint that has all of its run in those."""
+        entries = {key: value for key, value in checkpoint.client_state.items() if value != {}}  # DCP drops those
+        entries["step"] = checkpoint.progress.step
+        entries["scheduler"] = checkpoint.progress.scheduler
+        return RunState(
+            ranks={(0, 0): [entries]},
+            optimizer_steps=torch_optimizer.step_counts(checkpoint),
+            side_files=checkpoint.side_files,
+            optional_settings=torch_optimizer.OPTIONAL_SETTINGS,
+        )

@@ -35,6 +35,7 @@ class Description:
     valid_degrees: dict[str, list[int]]  # for "tp", "pp" and "ep"
     bytes_per_gpu: int  # of weights and optimizer state, on the fullest
     fits: list[Fit] | None  # None unless a number of GPUs was given
+    backend: str | None = None  # what saved it, if that was not DeepSpeed
     deepspeed_release: str | None = None
     zero_stage: int | None = None
     consumed_samples: float | None = None

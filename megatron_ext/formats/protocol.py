@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Protocol
@@ -73,8 +73,13 @@ class Format(Protocol):
     """One way to store a checkpoint. Every method refuses with a CheckpointError what it cannot do rightly."""
 
     name: str
+    options: Collection[str]  # the keywords that describe the job which is to load a result of this format
+    takes_several_models: bool  # whether one result holds all the models of a save
 
     # Reading
+
+    def is_save(self, path: Path) -> bool:
+        """Whether the path itself is what a run saved in this format, so that a search need not look inside it."""
 
     def find(self, path: Path, tag: str | None) -> Location:
         """The checkpoint of this format that `path` leads to. Raises NotFoundError if there is none. It is cheap."""
@@ -85,7 +90,17 @@ class Format(Protocol):
     def by_role(self, checkpoint: Checkpoint) -> Checkpoint:
         """One of this format's checkpoints with its architecture, and its parameters named by their roles."""
 
+    def portable(self, checkpoint: Checkpoint) -> Checkpoint:
+        """One of this format's runs for any other format's writer. What only this format could hold becomes a loss.
+
+        It has no `native` part. Its groups are on one stage and in torch's words, each trained parameter has its own
+        step count, and the scheduler, the client state and the side files are in their neutral fields.
+        """
+
     # Writing
+
+    def is_own(self, checkpoint: Checkpoint) -> bool:
+        """Whether `lay_out` understands this checkpoint's `native` part. Any other run it gets as a portable one."""
 
     def kept_ranks(self, checkpoint: Checkpoint, target: Target) -> KeptRanks:
         """Checks the degrees that the user asked for, before any tensor is read."""

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import contextvars
+from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
+from megatron_ext.containers import weight_files
 from megatron_ext.core.checkpoint import Checkpoint, Location
-from megatron_ext.core.errors import NotFoundError, well_formed
+from megatron_ext.core.errors import CheckpointError, NotFoundError, some, well_formed
+from megatron_ext.core.notes import Note
+from megatron_ext.formats import search
 from megatron_ext.formats.protocol import Format, Hints
+from megatron_ext.trainers.wrappers import recognition
 
 NATIVE = "native"
 UNIVERSAL = "universal"
+DCP = "dcp"
+TORCH = "torch"
 HUGGING_FACE = "huggingface"
 STATE_DICT = "state_dict"
 PEFT = "peft"
@@ -20,6 +28,8 @@ PEFT = "peft"
 _MODULES = {
     NATIVE: "deepspeed.native_format",
     UNIVERSAL: "deepspeed.universal_format",
+    DCP: "pytorch.dcp_format",
+    TORCH: "pytorch.torch_format",
     HUGGING_FACE: "huggingface.format",
     STATE_DICT: "state_dict.format",
     PEFT: "huggingface.peft_format",
@@ -38,16 +48,48 @@ def format_of(checkpoint: Checkpoint) -> Format:
     return named(checkpoint.format)
 
 
-def find(path: Path, tag: str | None) -> tuple[Format, Location]:
-    """The format of what `path` leads to, and where it lies. If none knows it, the first one's complaint is raised."""
+def format_to_resume(checkpoint: Checkpoint) -> Format:
+    """The format in which the trainer that saved this checkpoint loads one for a given topology."""
+    return named(NATIVE) if checkpoint.format == UNIVERSAL else format_of(checkpoint)
+
+
+def is_save(path: Path) -> bool:
+    """Whether a run saved this, in any format."""
+    return any(named(name).is_save(path) for name in _MODULES)
+
+
+def _as_given(path: Path, tag: str | None) -> tuple[Format, Location]:
+    """Asks first the formats whose save the path or its tag is. If none knows it, the first complaint is raised."""
+    places = [path] if tag is None else [path, path / tag]
+    if not named(NATIVE).is_save(path):
+        for name in _MODULES:
+            if any(map(named(name).is_save, places)):
+                with suppress(NotFoundError):
+                    return named(name), named(name).find(path, tag)
     complaints = []
     for name in _MODULES:
-        candidate = named(name)
         try:
-            return candidate, candidate.find(path, tag)
+            return named(name), named(name).find(path, tag)
         except NotFoundError as complaint:
             complaints.append(complaint)
     raise complaints[0]
+
+
+def find(path: Path, tag: str | None) -> tuple[Format, Location]:
+    """The format of what `path` leads to, and where it lies. That may be the only or the newest save below it."""
+    if tag is not None or is_save(path):
+        return _as_given(path, tag)
+    saves = search.saves_below(path, is_save)
+    by_deepspeed = list(filter(named(NATIVE).is_save, saves))
+    is_final_model = not by_deepspeed and weight_files.is_weights_path(path)  # as Trainer leaves it beside its saves
+    if by_deepspeed == saves or is_final_model:  # DeepSpeed's may be the parts of one save, from several nodes
+        return _as_given(path, tag)
+
+    saves = recognition.newest(saves)
+    if len(saves) > 1:
+        raise CheckpointError(f"{path} holds {some(save.relative_to(path) for save in saves)}. Give one of them.")
+    its_format, location = _as_given(saves[0], None)
+    return its_format, replace(location, note=Note.of("save-chosen-without-latest", path=path, folder=saves[0]))
 
 
 def read(path: Path, hints: Hints) -> Checkpoint:

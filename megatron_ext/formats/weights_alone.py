@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,21 @@ from megatron_ext.transforms import tensor_parallel
 
 class WeightsAlone:
     """Whole tensors under transformers' file names. A format adds `find`, `read`, `by_role` and `lay_out`."""
+
+    options: Collection[str] = ()
+    takes_several_models = False
+
+    def is_save(self, path: Path) -> bool:
+        """No: no run saved it."""
+        return False
+
+    def portable(self, checkpoint: Checkpoint) -> Checkpoint:
+        """It has nothing native."""
+        return checkpoint
+
+    def is_own(self, checkpoint: Checkpoint) -> bool:
+        """It takes the weights of any checkpoint as they are."""
+        return True
 
     def kept_ranks(self, checkpoint: Checkpoint, target: Target) -> KeptRanks:
         """There are no ranks to keep, so every tensor must be one that can be made whole."""

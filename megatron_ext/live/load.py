@@ -14,9 +14,10 @@ from megatron_ext.commands import arguments, reading
 from megatron_ext.core import losses
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.parameter import Kind
+from megatron_ext.formats import registry
 from megatron_ext.formats.deepspeed import neutral, run_state
-from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
-from megatron_ext.formats.deepspeed.target import special_state
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, SaveLayout
+from megatron_ext.formats.deepspeed.target import adopted, special_state
 from megatron_ext.live import for_job, read_parts, restore
 from megatron_ext.live.changes import Changes
 from megatron_ext.live.collectives import failing_together, from_all_ranks
@@ -113,7 +114,10 @@ def load_checkpoint(
 
 
 def _read_index(model: LiveModel, path: PathLike, options: MergeOptions, weights_only: bool) -> DeepSpeedCheckpoint:
-    source = neutral.as_deepspeed(reading.read(path, options, other_names=model.entries))
+    source = reading.read(path, options, other_names=model.entries)
+    if source.is_run and not isinstance(source.native, SaveLayout):
+        source = adopted.as_save(registry.format_of(source).portable(source), {})
+    source = neutral.as_deepspeed(source)
     if weights_only or source.optimizer is None:
         return source
     if source.optimizer.obstacle:

@@ -45,7 +45,7 @@ class Family:
     model_type: str
     model_class: str  # that of the causal language model
     prefix: str  # of the base model, which holds all but the head. Published files often leave it out
-    rows: tuple[TensorSpec, ...]  # in the model's order, from the embedding on
+    rows: tuple[TensorSpec, ...]  # in the order in which the model registers its modules
     limits: Limits  # what it can express. A field's single value is also what an imported model has
     keys: Mapping[str, ConfigKey]  # by the Architecture field that each one sets
     trainer: str  # the one that import chooses by default
@@ -54,28 +54,31 @@ class Family:
     derived_buffers: str | None = None  # a pattern for those that follow from the config, and so may be dropped
     dropout: Mapping[str, ConfigKey] = field(default_factory=dict)  # by the trainers' two names. One not listed is zero
     sliding_window: SlidingWindow = field(default_factory=SlidingWindow)
+    rows_are_in_module_order: bool = True  # so that they tell whose an optimizer's numbered entries are
 
     def extended(
         self,
         model_type: str,
         model_class: str,
         *rows: TensorSpec,
+        after: Role | None = None,
         limits: Limits | None = None,
         keys: Mapping[str, ConfigKey] | None = None,
         sliding_window: SlidingWindow | None = None,
     ) -> Family:
-        """A family like this one, with further rows, and with some limits and keys added or changed.
+        """A family like this one, with further rows `after` a role's, and with some limits and keys added or changed.
 
         A field that `limits` holds to a single value is no longer read from the config, nor written to it.
         """
         limits = limits or {}
         fixed = {name for name, allowed in limits.items() if len(allowed) == 1}
         inherited_keys = {name: key for name, key in self.keys.items() if name not in fixed}
+        place = self.rows.index(self.rows_for(after)[-1]) + 1 if after else len(self.rows)
         return replace(
             self,
             model_type=model_type,
             model_class=model_class,
-            rows=(*self.rows, *rows),
+            rows=(*self.rows[:place], *rows, *self.rows[place:]),
             limits={**self.limits, **limits},
             keys={**inherited_keys, **(keys or {})},
             sliding_window=sliding_window or self.sliding_window,
@@ -89,6 +92,10 @@ class Family:
     def rows_for(self, role: Role) -> list[TensorSpec]:
         """The modules that play a role. There are several if each holds one of its parts."""
         return [row for row in self.rows if row.role == role]
+
+    def module_name(self, row: TensorSpec) -> str:
+        """A row's whole name. Only the head lies outside the base model."""
+        return row.name if row.role == roles.HEAD else self.prefix + row.name
 
     @property
     def embedding(self) -> str:

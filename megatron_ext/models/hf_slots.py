@@ -39,9 +39,7 @@ class Slot:
 
 
 def _slot(row: TensorSpec, tensor: RoleTensor, architecture: Architecture, family: Family) -> Slot:
-    name = f"{row.name.format(tensor.layer)}.{tensor.leaf}"
-    if row.role != roles.HEAD:
-        name = family.prefix + name
+    name = f"{family.module_name(row).format(tensor.layer)}.{tensor.leaf}"
 
     parts = list(tensor.parts) if row.part is None else [row.part]
     rows_by_part = {part: tensor.parts[part][0] for part in parts}

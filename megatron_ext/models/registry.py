@@ -15,6 +15,7 @@ _MODEL_TYPES = (
     "gpt_neox",
     "mistral",
     "qwen2",
+    "qwen3",
 )
 
 

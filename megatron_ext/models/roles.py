@@ -126,6 +126,8 @@ ATTENTION_OUTPUT = Role(
     weight=lambda model: {WHOLE: (model.hidden, model.query_width)},
     has_bias=lambda model: model.output_bias,
 )
+QUERY_NORM = norm("layers.{}.self_attention.q_layernorm", width=lambda model: model.head_dim)
+KEY_NORM = norm("layers.{}.self_attention.k_layernorm", width=lambda model: model.head_dim)
 MLP_NORM = norm("layers.{}.post_attention_layernorm")
 MLP_INPUT = Role(
     "layers.{}.mlp.dense_h_to_4h",

@@ -6,6 +6,7 @@ To add one, add a key to a TypedDict in keywords.py. Its check, its default and 
 
 from megatron_ext.options.declaration import check
 from megatron_ext.options.keywords import (
+    ConvertOptions,
     DiffOptions,
     DTypeName,
     EditOptions,
@@ -24,6 +25,7 @@ from megatron_ext.options.keywords import (
 )
 
 __all__ = [
+    "ConvertOptions",
     "DTypeName",
     "DiffOptions",
     "EditOptions",

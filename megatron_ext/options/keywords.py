@@ -42,6 +42,7 @@ from megatron_ext.options.values import (
 PathLike = str | os.PathLike[str]
 Patterns = str | Sequence[str]  # names, or regular expressions for whole names
 DTypeName = Literal["float32", "bfloat16", "float16"]
+_TrainerName = Literal["deepspeedai", "bigscience", "neox"]
 
 # These three belong to commands that share no base.
 _CheckCrc = Annotated[
@@ -141,9 +142,7 @@ class ImportOptions(TargetOptions, RunOptions, total=False):
     """The options of `import_model`."""
 
     check_crc: _CheckCrc
-    trainer: Annotated[
-        Literal["deepspeedai", "bigscience", "neox"] | None, WORD, Flag(COMMAND, "By default the family's own.")
-    ]
+    trainer: Annotated[_TrainerName | None, WORD, Flag(COMMAND, "By default the family's own.")]
     dtype: Annotated[DTypeName | None, DTYPE, Flag(COMMAND, "By default the model's own.")]
     add_zero_biases: Annotated[bool, SWITCH, Flag(COMMAND, "Where the trainer needs all or none.")]
 
@@ -165,6 +164,25 @@ class ReshapeOptions(WriteOptions, TargetOptions, total=False):
     zero_init: Annotated[
         Patterns | None, PATTERNS, Flag(TARGET, "For Muon: what the stage 3 job builds under zero.Init, or 'none'.")
     ]
+    fsdp_version: Annotated[int | None, WHOLE_NUMBER, Flag(TARGET, "1 or 2: the FSDP of a Trainer or Accelerate job.")]
+    state_dict_type: Annotated[Literal["sharded", "full"] | None, WORD, Flag(TARGET, "That job's state_dict_type.")]
+    model_key: Annotated[str | None, TEXT, Flag(TARGET, "The model's key in what dcp.load gets.", metavar="KEY")]
+    optimizer_key: Annotated[str | None, TEXT, Flag(TARGET, "The optimizer's key there.", metavar="KEY")]
+
+
+class ConvertOptions(ReshapeOptions, total=False):
+    """The options of `convert`."""
+
+    to: Annotated[
+        Literal["deepspeed", "universal", "dcp", "torch", "hf"] | None,
+        WORD,
+        Flag(COMMAND, "dcp is for FSDP, torch for one process or DDP, and hf for transformers' from_pretrained."),
+    ]
+    trim_vocab: Annotated[bool, SWITCH, Flag(TARGET, "Keep only the padding rows that --tp needs (universal).")]
+    trainer: Annotated[_TrainerName | None, WORD, Flag(TARGET, "The Megatron trainer, for a transformers model.")]
+    add_zero_biases: Annotated[bool, SWITCH, Flag(TARGET, "Where that trainer needs all or none.")]
+    config: Annotated[PathLike | None, PATH_OR_HUB_NAME, Flag(SOURCE, "The model's config.json, if the save has none.")]
+    tokenizer: Annotated[PathLike | None, PATH_OR_HUB_NAME, Flag(TARGET, "Copy this tokenizer along (hf).")]
 
 
 class EditOptions(ReshapeOptions, total=False):
@@ -260,7 +278,15 @@ class DiffOptions(ReadOptions, total=False):
 def by_keyword() -> Mapping[str, Option]:
     """Every option. A keyword takes the same kind of value in all commands; only its help and default may differ."""
     options = {}
-    for kind in (InspectOptions, DiffOptions, ImportOptions, EditOptions, UniversalOptions, ExportOptions):
+    for kind in (
+        InspectOptions,
+        DiffOptions,
+        ConvertOptions,
+        ImportOptions,
+        EditOptions,
+        UniversalOptions,
+        ExportOptions,
+    ):
         for option in declared_in(kind):
             options[option.keyword] = option
     return options

@@ -19,6 +19,7 @@ from megatron_ext.options import PathLike
 from megatron_ext.storage import folders, hub
 
 CONFIG = "config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 # Patterns for whole file names.
 _SHARD_AND_SUFFIX = r"(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
@@ -70,6 +71,8 @@ def find_config(checkpoint: Checkpoint, given: PathLike | None, base: PathLike |
         if folders.is_folder(path):
             return path / CONFIG
         return path
+    if checkpoint.config and checkpoint.config.files:
+        return checkpoint.config.files[0]
     for folder in (checkpoint.location.folder, checkpoint.location.save, base_folder(base)):
         if folder is not None and folders.is_file(folder / CONFIG):
             return folder / CONFIG

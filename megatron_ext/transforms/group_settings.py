@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.optimizer import Settings
 
@@ -98,3 +100,22 @@ def merged(saved: Settings | None, given: Settings, index: int) -> Settings:
     if "lr" not in settings:
         raise CheckpointError(f"{where} has no lr, and the save has none either. The job takes it from here: add it.")
     return settings
+
+
+def check_count(checkpoint: Checkpoint, given: Sequence[Settings]) -> None:
+    """Refuses settings for another number of groups than the optimizer has."""
+    if any(len(groups) != len(given) for groups in checkpoint.groups):
+        raise CheckpointError(
+            f"--group-settings has {len(given)} groups, and the optimizer {len(checkpoint.groups[0])}."
+        )
+
+
+def with_given(checkpoint: Checkpoint, given: Sequence[Settings] | None) -> Checkpoint:
+    """With the user's settings on top of each group's."""
+    if given is None or not checkpoint.optimizer:
+        return checkpoint
+    check_count(checkpoint, given)
+    groups = []
+    for index, group in enumerate(checkpoint.groups[0]):
+        groups.append(replace(group, settings=merged(group.settings, given[index], index)))
+    return replace(checkpoint, groups=[groups])

@@ -12,6 +12,7 @@ from megatron_ext.core.notes import Note, distinct
 from megatron_ext.wording import (
     checking_notes,
     commands_notes,
+    converting_notes,
     engine_notes,
     experts_notes,
     folders_notes,
@@ -40,6 +41,7 @@ _TABLES = (
     checking_notes,
     folders_notes,
     commands_notes,
+    converting_notes,
     engine_notes,
     experts_notes,
     layout_notes,

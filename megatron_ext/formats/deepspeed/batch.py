@@ -1,56 +1,16 @@
-"""The samples that a run takes in each step, and how another DP takes the same."""
+"""The batch that a DeepSpeed save records."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from math import gcd, isqrt
+from math import gcd
 from typing import Any
 
 from megatron_ext.formats.deepspeed import run_state, ulysses
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.trainers.batch import Batch, shared_out
 
 _MAX_SAMPLES = 1 << 24  # in a step
 _MICRO_BATCH_KEY = "train_micro_batch_size_per_gpu"  # DeepSpeed's, which GPT-NeoX has among its arguments too
-
-
-@dataclass(frozen=True)
-class Batch:
-    """How the samples of one step are shared out."""
-
-    micro: int  # samples in one forward pass of one rank
-    accumulation: int  # forward passes in a step
-    replicas: int  # ranks that take samples of their own
-
-    @property
-    def samples(self) -> int:
-        """The global batch."""
-        return self.micro * self.accumulation * self.replicas
-
-    def on(self, replicas: int, keep_accumulation: bool = False) -> Batch | None:
-        """The same global batch on this many replicas, or None if it does not divide.
-
-        The micro batch does not grow, since it may not fit in memory, unless the accumulation is to be kept.
-        """
-        if self.samples % replicas:
-            return None
-        per_replica = self.samples // replicas
-        if keep_accumulation and per_replica % self.accumulation == 0:
-            return Batch(per_replica // self.accumulation, self.accumulation, replicas)
-        return _shared_out(self.samples, replicas, largest_micro=self.micro)
-
-
-def _shared_out(samples: int, replicas: int, largest_micro: int) -> Batch:
-    """The global batch in as few forward passes as the largest micro batch allows."""
-    per_replica = samples // replicas
-    micro = max(size for size in divisors(per_replica) if size <= largest_micro)
-    return Batch(micro, per_replica // micro, replicas)
-
-
-def divisors(number: int) -> list[int]:
-    """All that divide a number, in rising order."""
-    small = [divisor for divisor in range(1, isqrt(number) + 1) if number % divisor == 0]
-    large = [number // divisor for divisor in small]
-    return sorted(set(small + large))
 
 
 def sequence_parallel(checkpoint: DeepSpeedCheckpoint) -> int:
@@ -108,4 +68,4 @@ def of(checkpoint: DeepSpeedCheckpoint) -> Batch | None:
     replicas = replicas_of(checkpoint)
     if samples is None or samples % replicas:
         return None
-    return _shared_out(samples, replicas, largest_micro=micro_size(checkpoint) or 1)
+    return shared_out(samples, replicas, largest_micro=micro_size(checkpoint) or 1)

@@ -8,14 +8,26 @@ from megatron_ext.core.checkpoint import Checkpoint, Location
 from megatron_ext.core.notes import Note
 from megatron_ext.core.problems import Fault
 from megatron_ext.formats.comparable import Comparable, RunState
-from megatron_ext.formats.deepspeed import engines, roles
-from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.formats.deepspeed import engines, folder, portable, roles
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, SaveLayout
 from megatron_ext.formats.deepspeed.read_only import checks, comparison, description
 from megatron_ext.formats.description import Description
 
 
 class DeepSpeedFormat:
     """A tag folder whose checkpoint has a SaveLayout. A format adds `find`, `read`, `kept_ranks` and `lay_out`."""
+
+    def is_save(self, path: Path) -> bool:
+        """A tag folder or a save directory, of either format."""
+        return folder.is_save(path)
+
+    def portable(self, checkpoint: DeepSpeedCheckpoint) -> Checkpoint:
+        """With the optimizer and the run as a job without DeepSpeed has them."""
+        return portable.portable(checkpoint)
+
+    def is_own(self, checkpoint: Checkpoint) -> bool:
+        """Either format takes the other's as it is."""
+        return isinstance(checkpoint.native, SaveLayout)
 
     def by_role(self, checkpoint: DeepSpeedCheckpoint) -> Checkpoint:
         """Names the tensors of a Megatron or GPT-NeoX model by their roles. Any other stays as it is."""

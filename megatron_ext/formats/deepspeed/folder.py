@@ -13,6 +13,7 @@ from megatron_ext.core import limits
 from megatron_ext.core.checkpoint import Location
 from megatron_ext.core.errors import CheckpointError, DamagedError, NotFoundError, some
 from megatron_ext.core.notes import Note
+from megatron_ext.formats import search
 from megatron_ext.storage import folders
 from megatron_ext.storage.files import RESTORE, read_text
 from megatron_ext.storage.folders import absolute
@@ -41,8 +42,6 @@ _MODEL_FILE = f"{_PATTERNS['models']}|{_PATTERNS['stage3_models']}"
 
 _GATHER = "If each node saved to its own disk, put the nodes' folders side by side in one folder, and give that."
 
-_LEVELS_SEARCHED = 4  # below a folder that is no save itself
-_FOLDERS_SEARCHED = 1000  # in each folder, for saves that lie deeper than its own entries
 
 FilesByNumbers = dict[tuple[int, ...], Path]
 
@@ -266,28 +265,12 @@ def _stays_inside(tag: str) -> bool:
 
 
 def _only_save_below(path: Path) -> Location:
-    saves = recognition.newest(_saves_below(path, _LEVELS_SEARCHED))
+    saves = recognition.newest(search.saves_below(path, is_save))
     if not saves:
-        raise NotFoundError(f"{path} holds no DeepSpeed checkpoint. Give a save directory or a tag folder.")
+        raise NotFoundError(f"{path} holds no checkpoint. Give a save directory or a tag folder.")
     if len(saves) > 1:
         names = some(save.relative_to(path) for save in saves)
         raise CheckpointError(f"{path} has no 'latest' and holds {names}. Give one of them, or use --tag.")
     chosen = locate(saves[0], None)
     note = Note.of("save-chosen-without-latest", path=path, folder=chosen.folder)
     return replace(chosen, note=note)
-
-
-def _saves_below(path: Path, levels: int) -> list[Path]:
-    if is_save(path):
-        return [path]
-    if levels == 0 or not folders.is_listable(path):
-        return []
-    visible = [entry for entry in folders.entries(path) if not entry.name.startswith(".")]
-    subfolders = [entry for entry in visible if folders.is_folder(entry)]
-    saves = []
-    for subfolder in subfolders[:_FOLDERS_SEARCHED]:
-        saves += _saves_below(subfolder, levels - 1)
-    for subfolder in subfolders[_FOLDERS_SEARCHED:]:
-        if is_save(subfolder):
-            saves.append(subfolder)
-    return saves

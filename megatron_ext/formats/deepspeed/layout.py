@@ -81,3 +81,8 @@ class SaveLayout:
 
 
 DeepSpeedCheckpoint = Checkpoint[SaveLayout]
+
+
+def is_adopted(checkpoint: DeepSpeedCheckpoint) -> bool:
+    """Whether another trainer saved it, so that its location holds none of DeepSpeed's files."""
+    return checkpoint.format not in (NATIVE, UNIVERSAL)

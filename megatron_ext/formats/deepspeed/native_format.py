@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from megatron_ext.core.checkpoint import Checkpoint, Location
@@ -10,7 +10,7 @@ from megatron_ext.core.errors import NotFoundError
 from megatron_ext.formats.deepspeed import folder, native_read, neutral, nodes, save_directory
 from megatron_ext.formats.deepspeed.common_format import DeepSpeedFormat
 from megatron_ext.formats.deepspeed.layout import NATIVE, DeepSpeedCheckpoint, SaveLayout
-from megatron_ext.formats.deepspeed.target import imported, retarget
+from megatron_ext.formats.deepspeed.target import adopted, imported, retarget
 from megatron_ext.formats.protocol import Format, Hints, KeptRanks, LaidOut, Target
 from megatron_ext.options import ReshapeOptions
 
@@ -19,6 +19,12 @@ class NativeFormat(DeepSpeedFormat):
     """Files for each rank of one topology."""
 
     name = NATIVE
+    options: Collection[str] = (
+        *("tp", "pp", "dp", "ep", "zero_stage", "for_deepspeed", "dtype", "group_settings", "qkv_layout"),
+        *("padded_vocab_size", "new_rows", "pp_partition_method", "pipeline_parts", "expert_group_size"),
+        *("sub_group_size", "keep_fp32", "zero_init"),
+    )
+    takes_several_models = True
 
     def find(self, path: Path, tag: str | None) -> Location:
         """Takes a tag folder, a save directory, a folder with one save or its parts below it, or a model file."""
@@ -41,9 +47,11 @@ class NativeFormat(DeepSpeedFormat):
         return KeptRanks(tp=keeps_tp, dp=keeps_dp)
 
     def lay_out(self, checkpoints: Sequence[Checkpoint], target: Target) -> LaidOut:
-        """Plans a save directory. A model that DeepSpeed did not save becomes the first save of a new run."""
+        """Plans a save directory. A model that no run saved becomes the first save of a new run."""
         if isinstance(checkpoints[0].native, SaveLayout):
             return save_directory.lay_out(checkpoints, target)
+        if checkpoints[0].is_run:
+            return adopted.lay_out(checkpoints[0], target)
         return imported.lay_out(checkpoints[0], target)
 
 

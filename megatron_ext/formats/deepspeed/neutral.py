@@ -56,7 +56,7 @@ def with_neutral_facts(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
 
 
 def as_deepspeed(checkpoint: Checkpoint) -> DeepSpeedCheckpoint:
-    """The checkpoint itself if DeepSpeed saved it. Any other is taken for one module's state_dict, with no ranks."""
+    """The checkpoint itself if DeepSpeed saved it. Weights alone are taken for one module's state_dict."""
     if isinstance(checkpoint.native, SaveLayout):
         return checkpoint
     tensors = StateDict.of(checkpoint.parameters)

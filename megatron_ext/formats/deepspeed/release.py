@@ -35,6 +35,7 @@ SWAP_FOLDER_BY_RANK = (0, 18, 0)  # before, all ranks copied their NVMe swap fil
 UNSCALED_STAGE_0 = (0, 18, 3)  # engine.backward applies the loss scale only under ZeRO; step always divides by it
 NO_BF16_FILES_AT_STAGE_0 = (0, 18, 5)
 KEEPS_FP32_BUFFERS = (0, 19, 2)  # before, the engine cast buffers to 16 bits with the module
+CLIPS_BY_DEFAULT = (0, 19, 3)  # gradient_clipping is 1 unless the config says otherwise
 NO_EMPTY_EXPERT_FILES = (0, 19, 5)
 ALIGNMENT_PADDINGS = (0, 20, 0)
 ROW_MAJOR_ZENFLOW = (0, 20, 0)  # stages 1 and 2 no longer view the flat buffers as transposed matrices

@@ -55,7 +55,7 @@ _LAYOUT_KEYS = (
     "shared_params",
     "frozen_param_fragments",
 )
-_DATA_SCHEDULE_KEYS = ("data_sampler", "random_ltd")
+DATA_SCHEDULE_KEYS = ("data_sampler", "random_ltd")
 
 
 def without_layout(state: dict[str, Any]) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def for_release(state: dict[str, Any], target: Release) -> dict[str, Any]:
     values = {**NO_STEPS, **state, "sparse_tensor_module_names": _sparse_modules(state), "ds_version": target.text}
     engine_state = {}
     for key, written in ENGINE_KEYS.items():
-        is_schedule_in_use = key in _DATA_SCHEDULE_KEYS and bool(state.get(key))
+        is_schedule_in_use = key in DATA_SCHEDULE_KEYS and bool(state.get(key))
         if written.since <= target.version < written.until or is_schedule_in_use:
             engine_state[key] = values.get(key)
     if engine_state["global_samples"] is None:

@@ -19,7 +19,7 @@ from megatron_ext.core.losses import Loss
 from megatron_ext.core.notes import Note
 from megatron_ext.core.plan import Plan
 from megatron_ext.formats.deepspeed import native_write, run_state, side_files
-from megatron_ext.formats.deepspeed.layout import NATIVE, UNIVERSAL, DeepSpeedCheckpoint
+from megatron_ext.formats.deepspeed.layout import NATIVE, DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.target import continuation, launch, loadable, restart, retarget, validation_logits
 from megatron_ext.formats.protocol import LaidOut, Target
 from megatron_ext.options import ReshapeOptions
@@ -101,8 +101,8 @@ def _weights_may_differ(source: DeepSpeedCheckpoint, options: ReshapeOptions) ->
 
 def _tag_for(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> str:
     """The source's tag, unless it had none or names a step that an edit may have changed."""
-    if source.format == UNIVERSAL and source.wrapper in side_files.FIXED_TAGS:
-        return side_files.wrapper_tag(source.location)
+    if source.format != NATIVE and source.wrapper in side_files.FIXED_TAGS:
+        return side_files.wrapper_tag_of(source)
     tag = source.location.folder.name
     may_be_stale = tag.startswith("global_step") and source.edited == Edited.MODEL
     if source.format == NATIVE and not may_be_stale:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from megatron_ext.core.checkpoint import Edited, Location, Wrapper
 from megatron_ext.core.notes import Note
 from megatron_ext.core.plan import Plan
 from megatron_ext.formats.deepspeed import folder, result_kinds, run_state, write_neox_configs
-from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, is_adopted
 from megatron_ext.formats.deepspeed.ranks import CONFIGS
 from megatron_ext.storage import folders
 from megatron_ext.storage.files import copy_file, read_text
@@ -20,12 +19,11 @@ from megatron_ext.trainers import model_folder
 from megatron_ext.trainers.megatron.model import DEEPSPEEDAI
 from megatron_ext.trainers.wrappers import generator_files, recognition
 
-FIXED_TAGS = (Wrapper.ACCELERATE, Wrapper.LIGHTNING)  # they look for the tag folder by its name
+# These look for the tag folder by its name.
+FIXED_TAGS: dict[Wrapper | None, str] = {Wrapper.ACCELERATE: "pytorch_model", Wrapper.LIGHTNING: "checkpoint"}
 ITERATION_FILE = "latest_checkpointed_iteration.txt"  # Megatron's own marker
 MANIFEST = "megatron_ext.json"
-_LIGHTNING_TAG = "checkpoint"
-_SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")  # DeepSpeed copies them into the save directory
-_OUR_WORK_FILES = r"\..*\.(partial|ranks-[\d-]+)"
+SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")  # DeepSpeed copies them into the save directory
 _PARTS_OF_CHECKPOINT = (folder.UNIVERSAL_TENSORS, folder.SWAPPED_TENSORS, MANIFEST)
 
 _CopiesByName = dict[str, list[Path]]  # the file of each node that has one
@@ -39,13 +37,22 @@ def wrapper_tag(location: Location) -> str:
     return location.folder.name
 
 
+def wrapper_tag_of(checkpoint: DeepSpeedCheckpoint) -> str:
+    """The same for a checkpoint, which another trainer may have saved."""
+    if not is_adopted(checkpoint):
+        return wrapper_tag(checkpoint.location)
+    if checkpoint.wrapper in FIXED_TAGS:
+        return FIXED_TAGS[checkpoint.wrapper]
+    return f"global_step{checkpoint.progress.step or 0}"
+
+
 def wrapper(location: Location) -> Wrapper | None:
     """The library that made the save directory, if one did."""
     if location.save is None:
         return None
     if recognised := recognition.wrapper_of(location.save):
         return recognised
-    if wrapper_tag(location) == _LIGHTNING_TAG:
+    if wrapper_tag(location) == FIXED_TAGS[Wrapper.LIGHTNING]:
         return Wrapper.LIGHTNING
     return None
 
@@ -54,7 +61,7 @@ def _files_to_carry(paths: Iterable[Path]) -> list[Path]:
     """The files at and under the paths, less other saves and our own unfinished work."""
     files = []
     for path in paths:
-        if not re.fullmatch(_OUR_WORK_FILES, path.name) and not folder.is_save(path):
+        if not recognition.is_work_file(path.name) and not folder.is_save(path):
             files += folders.files_under(path)
     return files
 
@@ -103,7 +110,7 @@ def _in_save_directories(location: Location) -> _CopiesByName:
         if is_wrapped:
             paths = _files_to_carry(path for path in entries if not path.name.startswith(folder.LATEST))
         else:
-            paths = [path for path in entries if path.name in _SCRIPTS and folders.is_file(path)]
+            paths = [path for path in entries if path.name in SCRIPTS and folders.is_file(path)]
         _add_copies(files, paths, part.save)
     return files
 
@@ -138,8 +145,7 @@ def write(plan: Plan, checkpoint: DeepSpeedCheckpoint, tag: str, rewritten: Mapp
     if checkpoint.is_run:
         copy_tag_folder(plan, checkpoint, f"{tag}/", leaving_out=stale)
     _copy_save_directory(plan, checkpoint, rewritten, leaving_out=stale)
-    _write_markers(plan, checkpoint, tag)
-    plan.replaces = result_kinds.save_directory
+    write_markers(plan, checkpoint, tag)
     return [Note.of("stale-weight-file-left-out", name=path.name) for path in stale]
 
 
@@ -163,7 +169,9 @@ def _copy_save_directory(
             _carry(plan, checkpoint, name, path)
 
 
-def _write_markers(plan: Plan, checkpoint: DeepSpeedCheckpoint, tag: str) -> None:
+def write_markers(plan: Plan, checkpoint: DeepSpeedCheckpoint, tag: str) -> None:
+    """Plans what leads a loader to the tag folder, and says what the save directory replaces."""
+    plan.replaces = result_kinds.save_directory
     if _needs_iteration_file(checkpoint):
         step = run_state.step_of(checkpoint.native.run) or 0
         plan.write(ITERATION_FILE, str(step))

@@ -9,9 +9,10 @@ from megatron_ext.core.errors import DamagedError, some
 from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import Settings
 from megatron_ext.core.parameter import Scalar
-from megatron_ext.formats.deepspeed import release, run_state
+from megatron_ext.formats.deepspeed import release
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.zero import zenflow
+from megatron_ext.trainers.wrappers import schedulers
 
 _IMPOSSIBLE_COUNT = 1e18  # no run gets there, and infinity or NaN is not below it
 
@@ -91,7 +92,7 @@ def disagreement(checkpoint: DeepSpeedCheckpoint) -> Note | None:
     is_ahead = counts.optimizer > counts.engine + 1  # old releases take one step at start-up
     if is_ahead and not zenflow.is_on(checkpoint.native.run):  # its optimizer counts every forward pass
         return Note.of("optimizer-ahead", optimizer_step=counts.optimizer, engine_step=counts.engine)
-    if counts.lag and _rates_disagree(checkpoint):
+    if counts.lag and schedulers.has_other_rates(checkpoint.native.run.get("lr_scheduler"), checkpoint.groups[0]):
         return Note.of("optimizer-behind-with-other-rate", optimizer_step=counts.optimizer, engine_step=counts.engine)
     return None
 
@@ -112,14 +113,3 @@ def _counts(checkpoint: DeepSpeedCheckpoint) -> _Counts:
     highest = max(by_parameter.values())
     updates = engine_steps - int(checkpoint.native.run.get("skipped_steps") or 0)
     return _Counts(optimizer=highest, engine=engine_steps, lag=max(0, updates - highest))
-
-
-def _rates_disagree(checkpoint: DeepSpeedCheckpoint) -> bool:
-    """Whether a torch scheduler, saved in the model files, last set other rates than the optimizer's files have."""
-    scheduled_rates = run_state.section(checkpoint.native.run, "lr_scheduler").get("_last_lr")
-    if not isinstance(scheduled_rates, list):
-        return False
-    rates = [(group.settings or {}).get("lr") for group in checkpoint.groups[0]]
-    if not all(isinstance(rate, float) for rate in scheduled_rates + rates):
-        return False
-    return not set(rates).issubset(scheduled_rates)

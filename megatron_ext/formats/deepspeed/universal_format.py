@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from megatron_ext.core import losses
@@ -14,13 +14,14 @@ from megatron_ext.core.plan import Plan
 from megatron_ext.formats.deepspeed import folder, neutral
 from megatron_ext.formats.deepspeed.common_format import DeepSpeedFormat
 from megatron_ext.formats.deepspeed.layout import UNIVERSAL, DeepSpeedCheckpoint
-from megatron_ext.formats.deepspeed.target import regroup, retarget
+from megatron_ext.formats.deepspeed.target import adopted, regroup, retarget
 from megatron_ext.formats.deepspeed.universal import (
     for_loader,
     launch_advice,
     loader_limits,
     optimizer_groups,
     read_folder,
+    wrapper_files,
     write_folder,
 )
 from megatron_ext.formats.protocol import Format, Hints, KeptRanks, LaidOut, Target
@@ -41,6 +42,8 @@ class UniversalFormat(DeepSpeedFormat):
     """A file for each state of each parameter, under zero/."""
 
     name = UNIVERSAL
+    options: Collection[str] = ("tp", "ep", "qkv_layout", "trim_vocab")
+    takes_several_models = False
 
     def find(self, path: Path, tag: str | None) -> Location:
         """Takes the folder itself, or a save directory that leads to it."""
@@ -65,6 +68,9 @@ class UniversalFormat(DeepSpeedFormat):
         (checkpoint,) = checkpoints
         options = target.options
         trainer_folder.check(checkpoint, trusting=bool(options.get("trust")))
+        if not self.is_own(checkpoint):
+            checkpoint = adopted.for_any_adam(adopted.as_save(checkpoint, {"tp": options.get("tp")}))
+            loader_limits.refuse_unwritable(checkpoint)
 
         # Bring the tensors into the form that the loader expects.
         degrees = for_loader.degrees_for(checkpoint, options.get("tp"), options.get("ep"))
@@ -81,6 +87,7 @@ class UniversalFormat(DeepSpeedFormat):
 
         plan = Plan()
         write_folder.write(plan, tensor_parallel.coarsened(checkpoint), positions, target.path.name, stage3)
+        checkpoint = wrapper_files.write(plan, checkpoint, target.path)
         checkpoint = checkpoint.noting(*whole_model.missing_note(checkpoint))
         if checkpoint.optimizer is None:
             checkpoint = checkpoint.noting(Note.of("only-weights-made-universal"))

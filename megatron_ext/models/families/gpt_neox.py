@@ -45,6 +45,7 @@ GPT_NEOX = Family(
         "parallel_residual": ConfigKey("use_parallel_residual", True),
     },
     trainer="neox",
+    rows_are_in_module_order=False,  # and its head has another name in memory than on disk
     derived_buffers=r".*\.(attention\.(masked_)?bias|rotary_emb\.inv_freq)",
     dropout={
         "attention_dropout": ConfigKey("attention_dropout", 0.0),

@@ -61,6 +61,12 @@ def in_file(name: str) -> str:
     return PREFIX + unwrapped.split(PREFIX, 1)[-1]
 
 
+def name_in_file(name: str) -> str:
+    """A job's name without the adapter's, as PEFT's state_dict has it. Any other name stays as it is."""
+    addition = added(name) if name.startswith(PREFIX) else None
+    return addition.name_in_file if addition else name
+
+
 def in_plain_model(name: str) -> str:
     """What the model calls one of its own tensors or modules without PEFT."""
     inside = in_file(name).removeprefix(PREFIX)

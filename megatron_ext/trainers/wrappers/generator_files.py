@@ -23,7 +23,7 @@ def is_generator_file(path: Path) -> bool:
     return _FILE_NAME.fullmatch(path.name) is not None
 
 
-def write(plan: Plan, paths: Iterable[Path], ranks: int) -> None:
+def write(plan: Plan, paths: Iterable[Path], ranks: int, prefix: str = "") -> None:
     """Plans a file for each of `ranks` ranks from the saved ones, which are among `paths`.
 
     A rank that existed keeps its file. If the saved ranks were seeded alike the new ones are too, and if they were
@@ -36,7 +36,7 @@ def write(plan: Plan, paths: Iterable[Path], ranks: int) -> None:
     if ranks > len(saved):
         state_to_reseed = _state_if_ranks_differ(saved)
     for rank in range(ranks):
-        name = _file_name(saved[0], rank, ranks)
+        name = prefix + _file_name(saved[0], rank, ranks)
         if rank < len(saved) or state_to_reseed is None:
             copy_file(plan, name, saved[rank % len(saved)])
         else:

@@ -25,6 +25,11 @@ ALL_FILES = (
 )
 
 
+def is_work_file(name: str) -> bool:
+    """Whether an entry of a folder is an unfinished result of ours."""
+    return re.fullmatch(r"\..*\.partial(-.*)?", name) is not None
+
+
 def wrapper_of(save: Path) -> Wrapper | None:
     """The library whose folder this is, as far as its name and the library's own files tell."""
     for name, wrapper in TELLTALE_FILES.items():
@@ -39,8 +44,10 @@ def newest(saves: list[Path]) -> list[Path]:
     """Narrows a Trainer's or Lightning's saves to the one that they would resume from. Other saves all stay."""
     if len({save.parent for save in saves}) != 1:
         return saves
-    if all(re.fullmatch(r"checkpoint-\d+", save.name) for save in saves):
-        return [max(saves, key=lambda save: int(save.name.removeprefix("checkpoint-")))]
+    for stem in ("checkpoint-", "step-"):  # Trainer's and torchtitan's
+        if all(re.fullmatch(rf"{stem}\d+", save.name) for save in saves):
+            return [max(saves, key=lambda save: int(save.name.removeprefix(stem)))]
+
     # A second run in the same folder writes last-v1.ckpt, and leaves the first run's last.ckpt. Both stay.
     marked_last = [save for save in saves if re.fullmatch(r"last(-v\d+)?\.ckpt", save.name)]
     if marked_last:

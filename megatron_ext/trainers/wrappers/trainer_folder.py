@@ -23,7 +23,8 @@ _ARGUMENTS = "training_args.bin"
 _BEST_KEYS = ("best_model_checkpoint", "best_global_step", "best_metric")
 
 
-def _read_state(save: Path) -> dict[str, Any]:
+def read_state(save: Path) -> dict[str, Any]:
+    """The content of trainer_state.json."""
     return read_json(save / STATE_FILE, limits.TRAINER_STATE_BYTES)
 
 
@@ -45,6 +46,11 @@ def argument(save: Path, name: str) -> object:
     return None
 
 
+def drops_last_batch(save: Path) -> bool:
+    """Then the length of an epoch depends on the samples that all ranks take in one forward pass."""
+    return argument(save, "dataloader_drop_last") is True
+
+
 def _scheduler_step(save: Path) -> int | None:
     scheduler = _read_scheduler(save)
     if "patience" in scheduler:  # a plateau scheduler counts evaluations instead
@@ -62,11 +68,13 @@ def disagreement(checkpoint: Checkpoint) -> Note | None:
     save = checkpoint.location.save
     if save is None or not folders.is_file(save / STATE_FILE):
         return None
-    trainer_step = _read_state(save).get("global_step")
+    trainer_step = read_state(save).get("global_step")
     scheduler_step = _scheduler_step(save)
     if type(trainer_step) is not int:
         return None
     steps_not_skipped = trainer_step - checkpoint.progress.skipped_steps
+    if folders.is_file(save / "scaler.pt"):  # a GradScaler does not count the steps that it has skipped
+        steps_not_skipped = 0
     if scheduler_step is not None and not steps_not_skipped <= scheduler_step <= trainer_step:
         return Note.of(
             "trainer-scheduler-at-other-step",
@@ -118,7 +126,7 @@ class MovedState(NamedTuple):
 
 def moved_state(save: Path, target: Path, micro_batch: int | None, unchanged: bool) -> MovedState:
     """Adapts Trainer's state to the target. `unchanged` says that the new job could load the source too."""
-    old_state = _read_state(save)
+    old_state = read_state(save)
     state = dict(old_state)
     if micro_batch is not None and state.get("train_batch_size") is not None:
         state["train_batch_size"] = micro_batch  # in transformers 4 it overrides the user's

@@ -11,17 +11,16 @@ from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.notes import Note
 from megatron_ext.formats.deepspeed import batch as batches
 from megatron_ext.formats.deepspeed import run_state
-from megatron_ext.formats.deepspeed.batch import Batch
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.target import rank_state
 from megatron_ext.formats.deepspeed.target.rank_state import ModelFile
 from megatron_ext.formats.deepspeed.zero import zenflow
 from megatron_ext.formats.deepspeed.zero.write import divide_rounding_up
+from megatron_ext.trainers.batch import Batch, nearest_degrees
 from megatron_ext.trainers.wrappers import trainer_folder
+from megatron_ext.trainers.wrappers.run_files import COUNTS_ITS_OWN_STEPS
 
-_COUNTS_ITS_OWN_STEPS = (Wrapper.TRAINER, Wrapper.LIGHTNING)
 _BATCH_PROGRESS = "epoch_loop.batch_progress"
-_SUGGESTED_DEGREES = 6  # how many
 
 
 def changed_batch(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> Batch | None:
@@ -54,7 +53,7 @@ def continued(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> DeepS
             return target.losing(Loss(LossName.GLOBAL_BATCH, why))
         if source.wrapper == Wrapper.LIGHTNING:
             return rank_state.changed_alike(target, lambda state: _with_passes_recounted(state, old, new))
-    if new.micro < old.micro and source.wrapper not in _COUNTS_ITS_OWN_STEPS:
+    if new.micro < old.micro and source.wrapper not in COUNTS_ITS_OWN_STEPS:
         note = Note.of("micro-batch-shrinks", samples=samples, dp=replicas, old_micro=old.micro, new_micro=new.micro)
         return target.noting(note)
     return target
@@ -76,7 +75,7 @@ def _drops_last_batch(source: DeepSpeedCheckpoint) -> bool:
     save = source.location.save
     if save is None or source.wrapper != Wrapper.TRAINER:
         return False
-    return trainer_folder.argument(save, "dataloader_drop_last") is True
+    return trainer_folder.drops_last_batch(save)
 
 
 def _with_unknown_batch(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
@@ -92,10 +91,9 @@ def _with_indivisible_batch(
 ) -> DeepSpeedCheckpoint:
     replicas = batches.replicas_of(target)
     wrapper = source.wrapper
-    if wrapper is None or wrapper not in _COUNTS_ITS_OWN_STEPS:
+    if wrapper is None or wrapper not in COUNTS_ITS_OWN_STEPS:
         return target.noting(Note.of("batch-does-not-divide", samples=samples, dp=replicas))
-    by_distance = sorted(batches.divisors(samples), key=lambda dp: abs(dp - replicas))
-    nearest = sorted(by_distance[:_SUGGESTED_DEGREES])
+    nearest = nearest_degrees(samples, replicas)
     why = Note.of("place-in-data-lost", samples=samples, dp=replicas, wrapper=wrapper.value, valid_degrees=nearest)
     return target.losing(Loss(LossName.GLOBAL_BATCH, why))
 

@@ -9,6 +9,7 @@ from megatron_ext.core.notes import Note
 from megatron_ext.formats.deepspeed import batch, run_state, ulysses
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.zero import zenflow
+from megatron_ext.trainers.batch import divisors
 
 _HPZ = "zero_hpz_partition_size"
 _OFFLOADS = ("offload_optimizer", "offload_param")
@@ -38,7 +39,7 @@ def notes(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> list[Note
     told = notes_for_any_topology(source)
     if size := _unfit_hpz_size(source, target):
         gpus = target.topology.gpus
-        told.append(Note.of("hpz-does-not-divide", size=size, gpus=gpus, valid_sizes=batch.divisors(gpus)))
+        told.append(Note.of("hpz-does-not-divide", size=size, gpus=gpus, valid_sizes=divisors(gpus)))
     if (size := batch.ulysses_size(source)) > 1:
         told.append(Note.of("ulysses-job", source_size=size, target_size=batch.ulysses_size(target)))
     if zenflow.has_transposed_masters(target):

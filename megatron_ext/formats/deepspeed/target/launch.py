@@ -14,7 +14,6 @@ from megatron_ext.core.losses import LossName
 from megatron_ext.core.parameter import MASTER, Kind
 from megatron_ext.formats.deepspeed import batch as batches
 from megatron_ext.formats.deepspeed import release
-from megatron_ext.formats.deepspeed.batch import Batch
 from megatron_ext.formats.deepspeed.experts import is_expert
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form, ZeroLayout
 from megatron_ext.formats.deepspeed.target import (
@@ -27,14 +26,9 @@ from megatron_ext.formats.deepspeed.target import (
 )
 from megatron_ext.formats.deepspeed.zero.write import PARTITIONED_FORMS
 from megatron_ext.formats.protocol import LaunchAdvice
+from megatron_ext.trainers.batch import Batch
 from megatron_ext.trainers.megatron.model import DEEPSPEEDAI, NEOX, Model
-
-_RESUME_CALLS: dict[Wrapper | None, str] = {
-    None: "engine.load_checkpoint({path})",
-    Wrapper.TRAINER: "trainer.train(resume_from_checkpoint={path})",
-    Wrapper.LIGHTNING: "trainer.fit(..., ckpt_path={path})",
-    Wrapper.ACCELERATE: "accelerator.load_state({path})",
-}
+from megatron_ext.trainers.wrappers import run_files
 
 
 def advice_for(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, path: Path) -> LaunchAdvice:
@@ -45,7 +39,7 @@ def advice_for(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, path: P
     if target.native.ranks:
         advice.lines.append(_release_advice(source, target))
     if batch:
-        advice.lines.append(_batch_advice(batch, target.wrapper))
+        advice.lines.append(run_files.batch_advice(batch, target.wrapper))
     if target.optimizer:
         advice.lines.append(f"DeepSpeed config: {json.dumps(_deepspeed_config(source, target))}")
     if trainer_advice := _trainer_advice(source, target, path):
@@ -172,16 +166,15 @@ def _rounds_rotary_angles(checkpoint: DeepSpeedCheckpoint) -> bool:
     return checkpoint.dtype == BFLOAT16 and not checkpoint.native.release.since(release.KEEPS_FP32_BUFFERS)
 
 
-def _batch_advice(batch: Batch, wrapper: Wrapper | None) -> str:
-    start = f"To keep the global batch of {batch.samples}"
-    if wrapper == Wrapper.TRAINER:
-        return f"{start}, and with it the place in the data and the schedule, use the flags below."
-    if wrapper == Wrapper.LIGHTNING:
-        return (
-            f"{start}, and with it the place in the data and the schedule, give the DataLoader "
-            f"batch_size={batch.micro} and the Trainer accumulate_grad_batches={batch.accumulation}."
-        )
-    return f"{start}, use a micro batch of {batch.micro} and {batch.accumulation} as gradient_accumulation_steps."
+def adopted_run_advice(target: DeepSpeedCheckpoint) -> str:
+    """What a job that comes from another trainer must keep, so that the state reaches its parameters."""
+    precision_name = precision.SHORT_NAMES.get(target.dtype, "fp32 or bf16")
+    if target.native.zero_stage == 0:  # there the precision decides the layout
+        precision_name = precision.SHORT_NAMES.get(target.dtype, "fp32")
+    return (
+        f"Run in {precision_name}. Build the optimizer as before, and leave 'optimizer' and 'scheduler' out of the "
+        "DeepSpeed config. Set its gradient_clipping to the run's own."
+    )
 
 
 def _deepspeed_config(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> dict[str, Any]:
@@ -228,8 +221,9 @@ def _trainer_advice(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, pa
         return f"GPT-NeoX config: {quoting.json_line(config)}"
     if _is_megatron(target):
         return fork_advice(target)
-    call = _RESUME_CALLS[target.wrapper].format(path=quoting.python_string(path))
-    return f"Resume with {call}."
+    if target.wrapper:
+        return run_files.resume_advice(target.wrapper, path)
+    return f"Resume with engine.load_checkpoint({quoting.python_string(path)})."
 
 
 def _neox_config(target: DeepSpeedCheckpoint, model: Model, path: Path) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_ext.core.dtypes import FLOAT32
-from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import Group, Settings
 from megatron_ext.core.parameter import Scalar
@@ -55,10 +54,9 @@ def all_groups(checkpoint: DeepSpeedCheckpoint) -> list[Group]:
 def _with_group_settings(
     checkpoint: DeepSpeedCheckpoint, given: Sequence[Settings] | None, step: int
 ) -> DeepSpeedCheckpoint:
-    if given is not None and any(len(groups) != len(given) for groups in checkpoint.groups):
-        raise CheckpointError(
-            f"--group-settings has {len(given)} groups, and the optimizer {len(checkpoint.groups[0])}."
-        )
+    if given is not None:
+        group_settings.check_count(checkpoint, given)
+
     groups_by_stage = []
     for groups in checkpoint.groups:
         completed = []

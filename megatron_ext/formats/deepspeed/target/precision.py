@@ -47,7 +47,7 @@ def with_dtype(checkpoint: DeepSpeedCheckpoint, requested: str | None) -> DeepSp
     without_master = []
     for name, parameter in checkpoint.parameters.items():
         if parameter.dtype() == old and not parameter.packed:
-            parameters[name] = _with_weight_in(new, name, parameter)
+            parameters[name] = with_weight_in(new, name, parameter)
             if MASTER not in parameter.states:
                 without_master.append(name)
     if without_master:
@@ -69,7 +69,8 @@ def _refuse_packed_weights(checkpoint: DeepSpeedCheckpoint, old: DType) -> None:
         )
 
 
-def _with_weight_in(dtype: DType, name: str, parameter: Parameter) -> Parameter:
+def with_weight_in(dtype: DType, name: str, parameter: Parameter) -> Parameter:
+    """With its weight rounded to this dtype from its most precise state."""
     weights = parameter.states[parameter.best].map(lambda value: cast_value(value, dtype, name))
     return replace(parameter, states={**parameter.states, WEIGHT: weights})
 

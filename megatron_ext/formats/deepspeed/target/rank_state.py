@@ -12,7 +12,8 @@ from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.notes import Note
 from megatron_ext.engine.piecewise import same_saved
 from megatron_ext.formats.deepspeed import run_state, side_files
-from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, is_adopted
+from megatron_ext.trainers.wrappers import run_files
 
 ModelFile = dict[str, Any]  # what one rank saved, less its weights
 
@@ -33,7 +34,6 @@ _UNDERSTOOD_KEYS = {
     "rng_tracker_states",
 }
 _RANK_NUMBER = r"(\S*\.)?((local|global|node)_)?(rank|process_index):"  # each job sets its own
-_FIRST_RANK_IN_NAME = r"(?i)rank[-_]?0+(?!\d)"  # files that go by rank include the first's
 
 
 def changed_alike(checkpoint: DeepSpeedCheckpoint, change: Callable[[ModelFile], ModelFile]) -> DeepSpeedCheckpoint:
@@ -72,10 +72,9 @@ def _rank_file_losses(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint |
     keeps_ranks = target is not None and target.topology == source.topology
     if keeps_ranks or not source.is_run:
         return []
-    names = [path.name for path in side_files.all_paths(source.location) if re.search(_FIRST_RANK_IN_NAME, path.name)]
-    if not names:
-        return []
-    return [Loss(LossName.RANK_STATE, Note.of("rank-files-copied", names=names))]
+    if is_adopted(source):
+        return run_files.rank_file_losses(list(source.side_files))
+    return run_files.rank_file_losses([path.name for path in side_files.all_paths(source.location)])
 
 
 def _sets_not_kept(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint | None) -> Iterator[list[ModelFile]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from megatron_ext.core import limits
 from megatron_ext.core.checkpoint import Topology
 from megatron_ext.core.errors import CheckpointError, choices, some
 from megatron_ext.core.losses import Loss, LossName
@@ -123,15 +122,9 @@ def release_for(checkpoint: DeepSpeedCheckpoint, requested: str | None) -> Relea
 
 def topology_for(checkpoint: DeepSpeedCheckpoint, options: ReshapeOptions) -> Topology:
     """The source's degrees with the user's on top. Checks all that can be checked without reading a tensor."""
-    degrees = _requested_degrees(options)
-    for name, degree in degrees.items():
-        _check_count(f"--{name}", degree)
+    topology = checkpoint.topology.with_degrees(_requested_degrees(options))
     if options.get("sub_group_size") is not None:
         _check_count("--sub-group-size", options.get("sub_group_size"))
-
-    topology = replace(checkpoint.topology, **degrees)
-    if topology.gpus > limits.RANKS:
-        raise CheckpointError(f"{topology} is {topology.gpus} GPUs, over the limit of {limits.RANKS}.")
     if options.get("zero_stage") not in (None, 0, 1, 2, 3):
         raise CheckpointError(f"There is no ZeRO stage {options.get('zero_stage')}. Choose 0, 1, 2 or 3.")
     tensor_parallel.check(checkpoint, topology.tp)

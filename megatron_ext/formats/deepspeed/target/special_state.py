@@ -33,7 +33,7 @@ def for_target(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint, may_cop
         return target
     target = optimizer_state.cut_anew(target.with_native(zero=replace(target.native.zero, as_saved={})))
     if target.native.zero.form in _SHAPED_FORMS and source.native.zero.form not in _SHAPED_FORMS:
-        target = _without_unfactored_moments(target)
+        target = without_unfactored_moments(target)
     if not _is_encoded(target):
         return target
     if lacks_settings(target):
@@ -114,7 +114,7 @@ def _is_adafactor(parameter: Parameter) -> bool:
     return "RMS" in parameter.scalars or "variance" in parameter.states
 
 
-def _without_unfactored_moments(target: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
+def without_unfactored_moments(target: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
     """Adafactor factors the second moment of a matrix, unless it gets it as part of a flat partition."""
     parameters = dict(target.parameters)
     names = [name for name, parameter in parameters.items() if parameter.ndim > 1 and _is_adafactor(parameter)]

@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from pathlib import Path
 
 from megatron_ext.core.checkpoint import Location
 from megatron_ext.core.plan import Plan
 from megatron_ext.formats.deepspeed import side_files
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, is_adopted
 from megatron_ext.storage import folders
 from megatron_ext.storage.files import copy_file
+from megatron_ext.trainers.wrappers import run_files
 
 _FOLDER = "wrapper"
 
 
-def write(plan: Plan, source: Location) -> None:
-    """Plans a copy of the wrapper's save directory, less its tag folder. Its `latest` keeps the old tag's name."""
-    if source.save is None or not side_files.wrapper(source):
-        return
-    for relative_path, path in side_files.in_save_directory(source).items():
-        copy_file(plan, f"{_FOLDER}/{relative_path}", path)
-    plan.write(f"{_FOLDER}/latest", side_files.wrapper_tag(source))
+def write(plan: Plan, checkpoint: DeepSpeedCheckpoint, path: Path) -> DeepSpeedCheckpoint:
+    """Plans the source's side files, and a copy of a wrapper's save directory, whose `latest` keeps the tag's name.
+
+    Gives the checkpoint with what that has left out or lost.
+    """
+    if checkpoint.wrapper:
+        plan.write(f"{_FOLDER}/latest", side_files.wrapper_tag_of(checkpoint))
+    if is_adopted(checkpoint):
+        prefix = f"{_FOLDER}/" if checkpoint.wrapper else ""
+        job = run_files.Job(path, checkpoint.topology.gpus, could_load_source=True, prefix=prefix)
+        return run_files.write(plan, checkpoint, job)
+
+    side_files.copy_tag_folder(plan, checkpoint, "")
+    if checkpoint.wrapper:
+        for name, source in side_files.in_save_directory(checkpoint.location).items():
+            copy_file(plan, f"{_FOLDER}/{name}", source)
+    return checkpoint
 
 
 def with_copy_as_save_directory(location: Location) -> Location:

@@ -13,12 +13,13 @@ from megatron_ext.core.plan import Plan
 from megatron_ext.formats.deepspeed import folder, native_write, release, result_kinds, run_state, side_files
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
 from megatron_ext.formats.deepspeed.release import Release
-from megatron_ext.formats.deepspeed.universal import manifest, wrapper_files, write_tensors
+from megatron_ext.formats.deepspeed.universal import manifest, write_tensors
 from megatron_ext.formats.deepspeed.universal.optimizer_groups import STAGE_SETTINGS, shared_settings
 from megatron_ext.formats.deepspeed.universal.stage3 import shared_step
 from megatron_ext.formats.deepspeed.zero import loss_scale
 from megatron_ext.formats.deepspeed.zero.saved_optimizer import INNER
-from megatron_ext.formats.deepspeed.zero.write import RankWriter, saved_scalar, saved_settings
+from megatron_ext.formats.deepspeed.zero.write import RankWriter
+from megatron_ext.trainers.torch_optimizer import saved_scalar, saved_settings
 
 
 def write(plan: Plan, checkpoint: DeepSpeedCheckpoint, positions: list[list[Group]], tag: str, stage3: bool) -> None:
@@ -30,8 +31,6 @@ def write(plan: Plan, checkpoint: DeepSpeedCheckpoint, positions: list[list[Grou
     torch_write.save(plan, "zero/optimizer_state.pt", _optimizer_file(checkpoint, positions))
     _write_model_files(plan, checkpoint, stage3)
     plan.write(side_files.MANIFEST, manifest.text_for(checkpoint))
-    side_files.copy_tag_folder(plan, checkpoint, "")
-    wrapper_files.write(plan, checkpoint.location)
     plan.beside["latest_universal"] = os.fsencode(tag)
     plan.replaces = result_kinds.universal_checkpoint
 

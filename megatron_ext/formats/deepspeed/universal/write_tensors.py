@@ -19,7 +19,7 @@ from megatron_ext.core.views import View
 from megatron_ext.formats.deepspeed.experts import Experts, is_expert
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.universal import optimizer_groups, split_rules
-from megatron_ext.formats.deepspeed.zero.write import saved_scalar
+from megatron_ext.trainers.torch_optimizer import saved_scalar
 
 
 def write(plan: Plan, checkpoint: DeepSpeedCheckpoint) -> None:

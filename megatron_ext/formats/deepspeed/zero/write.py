@@ -10,14 +10,12 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from megatron_ext.containers.records import Global, Record
 from megatron_ext.core.block_codes import BlockCode
 from megatron_ext.core.dtypes import FLOAT32, UINT8, DType
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.geometry import Shape
-from megatron_ext.core.optimizer import Group, OptimizerState, Settings
+from megatron_ext.core.optimizer import Group, OptimizerState
 from megatron_ext.core.parameter import MASTER, Kind, Parameter, Scalar, cast_value
 from megatron_ext.core.placement import Block
 from megatron_ext.core.plan import Plan, blank
@@ -25,29 +23,14 @@ from megatron_ext.core.tensors import Chain, Line, Stretch, shard
 from megatron_ext.core.views import View
 from megatron_ext.formats.deepspeed import release, run_state
 from megatron_ext.formats.deepspeed.experts import Experts
-from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form
+from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form, is_adopted
 from megatron_ext.formats.deepspeed.zero import bitsandbytes
+from megatron_ext.trainers.torch_optimizer import saved_scalar, saved_settings
 
 PARTITIONED_FORMS = (Form.ZERO, Form.BF16, Form.ZERO3)  # each DP rank has a piece, in an optimizer file of its own
 UNPARTITIONED_FORMS = (Form.FLAT, Form.SHAPED, Form.PLAIN)  # each DP rank has the whole, and only one saves it
 
 Entry = dict[str, Any]  # what a torch optimizer keeps for one of its tensors: counts and moments, by name
-
-
-def saved_scalar(scalar: Scalar) -> Any:
-    """A scalar as it is pickled. A tensor is a new one each time: optimizers add to their step in place."""
-    if scalar.dtype is None:
-        return scalar.value
-    return View.holding(np.full(scalar.shape, scalar.value, scalar.dtype))
-
-
-def saved_settings(settings: Settings | None) -> Settings:
-    """A group's settings as they are pickled."""
-    saved = dict(settings or {})
-    for key, value in saved.items():
-        if isinstance(value, Scalar):
-            saved[key] = saved_scalar(value)
-    return saved
 
 
 def trained_names(checkpoint: DeepSpeedCheckpoint, group: Group) -> list[str]:
@@ -258,13 +241,21 @@ class RankWriter:
         extras = {}
         if overflow:
             extras["overflow"] = saved.get("overflow", False)
-        if clip_grad:
-            configured = self.config.get("gradient_clipping", self.checkpoint.native.args.get("clip_grad", 0.0))
-            extras["clip_grad"] = saved.get("clip_grad", configured)
+        if clip_grad and (clipping := self._clipping()) is not None:
+            extras["clip_grad"] = clipping
         for key, value in saved.items():
             if key not in ("overflow", "clip_grad"):
                 extras[key] = value
         return extras
+
+    def _clipping(self) -> Any:
+        """The run's gradient clipping, which replaces the job's on loading. None leaves the job's own in force."""
+        configured = self.config.get("gradient_clipping", self.checkpoint.native.args.get("clip_grad"))
+        clipping = self.zero.extras.get("clip_grad", configured)
+        has_default = bool(self.config) and not is_adopted(self.checkpoint)
+        if clipping is None and (has_default or self.zero.form == Form.FLAT):  # whose loader wants a value
+            return 1.0 if self.release.since(release.CLIPS_BY_DEFAULT) else 0.0
+        return clipping
 
     def saved_zero_stage(self) -> int | Record:
         """The value under `zero_stage`. Before it became an enum, stage 1 was recorded as 2."""
