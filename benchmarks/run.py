@@ -177,6 +177,48 @@ class Bench:
     def growth(self) -> None:
         growth.run(self.work / "growth", self.rounds)
 
+    def fsdp(self) -> None:
+        script = Path(__file__).with_name("fsdp.py")
+        source = self.work / "fsdp-400m"
+        if not source.exists():
+            measure([sys.executable, script, "save", source])
+        commands = {
+            "cp -r": ["cp", "-r", "--reflink=never", source, self.out],
+            "convert --to deepspeed": self.ours("convert", source, "--to", "deepspeed", "--dp", 8, "--no-fsync"),
+            "convert --to dcp": self.ours("convert", source, "--to", "dcp", "--dp", 8, "--no-fsync"),
+            "convert --to torch": self.ours("convert", source, "--to", "torch", "--no-fsync"),
+        }
+        self.table("From FSDP2 on 4 ranks, warm cache, not synced", source, commands)
+
+        stage_3 = self.work / "fsdp-400m-stage-3"
+        if not stage_3.exists():
+            measure([*OURS, "convert", source, stage_3, "--to", "deepspeed"])
+        commands = {
+            "cp -r": ["cp", "-r", "--reflink=never", stage_3, self.out],
+            "convert --to dcp": self.ours("convert", stage_3, "--to", "dcp", "--dp", 8, "--no-fsync"),
+        }
+        self.table("From stage 3 on 4 ranks, warm cache, not synced", stage_3, commands)
+
+        model = source / "pytorch_model_fsdp_0"
+        commands = {
+            "export": self.ours("export", source, "--no-fsync"),
+            "dcp_to_torch_save": [sys.executable, script, "dcp_to_torch_save", model, self.out / "model.pt"],
+            "merge_fsdp_weights": [sys.executable, script, "merge_fsdp_weights", model, self.out / "model"],
+        }
+        self.table("FSDP2 to one file of weights, not synced", model, commands)
+
+    def indexes(self) -> None:
+        """Sparse files of the true sizes are planned. Narrow tensors in as many chunks are converted."""
+        script = Path(__file__).with_name("fsdp.py")
+        for model, ranks in (("8b", 64), ("70b", 256)):
+            for form, flags in (("sparse", ["--dry-run"]), ("narrow", ["--no-fsync"])):
+                source = self.work / f"fsdp-{model}-{form}"
+                if not source.exists():
+                    measure([sys.executable, script, form, source, model, ranks])
+                for to in ("deepspeed", "dcp"):
+                    command = self.ours("convert", source, "--to", to, *flags)
+                    self.table(f"{model} on {ranks} ranks, {form}", source, {f"--to {to} {flags[0]}": command}, evict)
+
     def bloom(self) -> None:
         source = self.source("bloom-176b", sparse=True)
         commands = {
@@ -187,7 +229,19 @@ class Bench:
 
 
 if __name__ == "__main__":
-    parts = ("copy", "optimizers", "synced", "universal", "export", "merge", "bloom", "scaling", "growth")
+    parts = (
+        "copy",
+        "optimizers",
+        "synced",
+        "universal",
+        "export",
+        "merge",
+        "fsdp",
+        "indexes",
+        "bloom",
+        "scaling",
+        "growth",
+    )
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="a folder with 55 GB free, or 90 GB for scaling")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

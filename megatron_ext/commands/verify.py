@@ -129,7 +129,11 @@ class _Examination:
         scan = Scan()
         in_values = []
         if self._checkpoint:
-            in_values = consistency.faults_in_values(self._checkpoint, scan, progress)
+            try:
+                in_values = consistency.faults_in_values(self._checkpoint, scan, progress)
+            except DamagedError:  # an item's header is read with its data
+                if not self.faults:
+                    raise
         in_crcs = [_damage(FaultKind.CRC, wrong.path, wrong.error) for wrong in scan.wrong_crcs(self._storages)]
         already_named = [fault.why for fault in in_crcs]
         in_structure = [fault for fault in self.faults if fault.why not in already_named]

@@ -71,7 +71,7 @@ def find_config(checkpoint: Checkpoint, given: PathLike | None, base: PathLike |
         if folders.is_folder(path):
             return path / CONFIG
         return path
-    if checkpoint.config and checkpoint.config.files:
+    if checkpoint.is_run and checkpoint.config and checkpoint.config.files:
         return checkpoint.config.files[0]
     for folder in (checkpoint.location.folder, checkpoint.location.save, base_folder(base)):
         if folder is not None and folders.is_file(folder / CONFIG):

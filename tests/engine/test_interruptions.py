@@ -16,6 +16,7 @@ JOBS = {
     "reshape": ("reshape", corpus.BLOOM, "--tp", 4, "--pp", 3, "--dp", 2),
     "universal": ("to-universal", corpus.LLAMA),
     "export": ("export", corpus.BLOCKED, "--format", "hf", "--max-shard-size", "50KB"),
+    "convert": ("convert", corpus.STAGE_3, "--to", "dcp", "--dp", 2),
 }
 
 
@@ -39,14 +40,14 @@ def visible(folder):
     return {name: content for name, content in corpus.contents(folder).items() if not name.startswith(".")}
 
 
-@pytest.mark.parametrize("seed", range(54))
+@pytest.mark.parametrize("seed", range(64))
 def test_a_killed_run_continues_to_the_same_bytes(seed, whole, tmp_path):
-    name, draw = list(JOBS)[seed % 3], random.Random(seed)
+    name, draw = list(JOBS)[seed % len(JOBS)], random.Random(seed)
     expected, changes, _ = whole[name]
     source, _ = JOBS[name][1].copy(tmp_path / "source")
     folder, how = tmp_path / "work", "SIGTERM" if seed % 5 == 0 else "SIGKILL"
     # A third of the kills fall among the last changes, which publish the result.
-    at = changes - draw.randrange(30) if seed // 3 % 3 == 0 else draw.randrange(1, changes)
+    at = changes - draw.randrange(min(30, changes)) if seed // len(JOBS) % 3 == 0 else draw.randrange(1, changes)
     halt = {"HALT_AT": at, "HALT_BY": how}
     done = run(*words(name, folder, source), "--workers", 1, env=halt, status=None)
     assert done.returncode == (-9 if how == "SIGKILL" else 143) and "Traceback" not in done.stderr

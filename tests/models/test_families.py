@@ -13,36 +13,10 @@ from megatron_ext.commands import arguments, writing
 from megatron_ext.core.checkpoint import Location
 from megatron_ext.formats import registry
 from megatron_ext.formats.protocol import Hints
-from megatron_ext.models import families, roles
-from megatron_ext.models.families.llama import LLAMA
-from megatron_ext.models.family import ConfigKey, SlidingWindow, TensorSpec
+from megatron_ext.models import families, module_order, roles
 from megatron_ext.models.registry import FAMILIES
 from megatron_ext.options import ExportOptions
 from support import models, reference
-
-QUERY_NORM = roles.norm("layers.{}.self_attention.q_layernorm", width=lambda model: model.head_dim)
-KEY_NORM = roles.norm("layers.{}.self_attention.k_layernorm", width=lambda model: model.head_dim)
-
-QWEN3 = LLAMA.extended(
-    "qwen3",
-    "Qwen3ForCausalLM",
-    TensorSpec(QUERY_NORM, "layers.{}.self_attn.q_norm"),
-    TensorSpec(KEY_NORM, "layers.{}.self_attn.k_norm"),
-    limits={"mlp_bias": (False,)},
-    keys={
-        "kv_heads": ConfigKey("num_key_value_heads", 32),
-        "head_dim": ConfigKey("head_dim", 128),
-        "ffn": ConfigKey("intermediate_size", 22016),
-        "vocabulary": ConfigKey("vocab_size", 151936),
-        "max_positions": ConfigKey("max_position_embeddings", 32768),
-    },
-    sliding_window=SlidingWindow(is_used=False, tokens=4096),
-)
-
-
-@pytest.fixture
-def qwen3_is_known(monkeypatch):
-    monkeypatch.setitem(FAMILIES, "qwen3", QWEN3)
 
 
 @pytest.fixture
@@ -73,11 +47,10 @@ def test_every_file_of_a_family_is_registered():
     assert files == set(FAMILIES) == {family.model_type for family in FAMILIES.values()}
 
 
-@pytest.mark.usefixtures("qwen3_is_known")
 @pytest.mark.parametrize("config_is_kept", [True, False])
 def test_a_family_with_further_tensors_goes_to_roles_and_back(config_is_kept, qwen3, tmp_path):
     checkpoint = read_by_role(tmp_path / "model")
-    assert checkpoint.parameters[KEY_NORM.weight_name(3)].placement.shape == (6,)
+    assert checkpoint.parameters[roles.KEY_NORM.weight_name(3)].placement.shape == (6,)
     assert list(checkpoint.parameters[roles.QKV.weight_name(3)].placement.parts) == ["q", "k", "v"]
     if not config_is_kept:  # the family must then be chosen by the tensors, since Llama fits all settings
         (tmp_path / "model/config.json").unlink()
@@ -88,20 +61,23 @@ def test_a_family_with_further_tensors_goes_to_roles_and_back(config_is_kept, qw
     assert reference.same(models.logits(back), models.logits(qwen3))
 
 
-@pytest.mark.usefixtures("qwen3_is_known", "qwen3")
+@pytest.mark.usefixtures("qwen3")
 def test_further_tensors_are_not_dropped_for_another_familys_config(tmp_path):
     models.tiny("llama", head_dim=6).config.save_pretrained(tmp_path / "llama")
     with pytest.raises(CheckpointError, match=r"describes another model: .* layers\.0\.self_attention\.q_layernorm"):
         write_folder(read_by_role(tmp_path / "model"), tmp_path / "back", config=tmp_path / "llama")
 
 
-@pytest.mark.usefixtures("qwen3_is_known", "qwen3")
+@pytest.mark.usefixtures("qwen3")
 def test_a_trainer_refuses_a_role_that_it_has_no_name_for(tmp_path):
     with pytest.raises(CheckpointError, match=r"cannot express layers\.0\.self_attention\.q_layernorm.*not approx"):
         megatron_ext.import_model(tmp_path / "model", tmp_path / "out")
 
 
-@pytest.mark.usefixtures("qwen3")
-def test_qwen3_is_not_among_the_shipped_families(tmp_path):
-    with pytest.raises(CheckpointError, match="The architecture 'qwen3' is not supported"):
-        megatron_ext.import_model(tmp_path / "model", tmp_path / "out")
+@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if family.rows_are_in_module_order])
+def test_the_rows_are_in_the_order_of_the_models_parameters(model_type):
+    sizes = {"num_hidden_layers": 11, "hidden_size": 16, "num_attention_heads": 4, "vocab_size": 8}
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **sizes))
+    names = [name for name, _ in model.named_parameters()]
+    assert module_order.of_family(FAMILIES[model_type], sorted(names)) == names

@@ -6,6 +6,7 @@ A long run, guided by coverage:   cd tests && python -m support.fuzz torch -max_
 import argparse
 import collections
 import io
+import math
 import pickle
 import sys
 import tempfile
@@ -22,6 +23,7 @@ with ExitStack() as _stack:
         _stack.enter_context(atheris.instrument_imports(include=["megatron_ext"]))
     from megatron_ext.containers import safetensors as safetensors_read
     from megatron_ext.containers import torch_read, torch_write, unpickle
+    from megatron_ext.containers.dcp import index_read, tiling
     from megatron_ext.containers.records import walk
     from megatron_ext.containers.torch_objects import as_view
     from megatron_ext.core.dtypes import FLOAT32
@@ -57,6 +59,24 @@ def read_pickle(data):
         torch_write.archive(root)
 
 
+def read_dcp_index(data):
+    with suppress(MalformedError):
+        for key, entry in index_read.parse(data).tensors.items():
+            tiling.check(key, entry)
+            assert entry.sizes.astype(object).prod(axis=1).sum() == math.prod(entry.shape)
+
+
+def _dcp_index():
+    """The start of a real one, with a few tensors and blobs."""
+    folder = Path(__file__).parents[1] / "data/fsdp/dcp-fsdp2-llama-frozen-tied-dp3/checkpoint"
+    index = pickle.loads((folder / ".metadata").read_bytes())
+    keys = list(index.state_dict_metadata)[::30]
+    index.state_dict_metadata = {key: index.state_dict_metadata[key] for key in keys}
+    index.planner_data = {key: index.planner_data[key] for key in keys}
+    index.storage_data = {item: place for item, place in index.storage_data.items() if item.fqn in keys}
+    return pickle.dumps(index)
+
+
 def _saved(value, **options):
     torch.save(value, file := io.BytesIO(), **options)
     return file.getvalue()
@@ -71,6 +91,7 @@ _ZIP = _saved(_ALL)
 TARGETS = {
     "torch": (read_torch, [_ZIP, _saved(_ALL, _use_new_zipfile_serialization=False)]),
     "safetensors": (read_safetensors, [safetensors.torch.save(_TENSORS)]),
+    "dcp": (read_dcp_index, [_dcp_index()]),
     "pickle": (read_pickle, [_ZIP[_ZIP.index(b"\x80\x02c") :], pickle.dumps(_DATA, 5)]),
 }
 

@@ -113,10 +113,12 @@ def _with_scaler(checkpoint: Checkpoint, plan: Plan, dtype: str | None) -> Check
     return replace(checkpoint, side_files=files, client_state=client_state)
 
 
-def _with_step(checkpoint: Checkpoint) -> Checkpoint:
-    """A job without a wrapper keeps its step in its client state, unless an engine has kept it for the job."""
+def _with_step(checkpoint: Checkpoint, form: Form) -> Checkpoint:
+    """A job without a wrapper keeps its step in its client state. DeepSpeed and verl keep it for the job."""
     step = checkpoint.progress.step
-    if isinstance(checkpoint.native, TorchLayout) or checkpoint.wrapper or step is None:
+    native = checkpoint.native
+    was_kept_for_job = not isinstance(native, TorchLayout) or native.form == Form.BY_RANK
+    if not was_kept_for_job or form == Form.BY_RANK or checkpoint.wrapper or step is None:
         return checkpoint
     return replace(checkpoint, client_state={"step": step, **checkpoint.client_state})
 
@@ -174,9 +176,10 @@ def _loading_advice(checkpoint: Checkpoint, form: Form, keys: Keys, path: Path) 
             lines.append(f"Load {layout.OPTIMIZER} likewise. Give the optimizer the parameters in its param_names.")
         return lines
     model, optimizer = (".".join(map(str, key)) for key in (keys.model, keys.optimizer))
+    place_of_model = f"under {model!r}" if model else "at the top"
     return [
         f"Resume with dcp.load(state, checkpoint_id={quoting.python_string(path)}), at any number of GPUs.",
-        f"In the state, the model's key is {model!r} and the optimizer's {optimizer!r}.",
+        f"In that state, the model goes {place_of_model} and the optimizer under {optimizer!r}.",
     ]
 
 
@@ -214,7 +217,7 @@ def lay_out(checkpoint: Checkpoint, target: Target[ConvertOptions], form: Form) 
     checkpoint = _with_group_settings(checkpoint, options)
     checkpoint = run_files.with_scheduler_for_trainer(checkpoint)
     checkpoint = _with_scaler(checkpoint, plan, options.get("dtype"))
-    checkpoint = _with_step(checkpoint)
+    checkpoint = _with_step(checkpoint, form)
     checkpoint = checkpoint.losing(*_losses(checkpoint, form, topology))
     checkpoint = checkpoint.noting(*whole_model.missing_note(checkpoint))
     if checkpoint.optimizer is None:

@@ -61,7 +61,7 @@ def _write_for_accelerate(plan: Plan, checkpoint: Checkpoint, ranks: int) -> Non
     """Two folders, as Accelerate has them, and Trainer through it."""
     writer = FolderWriter(plan, f"{layout.SHARDED_MODEL}/", ranks)
     model = state_dicts.model(checkpoint)
-    # Trainer asks for an adapter's tensors without the adapter's name, and Accelerate with it. Both keys share the data.
+    # Trainer asks for an adapter's tensors without the adapter's name, and Accelerate with it. Both share the data.
     _add(writer, Keys.model, model | {peft_names.name_in_file(name): value for name, value in model.items()})
     writer.finish()
     if checkpoint.optimizer is None:

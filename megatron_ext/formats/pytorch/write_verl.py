@@ -104,6 +104,8 @@ def write(plan: Plan, checkpoint: TorchCheckpoint, source: RankFiles, ranks: int
     """Plans each rank's three files."""
     if source.example is None:
         raise CheckpointError("This save has no DTensor for others to be modelled on. Use 'convert --to dcp'.")
+    if source.has_flat_units and ranks == 1:
+        raise CheckpointError("On one rank FSDP1 does not shard, and saves in another way. Use 'convert --to torch'.")
     checkpoint = torch_optimizer.with_state_for_all(checkpoint)
     tensors = state_dicts.model_tensors(checkpoint)
     entries = state_dicts.optimizer_entries(checkpoint) if checkpoint.optimizer else {}

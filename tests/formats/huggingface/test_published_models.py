@@ -79,8 +79,8 @@ def test_a_model_under_its_own_names_needs_no_flag(kind, tmp_path):
     [
         ("llama", "mlp", "model.layers.0.mlp.gate_proj.weight"),
         ("llama", "lm_head", "lm_head.weight"),
-        ("qwen3", "layers.1.", "model.layers.1.*"),
-        ("qwen3", "embed_tokens", "the embedding"),
+        ("qwen3", "layers.1.", "model.layers.1.self_attn.q_proj.weight"),
+        ("qwen3", "embed_tokens", "model.embed_tokens.weight"),
         ("qwen3", "lm_head", "lm_head.weight"),
         ("bert", "layer.0.", "bert.encoder.layer.0.*"),
     ],

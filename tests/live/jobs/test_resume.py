@@ -86,6 +86,15 @@ def test_a_wrapped_model_resumes_under_another_seed_size_and_stage(stage, precis
     assert found[2] == expected[2]
 
 
+@pytest.mark.parametrize(("to", "stage"), [("dcp", 3), ("torch", 1)])
+def test_a_job_loads_what_was_saved_for_pytorch_alone(to, stage, folder):
+    expected = job(2, first_run, folder / "first", 2, "fp32", {})[0]
+    once(megatron_ext.convert, folder / "first", folder / to, to=to)
+    found = job(3, second_run, folder / to, stage, "fp32", {})[0]
+    assert_same(found[0], expected[0])
+    assert found[1] == pytest.approx(expected[1], abs=plain.ACROSS_SIZES["fp32"])
+
+
 class Grown(plain.Model):
     def __init__(self):
         super().__init__(frozen=("blocks.0",))
