@@ -12,6 +12,7 @@ import importlib
 import importlib.metadata
 import json
 import os
+import re
 import sys
 import traceback
 import types
@@ -22,6 +23,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
@@ -64,10 +66,14 @@ class Settings:
     seed: int = 0
     frozen: str = ""  # parameters whose names start with this are not trained
     buffer: bool = False  # add a persistent int64 buffer
+    unused: bool = False  # add a trainable parameter that never gets a gradient
+    compiled: bool = False  # wrap each layer's MLP in torch.compile
+    recomputed: bool = False  # wrap each layer's MLP in checkpoint_wrapper
+    two_groups: bool = False  # vectors get no weight decay and twice the learning rate. Not for Trainer and Accelerate
+    steps_by_process: bool = False  # Accelerate's default for its scheduler
     # Writer "torch" only.
     tp: int = 1
     replicas: int = 1  # above 1 for HSDP
-    two_groups: bool = False  # vectors get no weight decay and twice the learning rate
     scheduler: bool = False  # also save a scheduler and the step number
     keys: str = "model,optimizer"  # where the two state dicts go; a dot nests them
     threads: int = 1  # files per rank
@@ -103,7 +109,7 @@ def deepspeed_config(settings):
 
 
 def clean(name):
-    return name.replace("_fsdp_wrapped_module.", "")
+    return re.sub(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.", "", name)
 
 
 def join_ranks(tensor):
@@ -136,6 +142,14 @@ class Job:
             parameter.requires_grad_(not (self.settings.frozen and name.startswith(self.settings.frozen)))
         if self.settings.buffer:
             model.register_buffer("calibration", torch.randint(1000, (5,)))
+        if self.settings.unused:
+            model.pooler = torch.nn.Linear(3, 5, bias=False)
+        if self.settings.compiled:
+            for layer in model.model.layers:
+                layer.mlp = torch.compile(layer.mlp, backend="eager")
+        if self.settings.recomputed:
+            for layer in model.model.layers:
+                layer.mlp = checkpoint_wrapper(layer.mlp)
         if self.settings.lora:
             import peft
 
@@ -145,10 +159,10 @@ class Job:
 
     def index(self, model):
         """Remember shapes and ties before any wrapper hides them."""
-        first = {id(parameter): name for name, parameter in model.named_parameters()}
-        self.owners = {name: first.get(id(value)) for name, value in model.state_dict(keep_vars=True).items()}
+        first = {id(parameter): clean(name) for name, parameter in model.named_parameters()}
+        self.owners = {clean(name): first.get(id(value)) for name, value in model.state_dict(keep_vars=True).items()}
         self.shapes = {
-            name: getattr(parameter, "ds_shape", parameter.shape) for name, parameter in model.named_parameters()
+            clean(name): getattr(parameter, "ds_shape", parameter.shape) for name, parameter in model.named_parameters()
         }
         return model
 
@@ -166,6 +180,8 @@ class Job:
         """Yield (name, state, whole tensor) from the live parameters and optimizer, using no checkpoint code."""
         for name, parameter in model.named_parameters():
             name, states = clean(name), ("fp32", *MOMENTS) if parameter.requires_grad else ("frozen",)
+            if name.startswith("pooler."):  # the unused one
+                states = ("fp32",)
             for state in states:
                 if self.settings.zero_stage:
                     yield name, state, deepspeed_tensor(parameter, state)
@@ -195,7 +211,8 @@ class Job:
         buffers = {clean(name): buffer for name, buffer in model.named_buffers()}
         for name, owner in self.owners.items():
             self.state[f"module/{name}"] = (weights[owner] if owner else buffers[name]).clone()
-        self.facts["adam_steps"] = sorted({int(state["step"]) for state in optimizer.state.values() if state})
+        unused = {0} if self.settings.unused else set()
+        self.facts["adam_steps"] = sorted({int(state["step"]) for state in optimizer.state.values() if state} - unused)
         self.facts["param_groups"] = [
             {key: value for key, value in group.items() if key not in ("params", "param_names")}
             for group in optimizer.param_groups
@@ -242,6 +259,16 @@ def shard(model, mesh, precision):
 def wrap_fsdp1(model, **options):
     policy = ModuleWrapPolicy({type(model.model.layers[0])})
     return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)
+
+
+def adam(model, settings):
+    groups = [{"params": list(model.parameters())}]  # frozen ones too: they are listed, and have no state
+    if settings.two_groups:
+        groups = [
+            {"params": [p for p in model.parameters() if p.ndim > 1]},
+            {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0, "lr": 2 * LR},
+        ]
+    return torch.optim.AdamW(groups, lr=LR, weight_decay=WEIGHT_DECAY)
 
 
 def decay(optimizer):
@@ -292,13 +319,7 @@ def run_torch(job):
     else:
         shard(model, init_device_mesh("cpu", (settings.world,)), settings.precision)
 
-    groups = [{"params": list(model.parameters())}]  # frozen ones too: they are listed, and have no state
-    if settings.two_groups:
-        groups = [
-            {"params": [p for p in model.parameters() if p.ndim > 1]},
-            {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0, "lr": 2 * LR},
-        ]
-    optimizer = torch.optim.AdamW(groups, lr=LR, weight_decay=WEIGHT_DECAY)
+    optimizer = adam(model, settings)
     scheduler = decay(optimizer) if settings.scheduler else None
     if settings.zero_stage:
         return run_engine(job, model, optimizer, scheduler)
@@ -414,7 +435,7 @@ def run_accelerate(job):
                 fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type=settings.state_dict_type
             )
         }
-    accelerator = Accelerator(step_scheduler_with_optimizer=False, **options)
+    accelerator = Accelerator(step_scheduler_with_optimizer=settings.steps_by_process, **options)
     model = job.build()
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, weight_decay=WEIGHT_DECAY)
     model, optimizer, scheduler = accelerator.prepare(model, optimizer, decay(optimizer))
@@ -447,7 +468,7 @@ def run_lightning(job):
                 shard(self.model, self.device_mesh["data_parallel"], job.settings.precision)
 
         def configure_optimizers(self):
-            optimizer = torch.optim.AdamW(self.parameters(), lr=LR, weight_decay=WEIGHT_DECAY)
+            optimizer = adam(self, job.settings)
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay(optimizer), "interval": "step"}}
 
         def forward(self, ids):
