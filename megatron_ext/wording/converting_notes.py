@@ -5,6 +5,18 @@ _NUMBERED = "The optimizer numbers its entries, and has no names for them"
 
 NOTES: dict[str, str] = {
     "optimizer-of-other-step": "The optimizer has taken {optimizer_step} steps, and the trainer {step}.",
+    "members-taken-for-frozen": (
+        "The optimizer lists {names:some3} without any state, which is taken to mean frozen. If they only had no "
+        "gradient, the job must freeze them before it loads."
+    ),
+    "frozen-are-no-members": (
+        "The saved groups do not list the frozen {names:some3}. Give the job's optimizer only the parameters that "
+        "require a gradient."
+    ),
+    "scheduler-may-step-by-process": (
+        "Unless it has split_batches or step_scheduler_with_optimizer=False, Accelerate will step the scheduler {dp} "
+        "times for each update, where it has stepped it once. The saved position is not scaled to that."
+    ),
     "unchecked-data-files": (
         "A data file from another step of the same job would fit the index too, so such a mix cannot be ruled out."
     ),
@@ -39,6 +51,10 @@ LOSSES: dict[str, tuple[str, str]] = {
         "The optimizer's {states:some} is not a value for each element of a parameter, and cannot be carried over.",
         "",
     ),
+    "optimizer-has-unowned-state": (
+        "The optimizer keeps {keys:some3}, which belongs to none of its parameters, so it cannot be carried over.",
+        "",
+    ),
     "optimizer-has-no-counterpart": ("The state of {optimizer} is laid out for DeepSpeed, and stays behind.", ""),
     "bias-correction-is-off": ("The run has Adam's bias correction off, and other trainers always apply it.", ""),
     "further-models-left-out": ("The folder has further models or optimizers, which are left out: {names:some}.", ""),
@@ -70,6 +86,11 @@ LOSSES: dict[str, tuple[str, str]] = {
         "The save has no scheduler, without which Trainer loads no optimizer. The job's own is moved on to the saved "
         "step instead.",
         "Put scheduler.pt back.",
+    ),
+    "scheduler-steps-by-process": (
+        "Accelerate steps the scheduler once for each process: it is at {position} after {step} updates. With {dp} it "
+        "goes on from there at another pace, and a schedule whose length follows the processes is at another rate.",
+        "Keep the number of ranks.",
     ),
     "data-schedule-is-deepspeeds": ("Only DeepSpeed can go on with its {keys:some}.", ""),
 }

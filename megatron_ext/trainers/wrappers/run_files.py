@@ -14,6 +14,7 @@ from megatron_ext.core.checkpoint import Checkpoint, Edited, NativeT, Wrapper
 from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import LossScale
+from megatron_ext.core.parameter import Kind
 from megatron_ext.core.plan import Plan
 from megatron_ext.storage.files import copy_file
 from megatron_ext.trainers import model_folder
@@ -93,11 +94,28 @@ def _keeps_accumulation(checkpoint: Checkpoint) -> bool:
 
 def continuation(checkpoint: Checkpoint, replicas: int) -> Continuation:
     """For a job whose `replicas` each take samples of their own."""
-    progress = checkpoint.progress
-    wrapper = checkpoint.wrapper
     old_replicas = checkpoint.topology.dp
     if replicas == old_replicas or not checkpoint.is_run:
         return Continuation()
+    result = _with_same_batch(checkpoint, replicas)
+
+    # By default Accelerate steps a scheduler once for each process. One process's save does not show that.
+    scheduler = checkpoint.progress.scheduler
+    position = scheduler.get("last_epoch") if isinstance(scheduler, dict) else None
+    step = checkpoint.progress.step
+    if checkpoint.wrapper == Wrapper.ACCELERATE and type(position) is int and step:
+        if old_replicas == 1:
+            result.notes.append(Note.of("scheduler-may-step-by-process", dp=replicas))
+        elif position > step:
+            why = Note.of("scheduler-steps-by-process", position=position, step=step, dp=replicas)
+            result.losses.append(Loss(LossName.SCHEDULER, why))
+    return result
+
+
+def _with_same_batch(checkpoint: Checkpoint, replicas: int) -> Continuation:
+    progress = checkpoint.progress
+    wrapper = checkpoint.wrapper
+    old_replicas = checkpoint.topology.dp
     samples = progress.global_batch or old_replicas * (progress.micro_batch or 0)
     if not samples or samples % old_replicas:
         return Continuation(notes=[Note.of("batch-not-recorded", source_dp=old_replicas, target_dp=replicas)])
@@ -132,6 +150,13 @@ def rank_file_losses(names: Sequence[str]) -> list[Loss]:
     """The loss if any of these files goes by a rank, for a job with other ranks. Such files include the first's."""
     names = [name for name in names if _FIRST_RANK_IN_NAME.search(name)]
     return [Loss(LossName.RANK_STATE, Note.of("rank-files-copied", names=names))] if names else []
+
+
+def frozen_member_notes(checkpoint: Checkpoint) -> list[Note]:
+    """For a loader that needs state for all that its job trains: a member without any may just have had no gradient."""
+    members = [name for groups in checkpoint.groups for group in groups for name in group.names]
+    names = [name for name in members if checkpoint.parameters[name].kind == Kind.FROZEN]
+    return [Note.of("members-taken-for-frozen", names=names)] if names else []
 
 
 def with_scheduler_for_trainer(checkpoint: Checkpoint[NativeT]) -> Checkpoint[NativeT]:

@@ -6,10 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from megatron_ext.containers.records import Global, Record
 from megatron_ext.core.checkpoint import Checkpoint, NativeT, Wrapper
 from megatron_ext.core.optimizer import Group
 
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs")
+# All that a LambdaLR saves besides its functions. Every other scheduler has some setting of its own.
+_OF_ANY_SCHEDULER = {
+    *("base_lrs", "last_epoch", "verbose"),
+    *("_last_lr", "_step_count", "_is_initial", "_get_lr_called_within_step"),
+}
 
 
 def file_name(wrapper: Wrapper | None) -> str:
@@ -32,6 +38,25 @@ def at_step(step: int, groups: Sequence[Group]) -> dict[str, Any]:
     """A state that moves a job's own scheduler on to this step, and leaves its settings as they are."""
     rates = [(group.settings or {}).get("lr") for group in groups]
     return {"last_epoch": step, "_step_count": step + 1, "_last_lr": rates, "lr_lambdas": [None] * len(groups)}
+
+
+def as_before_dcp(value: Any) -> Any:
+    """With each scheduler in it as it was saved. DCP makes text of a dict's keys, and leaves empty dicts out."""
+    if type(value) is list:
+        return [as_before_dcp(item) for item in value]
+    if type(value) is not dict:
+        return value
+    state = {key: as_before_dcp(item) for key, item in value.items()}
+    if "last_epoch" not in state or not isinstance(state.get("base_lrs"), list):
+        return state
+
+    milestones = state.get("milestones")
+    if isinstance(milestones, dict) and all(str(step).isdecimal() for step in milestones):
+        counts = {int(step): count for step, count in milestones.items()}
+        state["milestones"] = Record(Global("collections", "Counter"), (counts,))
+    if state.keys() <= _OF_ANY_SCHEDULER:
+        state["lr_lambdas"] = [{} for _ in state["base_lrs"]]
+    return state
 
 
 def _for_groups(scheduler: Any, origins: Sequence[int], old_count: int) -> Any:

@@ -12,10 +12,15 @@ _NEVER_DECAYED = re.compile(r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)", re.IGN
 
 
 def _is_decayed(checkpoint: Checkpoint, name: str) -> bool:
-    """Trainer knows a LayerNorm by its class, whatever its name. Here it is a vector with a bias beside it."""
+    """Trainer knows a LayerNorm by its class, whatever its name. Here it is a vector with a bias beside it.
+
+    A BatchNorm has those too, and is decayed.
+    """
     module, _, leaf = name.rpartition(".")
     is_vector = leaf == "weight" and checkpoint.parameters[name].ndim == 1
-    return not _NEVER_DECAYED.search(name) and not (is_vector and f"{module}.bias" in checkpoint.parameters)
+    is_norm = is_vector and f"{module}.bias" in checkpoint.parameters
+    is_layer_norm = is_norm and f"{module}.running_mean" not in checkpoint.parameters
+    return not _NEVER_DECAYED.search(name) and not is_layer_norm
 
 
 def split(checkpoint: Checkpoint) -> tuple[tuple[str, ...], tuple[str, ...]]:

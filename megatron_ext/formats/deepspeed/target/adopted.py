@@ -23,7 +23,7 @@ from megatron_ext.formats.protocol import LaidOut, Target
 from megatron_ext.options import ReshapeOptions
 from megatron_ext.trainers import torch_optimizer
 from megatron_ext.trainers.batch import Batch
-from megatron_ext.trainers.wrappers import run_files, schedulers, trainer_folder
+from megatron_ext.trainers.wrappers import extra_state, run_files, schedulers, trainer_folder
 
 _STAGE = 2  # of the save that is made first. It lists frozen weights, and any other stage follows by reshaping it
 _LIGHTNING_SUB_GROUP_SIZE = 10**12
@@ -99,7 +99,7 @@ def as_save(checkpoint: Checkpoint, options: ReshapeOptions, batch: Batch | None
     tensors = StateDict.of(checkpoint.state_dict_names())
     layout = SaveLayout(
         release=deepspeed,
-        modules=Modules(StateDict("", type(tensors.tree)({**tensors.tree, **checkpoint.outline.object_values}))),
+        modules=Modules(StateDict("", extra_state.nested({**tensors.tree, **checkpoint.outline.object_values}))),
         stages=[list(parameters)],
         zero_stage=_STAGE,
         zero=zero,
@@ -143,6 +143,8 @@ def lay_out(source: Checkpoint, request: Target[ReshapeOptions]) -> LaidOut:
     dp = source.topology.with_degrees(options).dp
     continuation = run_files.continuation(source, dp)
     source = run_files.with_scheduler_for_trainer(source)
+    if zero_stage != 0:
+        source = source.noting(*run_files.frozen_member_notes(source))
 
     save = as_save(source.losing(*_losses(source, zero_stage)), options, continuation.batch)
     if zero_stage != 0:  # there the optimizer's class decides the layout, and the source's is torch's
