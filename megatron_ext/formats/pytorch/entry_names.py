@@ -14,6 +14,8 @@ from megatron_ext.models import compiled, module_order
 
 Shapes = Mapping[str, Shape]
 
+CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."  # it is in the names of named_parameters, and not of state_dict
+
 
 def is_numbered(optimizer: SavedOptimizer) -> bool:
     """Whether it has positions in place of names."""
@@ -74,7 +76,7 @@ def by_recorded_names(optimizer: SavedOptimizer, known: Collection[str]) -> Save
     """With the names that it was given along with the parameters, if the model has those. A wrapper's are taken off."""
     if optimizer.names is None:
         return None
-    names = optimizer.names
+    names = [name.replace(CHECKPOINT_WRAPPER, "") for name in optimizer.names]
     if not all(name in known for name in names):
         names = [compiled.plain(name).removeprefix("module.") for name in names]
     if not all(name in known for name in names):

@@ -53,10 +53,11 @@ def locate(path: Path, tag: str | None, forms: tuple[Form, ...]) -> Location:
         raise NotFoundError(f"{path} holds no checkpoint of PyTorch's own.")
     if folders.is_file(path):
         return Location(path.parent, file=path)
-    if folders.exists(path / layout.SHARDED_MODEL) and folders.exists(path / layout.FULL_MODEL):
-        raise CheckpointError(
-            f"{path} holds both {layout.SHARDED_MODEL} and {layout.FULL_MODEL}: two saves are mixed. Move one away."
-        )
+    for name in (layout.FULL_MODEL, layout.OPTIMIZER, layout.FULL_OPTIMIZER):
+        if folders.exists(path / layout.SHARDED_MODEL) and folders.exists(path / name):
+            raise CheckpointError(
+                f"{path} holds both {layout.SHARDED_MODEL} and {name}: two saves are mixed. Move one away."
+            )
     return Location(path, save=path)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.containers.dcp.index_read import KeyPath
-from megatron_ext.core.checkpoint import Checkpoint, Rename
+from megatron_ext.core.checkpoint import Checkpoint, Rename, Wrapper
 from megatron_ext.core.tensors import Tensor
 
 DCP, TORCH = "dcp", "torch"  # the two formats: what FSDP loads, and what a model that is not sharded loads
@@ -24,6 +24,7 @@ OPTIMIZER = "optimizer.pt"
 CLIENT_STATE = "client_state.pt"  # ours, for a job that has no wrapper
 LIGHTNING_STATE = "meta.pt"
 LIGHTNING_FILE = "last.ckpt"
+LIGHTNING_VERSION = "pytorch-lightning_version"  # a key that its Trainer saves, and Fabric does not
 GENERATORS = "rng"  # verl's key for them. In the client state, it has a list with each rank's
 
 
@@ -72,3 +73,8 @@ class TorchLayout:
 
 
 TorchCheckpoint = Checkpoint[TorchLayout]
+
+
+def is_fabrics(checkpoint: Checkpoint) -> bool:
+    """Whether the job runs under Lightning with a loop and keys of its own."""
+    return checkpoint.wrapper == Wrapper.LIGHTNING and LIGHTNING_VERSION not in checkpoint.client_state

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from megatron_ext.containers.dcp.index_read import KeyPath
+from megatron_ext.containers.records import Global, Record
 from megatron_ext.containers.torch_objects import as_view
 
 
@@ -22,17 +23,26 @@ def nested(entries: Mapping[KeyPath, Any]) -> Any:
     return children
 
 
+def _as_dict(value: Any) -> dict[Any, Any] | None:
+    """The items of a dict, or of a Counter or defaultdict, which are unpickled as records."""
+    if isinstance(value, Record) and value.maker == Global("collections", "Counter"):
+        return dict(*value.args)
+    if isinstance(value, Record) and value.maker == Global("collections", "defaultdict"):
+        return value.entries
+    return value if isinstance(value, dict) else None
+
+
 def _is_or_holds_branch(item: Any) -> bool:
     """Whether it is a tensor or a dict, or a list that holds one at any depth."""
     if isinstance(item, list):
         return any(map(_is_or_holds_branch, item))
-    return isinstance(item, dict) or as_view(item) is not None
+    return _as_dict(item) is not None or as_view(item) is not None
 
 
 def flattened(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     """The entries that torch 2.4 and later make of a value. It opens every dict, some lists, and no tuple."""
-    if isinstance(value, dict):
-        for key, item in value.items():
+    if (items := _as_dict(value)) is not None:
+        for key, item in items.items():
             yield from flattened(item, (*path, str(key)))
     elif isinstance(value, list) and _is_or_holds_branch(value):
         for position, item in enumerate(value):

@@ -11,7 +11,7 @@ from typing import Any
 
 from megatron_ext.containers import torch_read
 from megatron_ext.containers.records import walk
-from megatron_ext.core.checkpoint import Checkpoint, Location, ModelConfig, Outline, Topology
+from megatron_ext.core.checkpoint import Checkpoint, Location, ModelConfig, Outline, Topology, Wrapper
 from megatron_ext.core.dtypes import is_float
 from megatron_ext.core.errors import DamagedError, some
 from megatron_ext.core.losses import Loss, LossName
@@ -36,7 +36,7 @@ from megatron_ext.formats.pytorch import (
 )
 from megatron_ext.formats.pytorch.layout import Form, TorchCheckpoint
 from megatron_ext.formats.pytorch.saved import Saved, SavedOptimizer, lazy
-from megatron_ext.models import hf_config, module_order, module_state
+from megatron_ext.models import hf_config, hf_disk_names, module_order, module_state
 from megatron_ext.storage import folders
 from megatron_ext.storage.files import RESTORE, read_json
 from megatron_ext.trainers import model_folder
@@ -67,6 +67,13 @@ def _config(location: Location) -> ModelConfig | None:
         if folders.is_file(path) and not location.file:
             return ModelConfig((path,), partial(read_json, path))
     return None
+
+
+def _has_names_for_disk(saved: Saved, config: Mapping[str, Any]) -> bool:
+    """Whether save_pretrained wrote the weights. From transformers 5 on, it gives some other names than the job's."""
+    release = re.match(r"\d{1,4}", str(config.get("transformers_version")))
+    is_safetensors = saved.layout.form == Form.UNSHARDED and saved.files[0].suffix == ".safetensors"
+    return is_safetensors and release is not None and int(release[0]) >= 5 and not _is_adapter_alone(saved.tensors)
 
 
 def _with_adapters_named(saved: Saved, job_names: Collection[object]) -> None:
@@ -181,13 +188,15 @@ def _trained(weight: Parameter, entry: Mapping[str, Any], reader: Reader) -> Par
 def _with_optimizer(checkpoint: TorchCheckpoint, optimizer: SavedOptimizer) -> TorchCheckpoint:
     parameters = dict(checkpoint.parameters)
     groups = []
-    has_taken_a_step = any(optimizer.entries.values())
+    # A member without state is frozen, or has had no gradient. Trainer leaves frozen ones out of its two groups.
+    has_trainers_groups = checkpoint.wrapper == Wrapper.TRAINER and len(optimizer.members) == 2
+    trains_all_members = has_trainers_groups or not any(optimizer.entries.values())
     with Reader() as reader:
         for settings, members in zip(optimizer.settings, optimizer.members):
             names = tuple(map(str, members))
             groups.append(Group({key: _scalar(value, reader) for key, value in settings.items()}, names))
             for name in names:
-                if optimizer.entries.get(name) or not has_taken_a_step:
+                if optimizer.entries.get(name) or trains_all_members:
                     parameters[name] = _trained(parameters[name], optimizer.entries.get(name, {}), reader)
         reader.check_touched()
 
@@ -203,6 +212,8 @@ def _usable_optimizer(
     """The save's one optimizer by names, or why its state cannot be carried over. None if none was saved."""
     if len(saved.optimizers) != 1:
         return Note.of("several-optimizers", count=len(saved.optimizers)) if saved.optimizers else None
+    if keys := saved.optimizers[0].unowned_state():
+        return Note.of("optimizer-has-unowned-state", keys=keys)
     optimizer = _with_names(saved.optimizers[0], saved, aliases, config, hints)
     if isinstance(optimizer, Note):
         return optimizer
@@ -227,7 +238,8 @@ def _outline(saved: Saved, aliases: Mapping[str, str], config: Mapping[str, Any]
     order = order or module_order.of_any_family(names) or module_order.by_numbers(names)
     holds_tensors = {}
     for name, value in saved.objects.items():
-        holds_tensors[name] = any(isinstance(inner, View) for inner, _ in walk(value))
+        if value is not None:
+            holds_tensors[name] = any(isinstance(inner, View) for inner, _ in walk(value))
     return Outline(order=tuple(order), objects=holds_tensors, object_values=saved.objects)
 
 
@@ -243,6 +255,8 @@ def read(format_name: str, location: Location, hints: Hints) -> TorchCheckpoint:
     saved = _saved(location, form, hints.check_crc)
     model_config = _config(location)
     config = model_config.settings if model_config else {}
+    if _has_names_for_disk(saved, config):
+        saved.tensors = hf_disk_names.in_memory(saved.tensors, config)
     job_names: set[object] = {name for names in hints.custom.groups for name in names}
     for state_dict in saved.optimizers:
         job_names.update(state_dict.names or (), *state_dict.members)

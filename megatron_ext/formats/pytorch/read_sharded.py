@@ -16,7 +16,9 @@ from megatron_ext.core.tensors import Tensor
 from megatron_ext.formats.pytorch import nesting
 from megatron_ext.formats.pytorch.layout import Form, Keys, TorchLayout
 from megatron_ext.formats.pytorch.saved import Saved, SavedOptimizer
+from megatron_ext.models import module_state
 from megatron_ext.trainers.peft import names as peft_names
+from megatron_ext.trainers.wrappers import schedulers
 
 Entries = dict[KeyPath, Any]  # a Chunked for each tensor
 
@@ -65,7 +67,10 @@ def _with_views(entries: Entries) -> Entries:
 def _nested_optimizer(entries: Entries) -> SavedOptimizer:
     groups = nesting.nested(_with_views(nesting.below(entries, (_GROUPS,))))
     state = nesting.nested(nesting.below(entries, ("state",)))
-    return SavedOptimizer.of({"state": state, _GROUPS: groups})
+    optimizer = SavedOptimizer.of({"state": state, _GROUPS: groups})
+    members = {str(key): key for keys in optimizer.members for key in keys}  # DCP has made text of each position
+    optimizer.entries = {members.get(str(key), key): entry for key, entry in optimizer.entries.items()}
+    return optimizer
 
 
 def _flat_optimizer(entries: Entries) -> SavedOptimizer:
@@ -89,7 +94,7 @@ def _flat_optimizer(entries: Entries) -> SavedOptimizer:
 
 
 def _model_path(entries: Entries, trained: Collection[object], folder: Path) -> KeyPath:
-    """The dict that has the optimizer's names or, without an optimizer, most of the values."""
+    """The dict that has the optimizer's names. Without those it is 'model', or else the one with most values."""
     names = {*trained, *(peft_names.name_in_file(name) for name in trained if isinstance(name, str))}
     numel_by_path: Counter[KeyPath] = Counter()
     for path, value in entries.items():
@@ -97,6 +102,8 @@ def _model_path(entries: Entries, trained: Collection[object], folder: Path) -> 
             numel_by_path[path[:-1]] += value.numel
     if not numel_by_path:
         raise CheckpointError(f"{folder} holds no model. Give the folder that has the model's weights too.")
+    if not names and Keys.model in numel_by_path:
+        return Keys.model
 
     most_numel = max(numel_by_path.values())
     candidates = [path for path, numel in numel_by_path.items() if numel == most_numel]
@@ -111,19 +118,25 @@ def _model_path(entries: Entries, trained: Collection[object], folder: Path) -> 
 def _take_model(saved: Saved, entries: Entries, model_path: KeyPath) -> Entries:
     """Gives the entries that are left. At the top of the dict, only tensors count as the model's."""
     rest = {}
+    lists: dict[str, Entries] = {}  # those in a module's extra state that DCP has opened
     for path, value in entries.items():
         inside = path[len(model_path) :]
         is_tensor = isinstance(value, Chunked)
         is_models = path[: len(model_path)] == model_path if model_path else is_tensor and len(path) == 1
         name = ".".join(map(str, inside))
+        list_depth = next((depth for depth, step in enumerate(inside) if isinstance(step, int)), 0)
         if not is_models:
             rest[path] = value
+        elif list_depth and module_state.is_module_state(name):
+            lists.setdefault(".".join(map(str, inside[:list_depth])), {})[inside[list_depth:]] = value
         elif is_tensor:
             saved.tensors[name] = value
             if value.chunk_count > 1:
                 saved.sharded.add(name)
-        elif value is not None:
-            saved.objects[name] = value
+        else:
+            saved.take_object(name, value)
+    for name, items in lists.items():
+        saved.take_object(name, nesting.nested(_with_views(items)))
     return rest
 
 
@@ -167,9 +180,9 @@ def read(paths: list[Path], check_crc: bool) -> Saved:
     entries = _with_views({path: value for path, value in entries.items() if path not in further})
     scheduler_path = _scheduler_path(entries, optimizer_path[:-1])
     if scheduler_path:
-        saved.scheduler = nesting.nested(nesting.below(entries, scheduler_path))
+        saved.scheduler = schedulers.as_before_dcp(nesting.nested(nesting.below(entries, scheduler_path)))
         entries = _without(entries, scheduler_path)
-    saved.client_state = nesting.nested(entries)
+    saved.client_state = schedulers.as_before_dcp(nesting.nested(entries))
 
     keys = Keys(model_path, optimizer_path, scheduler_path or Keys.scheduler, is_flat)
     saved.layout = TorchLayout(Form.SHARDED, keys, further, tuple(dcp_folders[-1].files))

@@ -12,6 +12,7 @@ from megatron_ext.containers.torch_objects import as_view
 from megatron_ext.core.optimizer import Settings
 from megatron_ext.core.tensors import Stored, Tensor
 from megatron_ext.formats.pytorch.layout import TorchLayout
+from megatron_ext.models import module_state
 
 EntryKey = str | int  # a parameter's name, or its position among all groups' parameters
 
@@ -25,13 +26,18 @@ class SavedOptimizer:
     members: list[list[EntryKey]]  # of each group
     names: list[str] | None = None  # of all groups' members, if the optimizer was given named parameters
     is_in_order: bool = True  # False if the save does not tell the order of each group's members
+    further_keys: list[str] = field(default_factory=list)  # of what it keeps besides its groups and their entries
 
     @staticmethod
     def of(state_dict: Mapping[str, Any]) -> SavedOptimizer:
         """From what torch.optim.Optimizer.state_dict gives, unpickled."""
         optimizer = SavedOptimizer({}, [], [])
+        optimizer.further_keys = [str(key) for key in state_dict if key not in ("state", "param_groups")]
         for key, entry in state_dict.get("state", {}).items():
-            optimizer.entries[key] = {state: lazy(value) for state, value in entry.items()}
+            if isinstance(entry, dict):
+                optimizer.entries[key] = {state: lazy(value) for state, value in entry.items()}
+            else:
+                optimizer.further_keys.append(str(key))
         names = []
         for group in state_dict["param_groups"]:
             settings = dict(group)
@@ -41,6 +47,11 @@ class SavedOptimizer:
         if len(names) == sum(map(len, optimizer.members)):
             optimizer.names = names
         return optimizer
+
+    def unowned_state(self) -> list[str]:
+        """The keys of all that belongs to no member of a group."""
+        members = {key for keys in self.members for key in keys}
+        return self.further_keys + [str(key) for key, entry in self.entries.items() if entry and key not in members]
 
 
 @dataclass
@@ -65,9 +76,14 @@ class Saved:
             value = lazy(value)
             if isinstance(value, Tensor):
                 self.tensors[name] = value
-            elif value is not None:
-                self.objects[name] = value
+            else:
+                self.take_object(name, value)
         self.is_in_order = True
+
+    def take_object(self, name: str, value: Any) -> None:
+        """Keeps an entry of the model that is no tensor. A module asks for its extra state even if that is None."""
+        if value is not None or module_state.is_module_state(name):
+            self.objects[name] = value
 
 
 def lazy(value: Any) -> Any:

@@ -17,14 +17,15 @@ from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import Kind
 from megatron_ext.core.plan import Plan, ResultKind
 from megatron_ext.formats.protocol import LaidOut, LaunchAdvice, Target
-from megatron_ext.formats.pytorch import finding, layout, write_sharded, write_verl, write_whole
+from megatron_ext.formats.pytorch import entry_names, finding, layout, write_sharded, write_verl, write_whole
 from megatron_ext.formats.pytorch.layout import Form, Keys, TorchLayout
+from megatron_ext.models import compiled
 from megatron_ext.options import ConvertOptions
 from megatron_ext.storage import folders
 from megatron_ext.trainers.model_folder import ADAPTER_FILES, WEIGHT_FILES
 from megatron_ext.trainers.peft import names as peft_names
 from megatron_ext.trainers.wrappers import recognition, run_files, trainer_folder
-from megatron_ext.transforms import group_settings, optimizer_state, whole_model
+from megatron_ext.transforms import group_settings, optimizer_state, rename, whole_model
 
 _THROUGH_ACCELERATE = (Wrapper.TRAINER, Wrapper.ACCELERATE)
 _LIGHTNING_KEYS = Keys(model=("state_dict",), optimizer=("optimizer_0",))
@@ -79,7 +80,7 @@ def _keys(checkpoint: Checkpoint, options: ConvertOptions, form: Form) -> Keys:
     is_given = options.get("model_key") is not None or options.get("optimizer_key") is not None
     if is_given and (form != Form.SHARDED or checkpoint.wrapper in _THROUGH_ACCELERATE):
         raise CheckpointError("This job's keys are fixed by its trainer. Leave --model-key and --optimizer-key out.")
-    keys = _LIGHTNING_KEYS if checkpoint.wrapper == Wrapper.LIGHTNING else Keys()
+    keys = _LIGHTNING_KEYS if checkpoint.wrapper == Wrapper.LIGHTNING and not layout.is_fabrics(checkpoint) else Keys()
     if isinstance(checkpoint.native, TorchLayout) and checkpoint.native.keys:
         keys = checkpoint.native.keys
     model = _key_path(options.get("model_key"), keys.model)
@@ -121,6 +122,32 @@ def _with_step(checkpoint: Checkpoint, form: Form) -> Checkpoint:
     if not was_kept_for_job or form == Form.BY_RANK or checkpoint.wrapper or step is None:
         return checkpoint
     return replace(checkpoint, client_state={"step": step, **checkpoint.client_state})
+
+
+def _as_loader_names(checkpoint: Checkpoint, strips_compiled: bool) -> Checkpoint:
+    """A state_dict has no name of checkpoint_wrapper's, and that from get_state_dict none of torch.compile's."""
+
+    def new_name(name: str) -> str:
+        name = name.replace(entry_names.CHECKPOINT_WRAPPER, "")
+        return compiled.plain(name) if strips_compiled else name
+
+    if all(new_name(name) == name for name in checkpoint.parameters):
+        return checkpoint
+    aliases = {name: owner for name, owner in checkpoint.aliases.items() if new_name(name) != new_name(owner)}
+    checkpoint = rename.renamed(replace(checkpoint, aliases=aliases), new_name)
+    values = {new_name(name): value for name, value in checkpoint.outline.object_values.items()}
+    return replace(checkpoint, outline=replace(checkpoint.outline, object_values=values))
+
+
+def _frozen_notes(checkpoint: Checkpoint, form: Form) -> list[Note]:
+    """What the job must do about frozen parameters, for its optimizer to have the save's members."""
+    if form != Form.UNSHARDED:
+        return run_files.frozen_member_notes(checkpoint)
+    if not checkpoint.optimizer or checkpoint.wrapper == Wrapper.TRAINER or isinstance(checkpoint.native, TorchLayout):
+        return []
+    members = checkpoint.settings_by_name()
+    frozen = [name for name, each in checkpoint.parameters.items() if each.kind == Kind.FROZEN and name not in members]
+    return [Note.of("frozen-are-no-members", names=frozen)] if frozen else []
 
 
 def _losses(checkpoint: Checkpoint, form: Form, topology: Topology) -> list[Loss]:
@@ -166,7 +193,10 @@ def _loading_advice(checkpoint: Checkpoint, form: Form, keys: Keys, path: Path) 
             lines.append("For FSDP1, which restores moments only from a full state dict, pass --fsdp-version 1.")
     if wrapper:
         is_one_file = wrapper == Wrapper.LIGHTNING and form == Form.UNSHARDED
-        return [*lines, run_files.resume_advice(wrapper, path / layout.LIGHTNING_FILE if is_one_file else path)]
+        path = path / layout.LIGHTNING_FILE if is_one_file else path
+        if layout.is_fabrics(checkpoint):
+            return [f"Resume with fabric.load({quoting.python_string(path)}, state)."]
+        return [*lines, run_files.resume_advice(wrapper, path)]
     if form == Form.BY_RANK:
         return ["Put it in the place of the source's folder, inside a copy of verl's global_step folder."]
     if form == Form.UNSHARDED:
@@ -181,6 +211,13 @@ def _loading_advice(checkpoint: Checkpoint, form: Form, keys: Keys, path: Path) 
         f"Resume with dcp.load(state, checkpoint_id={quoting.python_string(path)}), at any number of GPUs.",
         f"In that state, the model goes {place_of_model} and the optimizer under {optimizer!r}.",
     ]
+
+
+def _check_side_files(checkpoint: Checkpoint) -> None:
+    """Refuses those that a loader would take for a part of the result, as an earlier run in the same folder leaves."""
+    for name, path in checkpoint.side_files.items():
+        if re.fullmatch(finding.OWN_FILES, name):
+            raise CheckpointError(f"{path} is not of this save, and would be taken for the result's. Move it away.")
 
 
 def _result_kind(files: Collection[str]) -> ResultKind:
@@ -208,18 +245,25 @@ def lay_out(checkpoint: Checkpoint, target: Target[ConvertOptions], form: Form) 
     if checkpoint.progress.restarted:
         raise CheckpointError("The job keeps counts of its own, so the step cannot be reset. Export the model.")
     trainer_folder.check(checkpoint, trusting=bool(options.get("trust")))
+    _check_side_files(checkpoint)
     topology = topology_for(checkpoint, options, form)
     keys = _keys(checkpoint, options, form)
     native = checkpoint.native
 
     plan = Plan(replaces=_result_kind)
     checkpoint = optimizer_state.carried_over(checkpoint)
+    is_other_form = not isinstance(native, TorchLayout) or native.form != form
+    if is_other_form:
+        uses_get_state_dict = form in (Form.SHARDED, Form.FULL) and options.get("fsdp_version") != 1
+        checkpoint = _as_loader_names(checkpoint, strips_compiled=uses_get_state_dict)
     checkpoint = _with_group_settings(checkpoint, options)
     checkpoint = run_files.with_scheduler_for_trainer(checkpoint)
     checkpoint = _with_scaler(checkpoint, plan, options.get("dtype"))
     checkpoint = _with_step(checkpoint, form)
     checkpoint = checkpoint.losing(*_losses(checkpoint, form, topology))
     checkpoint = checkpoint.noting(*whole_model.missing_note(checkpoint))
+    if is_other_form:
+        checkpoint = checkpoint.noting(*_frozen_notes(checkpoint, form))
     if checkpoint.optimizer is None:
         checkpoint = checkpoint.noting(Note.of("only-weights-written"))
 
@@ -228,13 +272,13 @@ def lay_out(checkpoint: Checkpoint, target: Target[ConvertOptions], form: Form) 
     elif form == Form.FULL:
         write_whole.write_full(plan, checkpoint)
     elif form == Form.UNSHARDED:
-        write_whole.write_unsharded(plan, checkpoint)
+        write_whole.write_unsharded(plan, checkpoint, keys)
     else:
         checkpoint = write_verl.with_settings_for(checkpoint, topology.dp)
         write_verl.write(plan, checkpoint, native.rank_files, topology.dp)
 
     continuation = run_files.continuation(checkpoint, topology.dp)
-    is_unchanged = isinstance(native, TorchLayout) and native.form == form and checkpoint.edited == Edited.NOTHING
+    is_unchanged = not is_other_form and checkpoint.edited == Edited.NOTHING
     checkpoint = run_files.write(
         plan, checkpoint, run_files.Job(target.path, topology.gpus, continuation.batch, is_unchanged)
     )

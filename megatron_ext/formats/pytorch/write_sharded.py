@@ -92,6 +92,11 @@ def write(plan: Plan, checkpoint: Checkpoint, keys: Keys, ranks: int) -> None:
     if checkpoint.wrapper == Wrapper.LIGHTNING:
         torch_write.save(plan, layout.LIGHTNING_STATE, dict(checkpoint.client_state))
     else:
+        for key in (*keys.model[:1], *keys.optimizer[:1]):
+            if not isinstance(checkpoint.client_state.get(str(key), {}), dict):
+                raise CheckpointError(
+                    f"The client state has {key!r} too. Choose another --model-key or --optimizer-key."
+                )
         _add(writer, (), dict(checkpoint.client_state))
         if checkpoint.progress.scheduler is not None:
             _add(writer, keys.scheduler, checkpoint.progress.scheduler)

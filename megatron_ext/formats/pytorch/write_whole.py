@@ -11,7 +11,7 @@ from megatron_ext.core.checkpoint import Checkpoint, Wrapper
 from megatron_ext.core.plan import Plan
 from megatron_ext.core.tensors import Tensor
 from megatron_ext.formats.pytorch import layout, nesting, state_dicts
-from megatron_ext.formats.pytorch.layout import TorchLayout
+from megatron_ext.formats.pytorch.layout import Keys, TorchLayout
 from megatron_ext.trainers import torch_optimizer
 from megatron_ext.trainers.wrappers import schedulers
 
@@ -42,6 +42,10 @@ def save(plan: Plan, name: str, value: Any) -> None:
     torch_write.save(plan, name, _planned(plan, value))
 
 
+def _named_optimizer(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {"state": state_dicts.optimizer_entries(checkpoint), "param_groups": state_dicts.param_groups(checkpoint)}
+
+
 def _numbered_optimizer(checkpoint: Checkpoint) -> dict[str, Any]:
     return state_dicts.numbered(state_dicts.optimizer_entries(checkpoint), state_dicts.param_groups(checkpoint))
 
@@ -62,21 +66,33 @@ def write_full(plan: Plan, checkpoint: Checkpoint) -> None:
     save(plan, layout.FULL_MODEL, state_dicts.model(checkpoint))
     plan.markers.append(layout.FULL_MODEL)
     if checkpoint.optimizer:
-        entries = state_dicts.optimizer_entries(checkpoint)
-        save(plan, layout.FULL_OPTIMIZER, {"state": entries, "param_groups": state_dicts.param_groups(checkpoint)})
+        save(plan, layout.FULL_OPTIMIZER, _named_optimizer(checkpoint))
 
 
-def write_unsharded(plan: Plan, checkpoint: Checkpoint) -> None:
+def _lightning_file(checkpoint: Checkpoint, keys: Keys) -> dict[str, Any]:
+    """The optimizer's entries go by names, which torch takes as it takes numbers.
+
+    Lightning's FSDP strategies load this file too, and would take a number for a position in model.parameters().
+    """
+    is_fabrics = layout.is_fabrics(checkpoint)
+    content = _client_state(checkpoint)
+    content[".".join(map(str, keys.model)) if is_fabrics else "state_dict"] = state_dicts.model(checkpoint)
+    if checkpoint.optimizer and is_fabrics:
+        content[".".join(map(str, keys.optimizer))] = _named_optimizer(checkpoint)
+    elif checkpoint.optimizer:
+        content["optimizer_states"] = [_named_optimizer(checkpoint)]
+    return content
+
+
+def write_unsharded(plan: Plan, checkpoint: Checkpoint, keys: Keys) -> None:
     """Plans what one process loads, or each rank under DDP."""
     if checkpoint.wrapper == Wrapper.LIGHTNING:
-        content = {**_client_state(checkpoint), "state_dict": state_dicts.model(checkpoint)}
-        if checkpoint.optimizer:
-            content["optimizer_states"] = [_numbered_optimizer(checkpoint)]
-        save(plan, layout.LIGHTNING_FILE, content)
+        save(plan, layout.LIGHTNING_FILE, _lightning_file(checkpoint, keys))
         plan.markers.append(layout.LIGHTNING_FILE)
         return
 
-    if checkpoint.wrapper == Wrapper.TRAINER and not checkpoint.outline.object_values:
+    has_only_tensors = all(isinstance(value, Tensor) for value in state_dicts.model(checkpoint).values())
+    if checkpoint.wrapper == Wrapper.TRAINER and has_only_tensors:
         entries = {name: Entry.of(tensor) for name, tensor in state_dicts.model_tensors(checkpoint).items()}
         weight_files.write(plan, entries, "safetensors", _ONE_FILE_BYTES)
     else:

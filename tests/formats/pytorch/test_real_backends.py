@@ -1,12 +1,16 @@
 """A run goes from one back end to another at another world size, and the real loader gets the same live state."""
 
 import json
+import shutil
 
 import pytest
 import torch
 
 import megatron_ext
 from megatron_ext import CheckpointError
+from megatron_ext.formats.protocol import Hints
+from megatron_ext.formats.pytorch.torch_format import FORMAT
+from megatron_ext.trainers.wrappers import trainer_groups
 from support.backends import TIED, Backends, JobFailedError
 
 FULL = "FULL_STATE_DICT"
@@ -219,3 +223,73 @@ def test_an_edit_keeps_the_form_and_the_other_moments(backends, tmp_path):
         if key.startswith("tp0/"):
             assert torch.equal(resumed.state[key][: len(tensor)], tensor), key
     assert not resumed.state["tp0/model.embed_tokens.weight/exp_avg"][53:].any()
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "gpt_neox"])
+def test_weights_that_save_pretrained_renames_get_the_jobs_names_back(model_type, backends, tmp_path):
+    sizes = {"num_local_experts": 2, "intermediate_size": 24}
+    run = backends.train(writer="trainer", model_type=model_type, sizes=sizes, **ONE_PROCESS)
+    trained = list(dict.fromkeys(key.split("/")[1] for key in run.state if key.startswith("tp0/")))
+    groups = [[name for name in trained if run.state[f"module/{name}"].ndim > 1]]
+    groups.append([name for name in trained if name not in groups[0]])
+    (tmp_path / "rules.toml").write_text(f"groups = {json.dumps(groups)}")
+    backends.resume(run, converted(run, tmp_path, to="dcp", dp=2, rules=tmp_path / "rules.toml"), world=2, **FSDP2)
+
+
+@pytest.mark.parametrize("writer", ["torch", "trainer"])
+def test_compiled_layers_go_to_fsdp(writer, backends, tmp_path):
+    run = backends.train(writer=writer, compiled=True, **zero(2))
+    backends.resume(run, converted(run, tmp_path, to="dcp"), **FSDP2)
+
+
+@pytest.mark.parametrize(
+    ("options", "job"), [({"to": "dcp"}, FSDP2), ({"to": "deepspeed", "zero_stage": 2}, zero(2))], ids=["dcp", "zero"]
+)
+def test_a_parameter_that_trainer_never_had_a_gradient_for_stays_trainable(options, job, backends, tmp_path):
+    run = backends.train(writer="trainer", unused=True, **ONE_PROCESS)
+    backends.resume(run, converted(run, tmp_path, dp=2, **options), world=2, **job)
+
+
+@pytest.mark.parametrize(("to", "job"), [("dcp", FSDP2), ("torch", ONE_PROCESS)])
+def test_layers_under_checkpoint_wrapper_leave_deepspeed_and_come_back(to, job, backends, tmp_path):
+    run = backends.train(writer="trainer", recomputed=True, **zero(2))
+    target = converted(run, tmp_path, to=to)
+    backends.resume(run, target, **job)
+    megatron_ext.convert(target, tmp_path / "back", to="deepspeed", zero_stage=2, dp=2)
+    backends.resume(run, tmp_path / "back")
+
+
+def test_a_scheduler_that_accelerate_steps_for_each_process_is_a_loss_at_another_size(backends, tmp_path):
+    run = backends.train(writer="accelerate", steps_by_process=True, **FSDP2)
+    for to in ("torch", "dcp", "deepspeed"):
+        with pytest.raises(CheckpointError, match=r"at 6 after 3 updates.*--accept-loss scheduler"):
+            converted(run, tmp_path, to=to, dp=3)
+    backends.resume(run, converted(run, tmp_path, to="deepspeed"), **zero(3))
+
+
+@pytest.mark.parametrize("job", [ONE_PROCESS, FSDP2], ids=["one-process", "fsdp2"])
+def test_lightnings_one_file_gives_two_groups_their_own_moments(job, backends, tmp_path):
+    run = backends.train(writer="lightning", two_groups=True, **zero(2))
+    backends.resume(run, converted(run, tmp_path, to="torch", dp=job.get("world", 2)) / "last.ckpt", **job)
+
+
+def test_a_sharded_save_beside_an_earlier_runs_optimizer_is_refused(backends, tmp_path):
+    shutil.copytree(backends.train(**TRAINER, **FSDP2).save, tmp_path / "mixed")
+    shutil.copytree(backends.train(**TRAINER, **ONE_PROCESS).save, tmp_path / "mixed", dirs_exist_ok=True)
+    with pytest.raises(CheckpointError, match="two saves are mixed"):
+        megatron_ext.convert(tmp_path / "mixed", tmp_path / "out", to="deepspeed")
+
+
+def test_an_earlier_runs_files_beside_deepspeeds_do_not_reach_the_result(backends, tmp_path):
+    shutil.copytree(backends.train(**TRAINER, **FSDP2).save, tmp_path / "mixed")
+    shutil.copytree(backends.train(**TRAINER, **zero(2)).save, tmp_path / "mixed", dirs_exist_ok=True)
+    with pytest.raises(CheckpointError, match="is not of this save"):
+        megatron_ext.convert(tmp_path / "mixed", tmp_path / "out", to="torch")
+
+
+def test_trainer_decays_a_batch_norm_and_no_layer_norm(tmp_path):
+    model = torch.nn.ModuleDict({"bn": torch.nn.BatchNorm1d(3), "ln": torch.nn.LayerNorm(3)})
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    torch.save(torch.optim.AdamW(model.parameters()).state_dict(), tmp_path / "optimizer.pt")
+    checkpoint = FORMAT.read(tmp_path, FORMAT.find(tmp_path, None), Hints())
+    assert trainer_groups.split(checkpoint) == (("bn.weight",), ("bn.bias", "ln.weight", "ln.bias"))
