@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_ext.core import limits
-from megatron_ext.core.errors import CheckpointError, choices
+from megatron_ext.core.errors import CheckpointError, choices, over_limit
 
 Limits = Mapping[str, tuple[Any, ...]]  # for some fields or properties, the values that can be expressed
 
@@ -30,6 +30,15 @@ _LARGEST_COUNTS = {
 }
 
 
+class RotaryScaling(NamedTuple):
+    """How Llama 3.1 stretches its long rotary waves. The fields have transformers' names."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+
 @dataclass(frozen=True)
 class Architecture:
     """The sizes and settings of one model. They come from files that anyone may have written, so they are checked."""
@@ -39,7 +48,7 @@ class Architecture:
     heads: int  # query heads
     kv_heads: int  # key/value heads, each of which serves an equal share of the query heads
     head_dim: int
-    ffn: int  # the MLP's inner width. If the MLP is gated, that of each half
+    ffn: int  # the MLP's inner width. If the MLP is gated, that of each half. With experts, that of each
     vocabulary: int  # the embedding's rows
     max_positions: int = DEFAULT_MAX_POSITIONS
     positions: str = "learned"  # or "alibi" or "rotary"
@@ -56,6 +65,11 @@ class Architecture:
     parallel_residual: bool = False  # attention and MLP both read the block's input
     residual_after_norm: bool = False  # the residual is taken from the norm's output, not its input
     sliding_window: int | None = None  # how many tokens a query sees, its own included. None for all before it
+    rotary_scaling: RotaryScaling | None = None
+    qk_norm: bool = False  # each head's query and key pass through a norm
+    experts: int = 0  # in every layer, in place of the one MLP
+    experts_per_token: int = 0
+    renormalised_routing: bool = True  # the weights of a token's experts add up to 1
 
     def __post_init__(self) -> None:
         for name, largest in _LARGEST_COUNTS.items():
@@ -67,8 +81,20 @@ class Architecture:
             number = getattr(self, name)
             if type(number) not in (int, float) or not 0 < number < 1e30:
                 raise CheckpointError(f"The model's {name} is not a positive number. Check its configuration.")
+        if not all(type(number) in (int, float) and number > 0 for number in self.rotary_scaling or ()):
+            raise CheckpointError("The model's rotary scaling is not four positive numbers. Check its configuration.")
+        self._check_experts()
         if self.heads % self.kv_heads:
             raise CheckpointError(f"{self.heads} heads cannot share {self.kv_heads} key/value heads. Check the model.")
+
+    def _check_experts(self) -> None:
+        counts = (self.experts_per_token, self.experts)
+        if counts == (0, 0):
+            return
+        if any(type(count) is not int for count in counts) or not 0 < self.experts_per_token <= self.experts:
+            raise CheckpointError(f"The model takes {counts[0]!r} of {counts[1]!r} experts. Check its configuration.")
+        if self.layers * self.experts > limits.EXPERTS:
+            raise over_limit(f"a model of {self.layers} times {self.experts} experts", f"{limits.EXPERTS:,} experts")
 
     @property
     def query_width(self) -> int:

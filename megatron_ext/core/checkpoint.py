@@ -202,6 +202,7 @@ class Checkpoint(Generic[NativeT]):
     # With `progress.scheduler` and `progress.micro_batch`, these are filled in at the latest by `Format.portable`.
     compute_dtype: DType | None = None  # the job's precision, if that is known to be 16 bits
     client_state: Mapping[str, Any] = field(default_factory=dict)  # what the job's own code saved, as it was unpickled
+    trainer_settings: Mapping[str, Any] = field(default_factory=dict)  # such as the dropout, by Megatron's names
     side_files: Mapping[str, Path] = field(default_factory=dict)  # those that go along, by their names in the result
 
     edited: Edited = Edited.NOTHING

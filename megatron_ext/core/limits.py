@@ -19,3 +19,5 @@ RANKS = 65_536
 LAYERS = 10_000
 PATTERN_SECONDS = 1.0  # for one regular expression on one name
 TRAINER_STATE_BYTES = 2 << 30  # it holds the run's whole log
+EXPERTS = 1 << 18  # in all layers together
+STACKED_PIECES = 1 << 22  # of one key's chunks, counted once for each layer or expert in them

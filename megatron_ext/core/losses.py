@@ -18,6 +18,7 @@ class LossName(str, Enum):
     RANK_STATE = "rank-state"  # state that differs between ranks, and cannot be cut for the new ones
     GLOBAL_BATCH = "global-batch"  # a DP at which the run cannot keep its batch, and so its place in the data
     SCHEDULER = "scheduler"  # a schedule that only the source's trainer can go on with
+    ROTARY_SCALING = "rotary-scaling"  # a scaling that differs from the one built into the trainer
     BEST_CHECKPOINT = "best-checkpoint"  # Trainer's record of the best save so far
     RANDOM_STREAMS = "random-streams"  # dropout streams that ranks would share
     UNKNOWN_LAYOUT = "unknown-layout"  # a layout that the files do not tell, and that we would have to assume

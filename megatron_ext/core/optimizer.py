@@ -40,6 +40,7 @@ class OptimizerState:
     incomplete: bool = False  # some state is tied to the source's own partitions, and no parameter has it
     losses_if_cut: tuple[Loss, ...] = ()  # what is lost unless the target has the source's own partitions
     conflict: Note | None = None  # what shows that it is from another save than the model
+    damage: Note | None = None  # what shows that its masters and moments are wrong, and only the weights right
     losses: tuple[Loss, ...] = ()  # what any job that carries the state over would lose
     assumed_order: Loss | None = None  # set if the files do not prove which entry is which parameter's
     unknown_order: Loss | None = None  # set if they do not tell in which order a job lists each group's parameters

@@ -75,6 +75,7 @@ class Format(Protocol):
     name: str
     options: Collection[str]  # the keywords that describe the job which is to load a result of this format
     takes_several_models: bool  # whether one result holds all the models of a save
+    takes_roles: bool  # whether it writes a Megatron trainer's save from a model that is named by its roles
 
     # Reading
 
@@ -88,13 +89,14 @@ class Format(Protocol):
         """Reads the index of what `find` found at `path`, and no more of its tensors than samples."""
 
     def by_role(self, checkpoint: Checkpoint) -> Checkpoint:
-        """One of this format's checkpoints with its architecture, and its parameters named by their roles."""
+        """One of this format's checkpoints with its architecture, and its parameters and groups by their roles."""
 
     def portable(self, checkpoint: Checkpoint) -> Checkpoint:
         """One of this format's runs for any other format's writer. What only this format could hold becomes a loss.
 
-        It has no `native` part. Its groups are on one stage and in torch's words, each trained parameter has its own
-        step count, and the scheduler, the client state and the side files are in their neutral fields.
+        Its groups are on one stage and in torch's words, each trained parameter has its own step count, and the
+        scheduler, the client state and the side files are in their neutral fields. If it still has a `native` part,
+        that is for `by_role` alone.
         """
 
     # Writing

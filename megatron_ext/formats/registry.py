@@ -18,6 +18,7 @@ from megatron_ext.trainers.wrappers import recognition
 
 NATIVE = "native"
 UNIVERSAL = "universal"
+MEGATRON_CORE = "megatron-core"
 DCP = "dcp"
 TORCH = "torch"
 HUGGING_FACE = "huggingface"
@@ -28,6 +29,7 @@ PEFT = "peft"
 _MODULES = {
     NATIVE: "deepspeed.native_format",
     UNIVERSAL: "deepspeed.universal_format",
+    MEGATRON_CORE: "megatron_core.format",
     DCP: "pytorch.dcp_format",
     TORCH: "pytorch.torch_format",
     HUGGING_FACE: "huggingface.format",
@@ -51,6 +53,11 @@ def format_of(checkpoint: Checkpoint) -> Format:
 def format_to_resume(checkpoint: Checkpoint) -> Format:
     """The format in which the trainer that saved this checkpoint loads one for a given topology."""
     return named(NATIVE) if checkpoint.format == UNIVERSAL else format_of(checkpoint)
+
+
+def format_of_trainer(trainer: str) -> Format:
+    """The format that one of the Megatron trainers loads."""
+    return named(MEGATRON_CORE if trainer == MEGATRON_CORE else NATIVE)
 
 
 def is_save(path: Path) -> bool:

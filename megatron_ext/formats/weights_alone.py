@@ -25,6 +25,7 @@ class WeightsAlone:
 
     options: Collection[str] = ()
     takes_several_models = False
+    takes_roles = False
 
     def is_save(self, path: Path) -> bool:
         """No: no run saved it."""

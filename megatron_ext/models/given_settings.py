@@ -110,7 +110,7 @@ _NAMES_BY_TYPE = {
     """,
     _WORD: "activation pipe_partition_method pp_partition_method tokenizer_type",
     _LOWER_CASE_WORD: "norm normalization optimizer",
-    _optional(_WORD): "glu_activation",
+    _optional(_WORD): "glu_activation spec",
     _JSON_LIST: "attention_config",
     _one_of("grouped", "blocked", "interleaved"): "qkv_layout",
     _one_of("column", "row"): "output_layer_parallelism",

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from megatron_ext.core.architecture import Architecture
+from megatron_ext.core.architecture import Architecture, RotaryScaling
 from megatron_ext.core.errors import CheckpointError, choices, some
 from megatron_ext.models.family import Family
 from megatron_ext.models.registry import FAMILIES
@@ -17,6 +17,7 @@ _FIELDS = {field.name for field in fields(Architecture)}
 # transformers' names for the activations that we call otherwise, and the one of them that we write.
 _ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "silu": "swiglu"}
 _WRITTEN_ACTIVATIONS = {"gelu_tanh": "gelu_new", "swiglu": "silu"}
+_LLAMA3 = "llama3"
 _ROTARY_FIELDS = {"rope_theta": "rotary_base", "partial_rotary_factor": "rotary_fraction"}
 
 
@@ -31,6 +32,12 @@ def family_of(config: Config) -> Family:
 def known_family(config: Config) -> Family | None:
     """The family that a config names, if we know it."""
     return FAMILIES.get(str(config.get("model_type")))
+
+
+def family_in_memory(config: Config) -> Family | None:
+    """The same, if its rows have the names of the model's own state_dict."""
+    family = known_family(config)
+    return None if family and family.has_experts else family
 
 
 def is_tied(config: Config) -> bool:
@@ -74,11 +81,18 @@ def _with_current_keys(config: Config, family: Family) -> Config:
     return current
 
 
+def _scaling_type(rotary: Config) -> object:
+    return rotary.get("rope_type", rotary.get("type", "default"))
+
+
 def _rotary_fields(config: Config) -> dict[str, Any]:
     """transformers 4 has these settings at the top of the config. Version 5 nests them, and the nested ones win."""
     settings = {key: config.get(key) for key in _ROTARY_FIELDS}
     settings.update(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    return {name: settings[key] for key, name in _ROTARY_FIELDS.items() if settings[key]}
+    stated = {name: settings[key] for key, name in _ROTARY_FIELDS.items() if settings[key]}
+    if _scaling_type(settings) == _LLAMA3:
+        stated["rotary_scaling"] = RotaryScaling._make(settings.get(key) for key in RotaryScaling._fields)
+    return stated
 
 
 def _stated_fields(config: Config, family: Family) -> dict[str, Any]:
@@ -108,19 +122,18 @@ def _refuse_extras(config: Config, family: Family, max_positions: int) -> None:
     """Refuses what changes the model's function and has no field in an Architecture."""
     extras = []
     for key, required in family.required_settings.items():
-        if config.get(key, required) != required:
+        if config.get(key, required) != required and (required or config[key]):  # null is as good as false or []
             extras.append(f"{key} = {config[key]}")
     for key in ("rope_scaling", "rope_parameters"):
-        rotary = config.get(key) or {}
-        scaling = rotary.get("rope_type", rotary.get("type", "default"))
-        if scaling != "default":
+        scaling = _scaling_type(config.get(key) or {})
+        if scaling not in ("default", _LLAMA3):
             extras.append(f"the rotary scaling '{scaling}' ({key})")
     window = _short_window(config, family, max_positions)
     if window and not family.sliding_window.is_in_every_layer:
         extras.append(f"a sliding window of {window} tokens (sliding_window)")
     if config.get("quantization_config"):
         extras.append("quantised weights (quantization_config)")
-    if config.get("auto_map"):
+    if config.get("auto_map") and not family.is_published_with_code:
         extras.append("modelling code of its own (auto_map)")
     if extras:
         raise CheckpointError(
@@ -143,6 +156,7 @@ def sizes_only(config: Config, family: Family) -> Architecture:
     values = _stated_fields(_with_current_keys(config, family), family)
     # Whether the MLP is gated follows from the family, whatever its activation.
     values["activation"] = family.limits["activation"][0]
+    values["rotary_scaling"] = None
     return _with_implied_sizes(values)
 
 
@@ -181,4 +195,6 @@ def from_architecture(architecture: Architecture, family: Family) -> dict[str, A
         config[key.name] = value
     if architecture.sliding_window:
         config["sliding_window"] = architecture.sliding_window
+    if architecture.rotary_scaling:
+        config["rope_scaling"] = {"rope_type": _LLAMA3, **architecture.rotary_scaling._asdict()}
     return config

@@ -41,7 +41,7 @@ def _certain_family(config: Config) -> Family | None:
     """None unless the family's rows are sure to describe the model."""
     if config.get("auto_map") or config.get("quantization_config"):
         return None
-    return hf_config.known_family(config)
+    return hf_config.family_in_memory(config)
 
 
 def _slots_of(config: Config, family: Family) -> list[Slot]:

@@ -39,7 +39,7 @@ class Slot:
 
 
 def _slot(row: TensorSpec, tensor: RoleTensor, architecture: Architecture, family: Family) -> Slot:
-    name = f"{family.module_name(row).format(tensor.layer)}.{tensor.leaf}"
+    name = f"{family.module_name(row).format(tensor.layer, tensor.expert)}.{tensor.leaf}"
 
     parts = list(tensor.parts) if row.part is None else [row.part]
     rows_by_part = {part: tensor.parts[part][0] for part in parts}
@@ -104,11 +104,16 @@ def _one_tensor(slot: Slot, copies: list[Tensor], family: Family) -> Tensor:
     return Same(copies, f"The config ties {head} to {slot.name}, but they differ. Set tie_word_embeddings to false.")
 
 
+def is_derived(name: str, family: Family) -> bool:
+    """Whether it is a buffer that follows from the config."""
+    return family.derived_buffers is not None and re.fullmatch(family.derived_buffers, name) is not None
+
+
 def _refuse_leftovers(unused: Mapping[str, Tensor], architecture: Architecture, family: Family) -> None:
     """Only buffers that follow from the config may be left over."""
     leftovers = []
     for name, tensor in unused.items():
-        if not family.derived_buffers or not re.fullmatch(family.derived_buffers, name):
+        if not is_derived(name, family):
             leftovers.append(name)
         elif name.endswith(rotary.BUFFER):
             check_frequencies(name, tensor, architecture)

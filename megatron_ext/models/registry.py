@@ -16,6 +16,9 @@ _MODEL_TYPES = (
     "mistral",
     "qwen2",
     "qwen3",
+    "phi3",
+    "mixtral",
+    "qwen3_moe",
 )
 
 

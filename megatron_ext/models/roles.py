@@ -7,7 +7,7 @@ role's name with the layer's number in it, and then .weight or .bias. Those name
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import takewhile
 from typing import NamedTuple
@@ -44,6 +44,14 @@ def _always(model: Architecture) -> bool:
     return True
 
 
+def _has_experts(model: Architecture) -> bool:
+    return model.experts > 0
+
+
+def _is_dense(model: Architecture) -> bool:
+    return model.experts == 0
+
+
 def _never(model: Architecture) -> bool:
     return False
 
@@ -52,7 +60,7 @@ def _never(model: Architecture) -> bool:
 class Role:
     """A module with a weight and perhaps a bias. A family's own file may declare one that no other family has."""
 
-    name: str  # {} stands for the layer's number
+    name: str  # {} stands for the layer's number, and a second one for the expert's
     split: Split
     weight: Callable[[Architecture], Parts]  # a bias has one element for each of the weight's rows
     has_bias: Callable[[Architecture], bool] = _never
@@ -63,13 +71,18 @@ class Role:
         """Whether every layer has one."""
         return "{}" in self.name
 
-    def weight_name(self, layer: int | None = None) -> str:
-        """The neutral name of its weight."""
-        return f"{self.name.format(layer)}.weight"
+    @property
+    def is_in_expert(self) -> bool:
+        """Whether every expert has one."""
+        return self.name.count("{}") == 2
 
-    def bias_name(self, layer: int | None = None) -> str:
+    def weight_name(self, layer: int | None = None, expert: int | None = None) -> str:
+        """The neutral name of its weight."""
+        return f"{self.name.format(layer, expert)}.weight"
+
+    def bias_name(self, layer: int | None = None, expert: int | None = None) -> str:
         """The neutral name of its bias."""
-        return f"{self.name.format(layer)}.bias"
+        return f"{self.name.format(layer, expert)}.bias"
 
 
 def norm(
@@ -126,21 +139,31 @@ ATTENTION_OUTPUT = Role(
     weight=lambda model: {WHOLE: (model.hidden, model.query_width)},
     has_bias=lambda model: model.output_bias,
 )
-QUERY_NORM = norm("layers.{}.self_attention.q_layernorm", width=lambda model: model.head_dim)
-KEY_NORM = norm("layers.{}.self_attention.k_layernorm", width=lambda model: model.head_dim)
+QUERY_NORM = norm("layers.{}.self_attention.q_layernorm", lambda model: model.head_dim, lambda model: model.qk_norm)
+KEY_NORM = norm("layers.{}.self_attention.k_layernorm", lambda model: model.head_dim, lambda model: model.qk_norm)
 MLP_NORM = norm("layers.{}.post_attention_layernorm")
 MLP_INPUT = Role(
     "layers.{}.mlp.dense_h_to_4h",
     Split.HALVES,
     weight=_mlp_input_weight,
     has_bias=lambda model: model.mlp_bias,
+    is_present=_is_dense,
 )
 MLP_OUTPUT = Role(
     "layers.{}.mlp.dense_4h_to_h",
     Split.ROW,
     weight=lambda model: {WHOLE: (model.hidden, model.ffn)},
     has_bias=lambda model: model.mlp_bias,
+    is_present=_is_dense,
 )
+ROUTER = Role(
+    "layers.{}.mlp.router",
+    Split.REPLICATED,
+    weight=lambda model: {WHOLE: (model.experts, model.hidden)},
+    is_present=_has_experts,
+)
+EXPERT_INPUT = replace(MLP_INPUT, name="layers.{}.mlp.experts.{}.dense_h_to_4h", is_present=_has_experts)
+EXPERT_OUTPUT = replace(MLP_OUTPUT, name="layers.{}.mlp.experts.{}.dense_4h_to_h", is_present=_has_experts)
 FINAL_NORM = norm("final_norm")
 HEAD = Role(
     "head",
@@ -157,11 +180,12 @@ class RoleTensor(NamedTuple):
     layer: int | None  # None outside the blocks
     leaf: str  # "weight" or "bias"
     parts: Parts
+    expert: int | None = None
 
     @property
     def name(self) -> str:
         """Its neutral name."""
-        return f"{self.role.name.format(self.layer)}.{self.leaf}"
+        return f"{self.role.name.format(self.layer, self.expert)}.{self.leaf}"
 
 
 def _tensors_in(roles: Sequence[Role], layer: int | None, model: Architecture) -> Iterator[RoleTensor]:
@@ -169,10 +193,11 @@ def _tensors_in(roles: Sequence[Role], layer: int | None, model: Architecture) -
         if not role.is_present(model):
             continue
         weight = role.weight(model)
-        yield RoleTensor(role, layer, "weight", weight)
-        if role.has_bias(model):
-            bias = {part: shape[:1] for part, shape in weight.items()}
-            yield RoleTensor(role, layer, "bias", bias)
+        bias = {part: shape[:1] for part, shape in weight.items()}
+        for expert in range(model.experts) if role.is_in_expert else [None]:
+            yield RoleTensor(role, layer, "weight", weight, expert)
+            if role.has_bias(model):
+                yield RoleTensor(role, layer, "bias", bias, expert)
 
 
 def tensors(roles: Sequence[Role], model: Architecture) -> Iterator[RoleTensor]:

@@ -42,7 +42,7 @@ from megatron_ext.options.values import (
 PathLike = str | os.PathLike[str]
 Patterns = str | Sequence[str]  # names, or regular expressions for whole names
 DTypeName = Literal["float32", "bfloat16", "float16"]
-_TrainerName = Literal["deepspeedai", "bigscience", "neox"]
+_TrainerName = Literal["deepspeedai", "bigscience", "neox", "megatron-core"]
 
 # These three belong to commands that share no base.
 _CheckCrc = Annotated[
@@ -124,6 +124,8 @@ class TargetOptions(TypedDict, total=False):
     tp: Annotated[int | None, WHOLE_NUMBER, Flag(TARGET, "Tensor-parallel degree.")]
     pp: Annotated[int | None, WHOLE_NUMBER, Flag(TARGET, "Pipeline-parallel degree.")]
     dp: Annotated[int | None, WHOLE_NUMBER, Flag(TARGET, "Data-parallel degree.")]
+    ep: Annotated[int | None, WHOLE_NUMBER, Flag(TARGET, "Expert-parallel degree.")]
+    vpp: Annotated[int | None, WHOLE_NUMBER, Flag(TARGET, "Virtual stages on each pipeline rank (Megatron-Core).")]
     zero_stage: Annotated[int | None, WHOLE_NUMBER, Flag(TARGET, "ZeRO stage, 0 to 3.")]
     for_deepspeed: Annotated[
         str | None, TEXT, Flag(TARGET, "The release that will load it, or 'current'.", metavar="VERSION")
@@ -142,7 +144,9 @@ class ImportOptions(TargetOptions, RunOptions, total=False):
     """The options of `import_model`."""
 
     check_crc: _CheckCrc
-    trainer: Annotated[_TrainerName | None, WORD, Flag(COMMAND, "By default the family's own.")]
+    trainer: Annotated[
+        _TrainerName | None, WORD, Flag(COMMAND, "By default the family's own, or another that can run it.")
+    ]
     dtype: Annotated[DTypeName | None, DTYPE, Flag(COMMAND, "By default the model's own.")]
     add_zero_biases: Annotated[bool, SWITCH, Flag(COMMAND, "Where the trainer needs all or none.")]
 
@@ -152,7 +156,6 @@ class ReshapeOptions(WriteOptions, TargetOptions, total=False):
 
     dtype: Annotated[DTypeName | None, DTYPE, Flag(TARGET, "Move the run between float16 and bfloat16.")]
     new_rows: Annotated[Literal["zero", "mean"] | None, WORD, Flag(TARGET, "What new vocabulary rows start as.")]
-    ep: Annotated[int | None, WHOLE_NUMBER, Flag(TARGET, "Expert-parallel degree.")]
     expert_group_size: Annotated[
         int | None, WHOLE_NUMBER, Flag(TARGET, "The max_group_size at which the job splits its groups of experts.")
     ]
@@ -174,12 +177,12 @@ class ConvertOptions(ReshapeOptions, total=False):
     """The options of `convert`."""
 
     to: Annotated[
-        Literal["deepspeed", "universal", "dcp", "torch", "hf"] | None,
+        Literal["deepspeed", "universal", "megatron-core", "dcp", "torch", "hf"] | None,
         WORD,
         Flag(COMMAND, "dcp is for FSDP, torch for one process or DDP, and hf for transformers' from_pretrained."),
     ]
     trim_vocab: Annotated[bool, SWITCH, Flag(TARGET, "Keep only the padding rows that --tp needs (universal).")]
-    trainer: Annotated[_TrainerName | None, WORD, Flag(TARGET, "The Megatron trainer, for a transformers model.")]
+    trainer: Annotated[_TrainerName | None, WORD, Flag(TARGET, "The Megatron trainer whose names the result gets.")]
     add_zero_biases: Annotated[bool, SWITCH, Flag(TARGET, "Where that trainer needs all or none.")]
     config: Annotated[PathLike | None, PATH_OR_HUB_NAME, Flag(SOURCE, "The model's config.json, if the save has none.")]
     tokenizer: Annotated[PathLike | None, PATH_OR_HUB_NAME, Flag(TARGET, "Copy this tokenizer along (hf).")]

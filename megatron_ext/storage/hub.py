@@ -62,6 +62,12 @@ def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
         ) from error
 
 
+def is_remote(model: str | os.PathLike[str]) -> bool:
+    """Whether it is a name of the form 'owner/model', and no path on this machine begins so."""
+    owner, slash, _ = str(model).partition("/")
+    return bool(slash) and _is_hub_name(str(model)) and not Path(owner).exists()
+
+
 def _is_hub_name(name: str) -> bool:
     """Whether it has the form 'model' or 'owner/model', and is not plainly a file's name."""
     if name.endswith((".json", ".safetensors", ".bin")):

@@ -28,8 +28,12 @@ _ADAM_DEFAULTS = {
     "fused": None,
     "decoupled_weight_decay": False,
 }
+_MEGATRON_KEYS = (
+    *("wd_mult", "lr_mult", "max_lr", "min_lr"),
+    *("is_expert_parallel", "is_decoupled_lr", "is_dsa_indexer", "default_config"),
+)
 # One trainer's Adam has these and another's has not, so a converted save has more of them than its source.
-OPTIONAL_SETTINGS = (*_ADAM_DEFAULTS, "bias_correction", "initial_lr", "step")
+OPTIONAL_SETTINGS = (*_ADAM_DEFAULTS, "bias_correction", "initial_lr", "step", *_MEGATRON_KEYS)
 
 
 def is_adam(settings: Settings) -> bool:

@@ -41,7 +41,8 @@ def saves_both(checkpoint: Checkpoint) -> bool:
 
 
 def _rounding(masters: Value, weights: Value, complaint: str) -> Value:
-    if isinstance(masters, Merged) and isinstance(weights, Merged):  # writers move whole shards faster than parts
+    # Writers move whole shards faster than parts.
+    if isinstance(masters, Merged) and isinstance(weights, Merged) and len(masters.shards) == len(weights.shards):
         return merge(
             masters.placement, [CheckedMaster(*pair, complaint) for pair in zip(masters.shards, weights.shards)]
         )
@@ -73,6 +74,8 @@ def reconcile(checkpoint: Checkpoint, trust: Trust | None) -> Checkpoint:
 
     What samples have shown is refused now. Every other value is compared as its master is read.
     """
+    if checkpoint.optimizer and checkpoint.optimizer.damage and trust != "weights":
+        raise CheckpointError(sentences.sentence(checkpoint.optimizer.damage))
     if trust is None:
         _refuse_known_disagreements(checkpoint)
     parameters = dict(checkpoint.parameters)

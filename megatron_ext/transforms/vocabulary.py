@@ -62,6 +62,44 @@ def can_pad(checkpoint: Checkpoint) -> bool:
     return checkpoint.vocabulary.is_padded and padded_size(checkpoint) is not None
 
 
+def checked_rows(rows: object, old_rows: int, tokens: int | None, tp: int) -> int:
+    """A new padded size. Refuses one that does not divide by `tp`, or that may cut tokens off."""
+    if not isinstance(rows, int) or not 0 < rows <= MOST_ROWS:
+        raise CheckpointError(f"--padded-vocab-size takes a number of rows or 'keep', not {rows}.")
+    if rows % tp:
+        raise CheckpointError(f"A vocabulary of {rows} rows does not divide by TP={tp}. Use {rows + -rows % tp}.")
+    if tokens and old_rows <= rows < tokens:
+        raise CheckpointError(f"{rows} rows are too few for {tokens} tokens. Leave --padded-vocab-size out.")
+    refusal = f"Cannot cut the vocabulary from {old_rows} to {rows} rows"
+    if tokens and rows < tokens:
+        raise CheckpointError(f"{refusal}: the vocabulary has {tokens} tokens.")
+    if not tokens and rows < old_rows:
+        raise CheckpointError(f"{refusal}: the true size is not recorded: give --vocab-size.")
+    return rows
+
+
+def starts_as_mean(new_rows: str | None) -> bool:
+    """What --new-rows says."""
+    if new_rows not in (None, "zero", "mean"):
+        raise CheckpointError(f"--new-rows takes zero or mean, not {new_rows}.")
+    return new_rows != "zero"
+
+
+def resize_note(old_rows: int, rows: int, new_rows: str | None, could_keep: bool) -> Note:
+    """With `could_keep`, the note also says how to avoid the change."""
+    if rows < old_rows:
+        if could_keep:
+            return Note.of("vocabulary-shrinks-avoidably", old_rows=old_rows, rows=rows)
+        return Note.of("vocabulary-shrinks", old_rows=old_rows, rows=rows)
+    if new_rows == "zero":
+        if could_keep:
+            return Note.of("vocabulary-grows-by-zeros-avoidably", old_rows=old_rows, rows=rows)
+        return Note.of("vocabulary-grows-by-zeros", old_rows=old_rows, rows=rows)
+    if could_keep:
+        return Note.of("vocabulary-grows-by-means-avoidably", old_rows=old_rows, rows=rows)
+    return Note.of("vocabulary-grows-by-means", old_rows=old_rows, rows=rows)
+
+
 def mean_row(tensor: Tensor, rows: int) -> Array:
     """The mean of the first `rows` rows, in float64."""
     whole = Box.whole(tensor.shape)

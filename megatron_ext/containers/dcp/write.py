@@ -45,6 +45,21 @@ class _Entry(NamedTuple):
     chunks: list[_Chunk]
 
 
+class _Stack(NamedTuple):
+    """What one key holds. A single tensor has no new axes."""
+
+    grid: Shape
+    members: Mapping[Shape, Tensor]  # by position
+
+    def entry(self, chunks_by_tensor: Mapping[Tensor, list[_Chunk]]) -> _Entry:
+        chunks = []
+        for position, member in self.members.items():
+            next_position = tuple(index + 1 for index in position)
+            for box, place in chunks_by_tensor[member]:
+                chunks.append(_Chunk(Box(position + box.start, next_position + box.stop), place))
+        return _Entry(member.dtype, self.grid + member.shape, chunks)
+
+
 def row_chunks(tensor: Tensor, ranks: int) -> list[Box]:
     """The rows as FSDP shares them out among `ranks`. Where a rank's share is small, a chunk has those of several."""
     whole = Box.whole(tensor.shape)
@@ -134,9 +149,11 @@ class FolderWriter:
         self._files = [_DataFile(f"__{rank}_0.distcp") for rank in range(ranks)]
         self._own_files = 0
         self._paths: dict[str, KeyPath] = {}
-        self._tensors: dict[str, Tensor] = {}
+        self._stacks: dict[str, _Stack] = {}
         self._boxes: dict[Tensor, Sequence[Box]] = {}
+        self._new_axes: dict[Tensor, int] = {}  # how many its stack has
         self._blobs: dict[str, _Place] = {}
+        self._written_values: dict[int, tuple[Any, _Place]] = {}  # by id, with the value so that the id stays its own
 
     def has(self, path: KeyPath) -> bool:
         """Whether an entry has the key of this path already."""
@@ -149,13 +166,22 @@ class FolderWriter:
 
     def add_tensor(self, path: KeyPath, tensor: Tensor, boxes: Sequence[Box] | None = None) -> None:
         """The same tensor under two keys is written once. `boxes` are its chunks, by default runs of rows."""
-        self._tensors[self._key(path)] = tensor
+        self._stacks[self._key(path)] = _Stack((), {(): tensor})
         if tensor not in self._boxes:
             self._boxes[tensor] = boxes or row_chunks(tensor, len(self._files))
 
+    def add_stack(self, key: str, grid: Shape, members: Mapping[Shape, Tensor], ranks: int) -> None:
+        """Tensors of one shape, by their positions along new first axes. Each one's rows are cut for `ranks`."""
+        self._stacks[self._key((key,))] = _Stack(grid, members)
+        boxes = row_chunks(next(iter(members.values())), ranks)
+        self._boxes.update(dict.fromkeys(members.values(), boxes))
+        self._new_axes.update(dict.fromkeys(members.values(), len(grid)))
+
     def add_blob(self, path: KeyPath, value: Any) -> None:
-        """A value that torch is to unpickle whole."""
-        self._blobs[self._key(path)] = self._add_whole(torch_write.archive(value))
+        """A value that torch is to unpickle whole. The same object under several keys is written once."""
+        if id(value) not in self._written_values:
+            self._written_values[id(value)] = (value, self._add_whole(torch_write.archive(value)))
+        _, self._blobs[self._key(path)] = self._written_values[id(value)]
 
     def _add_whole(self, item: Output) -> _Place:
         """An item with tensors inside gets a file of its own, since its end depends on the CRCs of them all."""
@@ -185,7 +211,8 @@ class FolderWriter:
                 self._plan.place(value, [Block(WHOLE, box, (0,) * len(box.start))], box.shape, Chain([view]))
                 placed_bytes += view.storage.nbytes
                 file = self._files[(placed_bytes - 1) * len(self._files) // total_bytes]
-                chunks[tensor].append(_Chunk(box, file.add(_chunk_item(tensor.dtype, box.shape), view.storage)))
+                item = _chunk_item(tensor.dtype, (1,) * self._new_axes.get(tensor, 0) + box.shape)
+                chunks[tensor].append(_Chunk(box, file.add(item, view.storage)))
         return chunks
 
     def finish(self) -> None:
@@ -194,7 +221,7 @@ class FolderWriter:
         for file in self._files:
             if file.nbytes:
                 self._plan.add(self._prefix + file.name, file.output())
-        entries = {key: _Entry(tensor.dtype, tensor.shape, chunks[tensor]) for key, tensor in self._tensors.items()}
+        entries = {key: stack.entry(chunks) for key, stack in self._stacks.items()}
         self._plan.add(self._prefix + INDEX, output.literal(_index(entries, self._blobs, self._paths)))
         self._plan.markers.append(self._prefix + INDEX)
 

@@ -17,6 +17,8 @@ from megatron_ext.formats.description import Description
 class DeepSpeedFormat:
     """A tag folder whose checkpoint has a SaveLayout. A format adds `find`, `read`, `kept_ranks` and `lay_out`."""
 
+    takes_roles = True
+
     def is_save(self, path: Path) -> bool:
         """A tag folder or a save directory, of either format."""
         return folder.is_save(path)

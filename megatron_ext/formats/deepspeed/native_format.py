@@ -22,7 +22,7 @@ class NativeFormat(DeepSpeedFormat):
     options: Collection[str] = (
         *("tp", "pp", "dp", "ep", "zero_stage", "for_deepspeed", "dtype", "group_settings", "qkv_layout"),
         *("padded_vocab_size", "new_rows", "pp_partition_method", "pipeline_parts", "expert_group_size"),
-        *("sub_group_size", "keep_fp32", "zero_init"),
+        *("sub_group_size", "keep_fp32", "zero_init", "trainer", "add_zero_biases", "config"),
     )
     takes_several_models = True
 
@@ -50,9 +50,9 @@ class NativeFormat(DeepSpeedFormat):
         """Plans a save directory. A model that no run saved becomes the first save of a new run."""
         if isinstance(checkpoints[0].native, SaveLayout):
             return save_directory.lay_out(checkpoints, target)
-        if checkpoints[0].is_run:
-            return adopted.lay_out(checkpoints[0], target)
-        return imported.lay_out(checkpoints[0], target)
+        if checkpoints[0].architecture:
+            return imported.lay_out(checkpoints[0], target)
+        return adopted.lay_out(checkpoints[0], target)
 
 
 FORMAT: Format = NativeFormat()

@@ -18,12 +18,18 @@ from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.target import moment_scale, optimizer_settings, rank_state, special_state
 from megatron_ext.formats.deepspeed.zero import zenflow
 from megatron_ext.trainers import torch_optimizer
+from megatron_ext.trainers.megatron import run as megatron_run
+from megatron_ext.trainers.megatron import schedule
 from megatron_ext.trainers.model_folder import WEIGHT_FILES
 from megatron_ext.trainers.wrappers import schedulers, trainer_groups
 from megatron_ext.transforms import optimizer_state
 
 _OWN_SCHEDULERS_KEY = "last_batch_iteration"  # of WarmupLR, OneCycle and DeepSpeed's others
 _LAYOUT_KEYS = (run_state.UNIVERSAL_INFO, run_state.VALIDATION_LOGITS, "checkpoint_info")
+_MEGATRON_KEYS = (
+    *("args", "iteration", "tokens", "checkpoint_version", "rng_state", "rng_tracker_states"),
+    *("random_rng_state", "np_rng_state", "torch_rng_state", "cuda_rng_state"),
+)
 
 
 def _in_torchs_words(settings: Settings | None, config: dict[str, Any]) -> Settings | None:
@@ -115,6 +121,22 @@ def _with_run(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
     return replace(checkpoint, progress=progress, client_state=client_state, side_files=files)
 
 
+def _with_megatrons_run(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
+    """What a Megatron trainer or GPT-NeoX keeps in its client state goes into fields of its own."""
+    args = checkpoint.native.args
+    settings = megatron_run.shared_settings(args)
+    if megatron_run.has_dropout(settings):
+        checkpoint = checkpoint.noting(Note.of("generators-start-anew"))
+    scheduler = checkpoint.progress.scheduler
+    return replace(
+        checkpoint,
+        topology=replace(checkpoint.topology, dp=batch.replicas_of(checkpoint)),
+        progress=replace(checkpoint.progress, scheduler=schedule.of_fork(scheduler, args) or scheduler),
+        client_state={key: value for key, value in checkpoint.client_state.items() if key not in _MEGATRON_KEYS},
+        trainer_settings=settings,
+    )
+
+
 def _lacks_a_group_of_trainers(checkpoint: DeepSpeedCheckpoint) -> bool:
     """An optimizer that the DeepSpeed config describes has one group. And DeepSpeed drops a group that is empty."""
     if checkpoint.wrapper != Wrapper.TRAINER or not checkpoint.groups or len(checkpoint.groups[0]) != 1:
@@ -123,12 +145,11 @@ def _lacks_a_group_of_trainers(checkpoint: DeepSpeedCheckpoint) -> bool:
 
 
 def portable(checkpoint: DeepSpeedCheckpoint) -> Checkpoint:
-    """The checkpoint without its `native` part. What only DeepSpeed could use is recorded as lost."""
+    """The checkpoint with its run in the neutral fields. What only DeepSpeed could use is recorded as lost."""
     checkpoint = _with_run(_with_plain_optimizer(checkpoint))
     if _lacks_a_group_of_trainers(checkpoint):
         checkpoint = trainer_groups.in_two_groups(checkpoint)
-    return replace(
-        checkpoint.without_native(),
-        topology=Topology(dp=batch.replicas_of(checkpoint)),
-        compute_dtype=None if checkpoint.dtype == FLOAT32 else checkpoint.dtype,
-    )
+    checkpoint = replace(checkpoint, compute_dtype=None if checkpoint.dtype == FLOAT32 else checkpoint.dtype)
+    if checkpoint.native.model:
+        return _with_megatrons_run(checkpoint)
+    return replace(checkpoint, topology=Topology(dp=batch.replicas_of(checkpoint)))

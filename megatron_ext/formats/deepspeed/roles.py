@@ -7,34 +7,13 @@ from dataclasses import replace
 
 from megatron_ext.core.architecture import Architecture
 from megatron_ext.core.checkpoint import Checkpoint, Outline
-from megatron_ext.core.errors import CheckpointError, some
+from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.notes import Note
-from megatron_ext.core.parameter import MASTER, WEIGHT, Parameter
-from megatron_ext.core.placement import Opaque
+from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.models import hf_slots, roles, rotary
 from megatron_ext.trainers.megatron import neox, role_names, trainer_settings
 from megatron_ext.trainers.megatron.model import INTERLEAVED, NEOX, Model
-
-
-def _refuse_misfits(
-    parameters: Mapping[str, Parameter], own_names: Mapping[str, str], architecture: Architecture
-) -> None:
-    """Refuses tensors that such a model does not have or has in another shape, and those that it lacks."""
-    expected = roles.shapes(role_names.MEGATRON.roles, architecture)  # GPT-NeoX has no role besides these
-    misfits = [name for name, parameter in parameters.items() if parameter.placement.parts != expected.get(name)]
-    misfits += [name for name in expected if name not in parameters]
-    if not misfits:
-        return
-    why = ""
-    first = parameters.get(misfits[0])
-    if first and isinstance(first.placement, Opaque) and first.placement.reason:
-        why = f" ({first.placement.reason})"
-    shown = some(own_names.get(name, name) for name in misfits)
-    raise CheckpointError(
-        f"No transformers family has a place for {shown} as it is here{why}. "
-        "--format safetensors gives the weights under their own names."
-    )
 
 
 def _fused(gate: Parameter, up: Parameter) -> Parameter:
@@ -42,7 +21,9 @@ def _fused(gate: Parameter, up: Parameter) -> Parameter:
     fused = Parameter.of_parts({roles.GATE: gate.whole(WEIGHT), roles.UP: up.whole(WEIGHT)})
     if MASTER in (gate.best, up.best):
         fused = fused.with_values({MASTER: {roles.GATE: gate.whole(gate.best), roles.UP: up.whole(up.best)}})
-    return replace(fused, kind=gate.kind)
+    for moment in (moment for moment in gate.moments if moment in up.states):
+        fused = fused.with_values({moment: {roles.GATE: gate.whole(moment), roles.UP: up.whole(moment)}})
+    return replace(fused, kind=gate.kind if gate.kind == up.kind else Kind.FROZEN, scalars=gate.scalars)
 
 
 def _with_halves_fused(parameters: Mapping[str, Parameter], layers: int) -> dict[str, Parameter]:
@@ -91,12 +72,17 @@ def by_role(checkpoint: DeepSpeedCheckpoint) -> Checkpoint:
         if neutral_name.endswith(f".rotary_emb.{rotary.BUFFER}"):
             frequencies = parameters.pop(neutral_name)
             hf_slots.check_frequencies(name, frequencies.whole(frequencies.best), architecture)
-    _refuse_misfits(parameters, own_names, architecture)
+    expected = roles.shapes(role_names.MEGATRON.roles, architecture)  # GPT-NeoX has no role besides these
+    trainer_settings.refuse_misfits(parameters, own_names, expected)
+    owners = {}
+    for name in parameters:
+        own_name = own_names.get(name) or own_names[roles.part_name(name, roles.GATE)]
+        owners[name] = checkpoint.aliases.get(own_name, own_name)
     return replace(
         checkpoint.without_native().noting(*_epsilon_notes(model, architecture)),
         parameters=parameters,
         aliases={},
         outline=Outline(),
-        groups=[],
+        groups=trainer_settings.groups_by_role(checkpoint.groups, owners),
         architecture=architecture,
     )

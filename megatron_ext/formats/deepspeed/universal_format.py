@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatron_ext.core import losses
 from megatron_ext.core.checkpoint import Location
-from megatron_ext.core.errors import NotFoundError
+from megatron_ext.core.errors import CheckpointError, NotFoundError
 from megatron_ext.core.notes import Note
 from megatron_ext.core.optimizer import Group
 from megatron_ext.core.plan import Plan
@@ -68,6 +68,10 @@ class UniversalFormat(DeepSpeedFormat):
         (checkpoint,) = checkpoints
         options = target.options
         trainer_folder.check(checkpoint, trusting=bool(options.get("trust")))
+        if checkpoint.architecture and not self.is_own(checkpoint):
+            raise CheckpointError(
+                "A universal checkpoint is made from one of DeepSpeed's. Use 'convert --to deepspeed', and then this."
+            )
         if not self.is_own(checkpoint):
             checkpoint = adopted.for_any_adam(adopted.as_save(checkpoint, {"tp": options.get("tp")}))
             loader_limits.refuse_unwritable(checkpoint)

@@ -78,6 +78,7 @@ def updated(template: Config, architecture: Architecture, family: Family) -> dic
     derived = hf_config.from_architecture(architecture, family)
     config = {**dict.fromkeys(TOKEN_IDS), **template}
     config["architectures"] = derived["architectures"]
+    config.pop("auto_map", None)  # the code that it names does not go along
     for size in ("vocabulary", "max_positions"):
         if size in family.keys:
             key = family.keys[size].name

@@ -8,20 +8,17 @@ from functools import partial
 from pathlib import Path
 
 from megatron_ext.containers import weight_files
-from megatron_ext.core.checkpoint import Checkpoint, Location, ModelConfig, Vocabulary
+from megatron_ext.core.checkpoint import Checkpoint, Location, ModelConfig
 from megatron_ext.core.dtypes import dtype_named
 from megatron_ext.core.errors import NotFoundError
-from megatron_ext.core.parameter import WEIGHT, Parameter
-from megatron_ext.core.placement import WHOLE
 from megatron_ext.core.plan import Plan
 from megatron_ext.formats.huggingface import export_hf, hf_files
 from megatron_ext.formats.protocol import Format, Hints, LaidOut, Target
 from megatron_ext.formats.weights_alone import WeightsAlone
-from megatron_ext.models import hf_config, hf_slots
 from megatron_ext.options import ExportOptions
 from megatron_ext.storage import folders
 from megatron_ext.storage.files import read_json
-from megatron_ext.trainers import model_folder, tokenizer_files
+from megatron_ext.trainers import model_folder, tokenizer_files, transformers_names
 
 
 class HuggingFaceFormat(WeightsAlone):
@@ -47,15 +44,7 @@ class HuggingFaceFormat(WeightsAlone):
 
     def by_role(self, checkpoint: Checkpoint) -> Checkpoint:
         """Names the tensors as the family in the config says, with fused ones in their parts."""
-        assert checkpoint.config
-        family = hf_config.family_of(checkpoint.config.settings)
-        architecture = hf_config.to_architecture(checkpoint.config.settings, family)
-        tensors = {name: parameter.value(WEIGHT)[WHOLE] for name, parameter in checkpoint.parameters.items()}
-        values = hf_slots.read(tensors, architecture, family)
-        parameters = {role: Parameter.of_parts(value) for role, value in values.items()}
-        vocabulary = Vocabulary(architecture.vocabulary)
-        checkpoint = checkpoint.also_reading(*checkpoint.config.files)
-        return replace(checkpoint, parameters=parameters, architecture=architecture, vocabulary=vocabulary)
+        return transformers_names.by_role(checkpoint)
 
     def lay_out(self, checkpoints: Sequence[Checkpoint], target: Target[ExportOptions]) -> LaidOut:
         """Plans the folder. Takes a known model by its roles, and any other by the names that transformers gave it."""

@@ -93,7 +93,7 @@ def refuse_misfits(entries: Mapping[str, Entry], config: Config, lacking: Collec
     if config.get("auto_map"):  # its own code decides what fits
         return
     tensors = {name: shard(entry.value, entry.placement) for name, entry in entries.items()}
-    family = hf_config.known_family(config)
+    family = hf_config.family_in_memory(config)
     if family and config.get("architectures") in (None, [family.model_class]):
         _check_against_family(tensors, config, family, lacking)
     if HEAD in tensors and hf_names.is_causal(config):

@@ -34,6 +34,7 @@ class PyTorchFormat:
     name: str
     forms: tuple[Form, ...]
     takes_several_models = False
+    takes_roles = False
 
     def is_save(self, path: Path) -> bool:
         """By the names of its files."""

@@ -20,6 +20,7 @@ GPT_NEOX = Family(
     ),
     limits={
         "positions": ("rotary",),
+        "rotary_scaling": (None,),
         "norm": ("layernorm",),
         "biases": ("all", "mlp"),
         "grouped_query": (False,),

@@ -12,7 +12,7 @@ QWEN3 = LLAMA.extended(
     TensorSpec(roles.QUERY_NORM, "layers.{}.self_attn.q_norm"),
     TensorSpec(roles.KEY_NORM, "layers.{}.self_attn.k_norm"),
     after=roles.ATTENTION_OUTPUT,
-    limits={"mlp_bias": (False,)},
+    limits={"mlp_bias": (False,), "qk_norm": (True,)},
     keys={
         "kv_heads": ConfigKey("num_key_value_heads", 32),
         "head_dim": ConfigKey("head_dim", 128),

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_ext.containers.records import Global, Record
 from megatron_ext.core.architecture import Architecture, Limits
-from megatron_ext.trainers.megatron.model import BIGSCIENCE, DEEPSPEEDAI, NEOX, role_names_of
+from megatron_ext.trainers.megatron import core_names
+from megatron_ext.trainers.megatron.model import BIGSCIENCE, DEEPSPEEDAI, MEGATRON_CORE, NEOX, role_names_of
 from megatron_ext.trainers.megatron.trainer_settings import POSITION_TYPES
 
 _LIMITS: dict[str, Limits] = {
@@ -39,7 +40,29 @@ _LIMITS: dict[str, Limits] = {
         "embedding_norm": (False,),
         "residual_after_norm": (False,),
     },
+    MEGATRON_CORE: {
+        "positions": ("learned", "rotary", "none"),
+        "activation": ("gelu_tanh", "gelu", "swiglu"),
+        "biases": ("all", "none", "qkv"),
+        "embedding_norm": (False,),
+        "parallel_residual": (False,),
+        "residual_after_norm": (False,),
+    },
 }
+
+
+def _newer_features(architecture: Architecture) -> list[str]:
+    """What only Megatron-Core has."""
+    phrases = []
+    if architecture.sliding_window:
+        phrases.append(f"a sliding window of {architecture.sliding_window} tokens (sliding_window)")
+    if architecture.rotary_scaling:
+        phrases.append("the rotary scaling 'llama3'")
+    if architecture.qk_norm:
+        phrases.append("a norm on queries and keys (q_layernorm)")
+    if architecture.experts:
+        phrases.append(f"these {architecture.experts} experts")
+    return phrases
 
 
 def beyond(architecture: Architecture, neutral_names: Iterable[str], trainer: str) -> list[str]:
@@ -47,12 +70,20 @@ def beyond(architecture: Architecture, neutral_names: Iterable[str], trainer: st
     phrases = architecture.beyond(_LIMITS[trainer])
     if architecture.rotary_base != int(architecture.rotary_base):
         phrases.append(f"a rotary base of {architecture.rotary_base} (it takes whole numbers)")
-    if architecture.sliding_window:
-        phrases.append(f"a sliding window of {architecture.sliding_window} tokens (sliding_window)")
-    if trainer == DEEPSPEEDAI and architecture.activation == "gelu_tanh" and architecture.biases != "all":
+    if trainer != MEGATRON_CORE:
+        phrases += _newer_features(architecture)
+    elif architecture.experts_per_token == 1 and architecture.renormalised_routing:
+        phrases.append("a single expert for each token, with a weight of 1")
+    if (
+        trainer in (DEEPSPEEDAI, MEGATRON_CORE)
+        and architecture.activation == "gelu_tanh"
+        and architecture.biases != "all"
+    ):
         phrases.append("the tanh GELU without biases")
     if phrases:
         return phrases
+    if trainer == MEGATRON_CORE:
+        return [name for name in neutral_names if core_names.own_name(name, architecture.experts > 0) is None]
     names = role_names_of(trainer)
     return [name for name in neutral_names if names.canonical(name) is None]
 
@@ -73,6 +104,12 @@ class Arguments:
         """An argument whose flag is followed by its value."""
         self.saved[key] = value
         self.flags += [flag or flag_for(key), str(value)]
+
+    def add_all(self, values: Mapping[str, object]) -> None:
+        """Arguments of that kind, but for those that are None."""
+        for key, value in values.items():
+            if value is not None:
+                self.add_value(key, value)
 
     def add_switch(self, key: str, is_on: bool) -> None:
         """An argument that is off unless its flag is given."""
@@ -149,8 +186,47 @@ def _deepspeedai_arguments(architecture: Architecture) -> Arguments:
     return arguments
 
 
+def _add_core_positions(arguments: Arguments, architecture: Architecture) -> None:
+    words = {"learned": "learned_absolute", "rotary": "rope", "none": "none"}
+    arguments.add_value("position_embedding_type", words[architecture.positions])
+    arguments.saved["add_position_embedding"] = True  # as in every job, whatever the type
+    if architecture.positions == "rotary":
+        arguments.add_value("rotary_base", int(architecture.rotary_base))
+        arguments.add_value("rotary_percent", architecture.rotary_fraction)
+    arguments.add_switch("use_rope_scaling", architecture.rotary_scaling is not None)
+    if architecture.rotary_scaling:
+        arguments.add_value("rope_scaling_factor", architecture.rotary_scaling.factor)
+    if architecture.sliding_window:
+        keys_before_query = architecture.sliding_window - 1
+        arguments.saved["window_size"] = (keys_before_query, 0)
+        arguments.flags += ["--window-size", f"{keys_before_query},0"]
+
+
+def _core_arguments(architecture: Architecture) -> Arguments:
+    arguments = _megatron_arguments(architecture)
+    arguments.flags[arguments.flags.index("--layernorm-epsilon")] = "--norm-epsilon"
+    arguments.add_switch("group_query_attention", architecture.grouped_query)
+    if architecture.grouped_query:
+        arguments.add_value("num_query_groups", architecture.kv_heads)
+    arguments.add_value("normalization", "RMSNorm" if architecture.norm == "rmsnorm" else "LayerNorm")
+    arguments.add_switch("swiglu", architecture.activation == "swiglu")
+    arguments.add_off_switch("add_bias_linear", architecture.biases == "all", "--disable-bias-linear")
+    arguments.add_switch("add_qkv_bias", architecture.biases == "qkv")
+    arguments.add_switch("qk_layernorm", architecture.qk_norm)
+    arguments.add_switch("untie_embeddings_and_output_weights", not architecture.tied)
+    _add_core_positions(arguments, architecture)
+    if architecture.experts:
+        arguments.add_value("num_experts", architecture.experts)
+        arguments.add_value("moe_ffn_hidden_size", architecture.ffn)
+        arguments.add_value("moe_router_topk", architecture.experts_per_token)
+        arguments.add_switch("moe_router_pre_softmax", not architecture.renormalised_routing)
+    return arguments
+
+
 def for_model(architecture: Architecture, trainer: str) -> Arguments:
     """The arguments that make a trainer build this model. Nothing of it may be `beyond` that trainer."""
+    if trainer == MEGATRON_CORE:
+        return _core_arguments(architecture)
     if trainer == NEOX:
         return _neox_arguments(architecture)
     if trainer == BIGSCIENCE:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from megatron_ext.core.errors import CheckpointError, choices
 from megatron_ext.core.geometry import Shape
@@ -21,10 +21,12 @@ from megatron_ext.trainers.megatron.role_names import Module, RoleNames
 BIGSCIENCE = "bigscience"
 DEEPSPEEDAI = "deepspeedai"
 NEOX = "neox"
+MEGATRON_CORE: Final = "megatron-core"
 TRAINERS = {
     BIGSCIENCE: "bigscience-workshop/Megatron-DeepSpeed",
     DEEPSPEEDAI: "deepspeedai/Megatron-DeepSpeed",
     NEOX: "EleutherAI/gpt-neox",
+    MEGATRON_CORE: "NVIDIA/Megatron-LM",
 }
 
 GROUPED = "grouped"  # the rows are [key/value head][its query heads, k, v]

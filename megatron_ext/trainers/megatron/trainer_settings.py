@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron_ext.containers.records import Record
 from megatron_ext.core.architecture import DEFAULT_MAX_POSITIONS, DEFAULT_ROTARY_BASE, Architecture
 from megatron_ext.core.errors import CheckpointError, some
-from megatron_ext.core.placement import WHOLE
+from megatron_ext.core.optimizer import Group
+from megatron_ext.core.parameter import Parameter
+from megatron_ext.core.placement import WHOLE, Opaque
 from megatron_ext.models import roles, rotary
 from megatron_ext.models.roles import Parts
 from megatron_ext.trainers.megatron import neox
@@ -65,7 +67,8 @@ def own_name(model: Model, neutral: str) -> str:
     return model.naming.spell(canonical)
 
 
-def _needed(args: Args, key: str) -> Any:
+def needed(args: Args, key: str) -> Any:
+    """An argument that is not to be guessed."""
     if key not in args:
         raise CheckpointError(f"The checkpoint does not record {key}. Give it with --arg {key}=VALUE.")
     return args[key]
@@ -84,7 +87,7 @@ def _megatron_positions(args: Args, has_position_table: bool) -> str:
     if has_position_table:
         return "learned"
     if "add_position_embedding" not in args:
-        _needed(args, "position_embedding_type")
+        needed(args, "position_embedding_type")
     return recorded or "none"
 
 
@@ -92,12 +95,12 @@ def _megatron_activation(args: Args, is_gated: bool) -> str:
     if is_gated:
         if args.get("swiglu"):
             return "swiglu"
-        return str(args.get("glu_activation") or _needed(args, "swiglu"))
+        return str(args.get("glu_activation") or needed(args, "swiglu"))
     if args.get("openai_gelu"):
         return "gelu_tanh"
     if args.get("onnx_safe") and "swiglu" in args:
         return "gelu"
-    if _needed(args, "bias_gelu_fusion"):  # the fused bias-GELU kernel is the tanh approximation
+    if needed(args, "bias_gelu_fusion"):  # the fused bias-GELU kernel is the tanh approximation
         return "gelu_tanh"
     return "gelu"
 
@@ -110,7 +113,7 @@ def _megatron_computation(args: Args, shapes: Mapping[str, Parts]) -> _Computati
         rotary_base=args.get("rope_theta", DEFAULT_ROTARY_BASE),
         rotary_fraction=args.get("rotary_percent", 1.0),
         norm=args.get("normalization", "layernorm"),
-        epsilon=_needed(args, "layernorm_epsilon"),
+        epsilon=needed(args, "layernorm_epsilon"),
         activation=activation,
         residual_after_norm=bool(args.get("apply_residual_connection_post_layernorm")),
     )
@@ -133,7 +136,7 @@ def _refuse_sparse_attention(args: Args) -> None:
 def _neox_norm(args: Args, shapes: Mapping[str, Parts]) -> str:
     if "norm" not in args and roles.FINAL_NORM.bias_name() in shapes:
         return "layernorm"
-    name = _needed(args, "norm")
+    name = needed(args, "norm")
     norm = str(name).removeprefix("te_")  # Transformer Engine's compute the same
     if norm not in ("layernorm", "rmsnorm"):
         raise CheckpointError(f"No transformers family here has the norm '{name}'. It is not approximated.")
@@ -143,21 +146,21 @@ def _neox_norm(args: Args, shapes: Mapping[str, Parts]) -> str:
 def _neox_epsilon(args: Args, norm: str) -> float:
     # YAML reads 1e-5 as a string.
     if norm == "rmsnorm":
-        return float(_needed(args, "rms_norm_epsilon"))
+        return float(needed(args, "rms_norm_epsilon"))
     return float(args.get("layernorm_epsilon", 1e-5))
 
 
 def _neox_activation(args: Args, is_gated: bool) -> str:
     """With w1 and w3 the setting names the gate's function, and with linear1 the whole gated unit."""
     if is_gated:
-        gated = _needed(args, "activation")
+        gated = needed(args, "activation")
         if gated not in ("swiglu", "silu", "swish"):
             raise CheckpointError(
                 f"No transformers family here has a gated MLP with the activation '{gated}'. It is not approximated."
             )
         return "swiglu"
     activation: str = args.get("activation", "gelu")
-    if activation == "gelu" and _needed(args, "bias_gelu_fusion"):
+    if activation == "gelu" and needed(args, "bias_gelu_fusion"):
         return "gelu_tanh"
     return activation
 
@@ -167,7 +170,7 @@ def _neox_rotary_base(args: Args, shapes: Mapping[str, Parts]) -> float:
     has_frequencies = f"{roles.ROTARY.name.format(0)}.{rotary.BUFFER}" in shapes
     if has_frequencies and "rotary_emb_base" not in args:
         return DEFAULT_ROTARY_BASE
-    base: float = _needed(args, "rotary_emb_base")
+    base: float = needed(args, "rotary_emb_base")
     return base
 
 
@@ -201,15 +204,15 @@ def _neox_window(model: Model) -> int | None:
 
 def _neox_computation(model: Model, shapes: Mapping[str, Parts]) -> _Computation:
     args = model.args
-    parallel_residual = bool(_needed(args, "gpt_j_residual"))
+    parallel_residual = bool(needed(args, "gpt_j_residual"))
     _refuse_sparse_attention(args)
-    positions = _needed(args, "pos_emb")
+    positions = needed(args, "pos_emb")
     is_rotary = positions == "rotary"
     norm = _neox_norm(args, shapes)
     return _Computation(
         positions=positions,
         rotary_base=_neox_rotary_base(args, shapes) if is_rotary else DEFAULT_ROTARY_BASE,
-        rotary_fraction=_needed(args, "rotary_pct") if is_rotary else 1.0,
+        rotary_fraction=needed(args, "rotary_pct") if is_rotary else 1.0,
         norm=norm,
         epsilon=_neox_epsilon(args, norm),
         activation=_neox_activation(args, _is_gated(shapes)),
@@ -250,7 +253,7 @@ def to_architecture(model: Model, shapes: Mapping[str, Parts]) -> Architecture:
     """What a trainer's model computes. Sizes come from `shapes`, by neutral name, and the rest from its arguments."""
     args = model.args
     _refuse_unexpressed(args)
-    heads = _needed(args, "num_attention_heads")
+    heads = needed(args, "num_attention_heads")
     _refuse_unmeasurable(shapes)
     vocabulary, hidden = shapes[roles.EMBEDDING.weight_name()][WHOLE]
     _, query_width = shapes[roles.ATTENTION_OUTPUT.weight_name(0)][WHOLE]
@@ -281,3 +284,34 @@ def to_architecture(model: Model, shapes: Mapping[str, Parts]) -> Architecture:
         residual_after_norm=computation.residual_after_norm,
         sliding_window=computation.sliding_window,
     )
+
+
+def refuse_misfits(
+    parameters: Mapping[str, Parameter], own_names: Mapping[str, str], expected: Mapping[str, Parts]
+) -> None:
+    """Refuses tensors that such a model does not have or has in another shape, and those that it lacks."""
+    misfits = [name for name, parameter in parameters.items() if parameter.placement.parts != expected.get(name)]
+    misfits += [name for name in expected if name not in parameters]
+    if not misfits:
+        return
+    why = ""
+    first = parameters.get(misfits[0])
+    if first and isinstance(first.placement, Opaque) and first.placement.reason:
+        why = f" ({first.placement.reason})"
+    shown = some(own_names.get(name, name) for name in misfits)
+    raise CheckpointError(
+        f"No transformers family has a place for {shown} as it is here{why}. "
+        "--format safetensors gives the weights under their own names."
+    )
+
+
+def groups_by_role(groups_by_stage: list[list[Group]], own_names: Mapping[str, str]) -> list[list[Group]]:
+    """The groups with their members' neutral names. `own_names` has the trainer's name for each of those."""
+    renamed: list[list[Group]] = []
+    for groups in groups_by_stage:
+        renamed.append([])
+        for group in groups:
+            members = set(group.names)
+            names = tuple(neutral for neutral, own in own_names.items() if own in members)
+            renamed[-1].append(replace(group, names=names))
+    return renamed

@@ -1,4 +1,4 @@
-"""The checkpoint that a trainer would save of a given model before its first step, on one GPU."""
+"""The checkpoint that a trainer would save, on one GPU, of a given model or of another trainer's run."""
 
 from __future__ import annotations
 
@@ -8,19 +8,18 @@ from typing import Any
 
 from megatron_ext.containers.records import Global, instance
 from megatron_ext.core.architecture import Architecture
-from megatron_ext.core.checkpoint import Checkpoint
-from megatron_ext.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from megatron_ext.core.geometry import Shape, with_dim
+from megatron_ext.core.checkpoint import Checkpoint, Progress, Topology
+from megatron_ext.core.dtypes import BFLOAT16, FLOAT16, DType
 from megatron_ext.core.optimizer import Group, OptimizerState
-from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter, Replicas, Scalar, cast_value
+from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Replicas, Scalar, cast_value
 from megatron_ext.core.placement import WHOLE, Placement
-from megatron_ext.core.tensors import InMemory, Value, Zeros
+from megatron_ext.core.tensors import InMemory
 from megatron_ext.formats.deepspeed import neutral, release, run_state
 from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint, Form, SaveLayout, ZeroLayout
 from megatron_ext.formats.deepspeed.modules import modules_for
 from megatron_ext.formats.deepspeed.release import Release
 from megatron_ext.models import roles, rotary
-from megatron_ext.trainers.megatron import arguments, naming, trainer_settings
+from megatron_ext.trainers.megatron import arguments, naming, run, schedule, trainer_settings
 from megatron_ext.trainers.megatron.model import BIGSCIENCE, DEEPSPEEDAI, FPDT, NEOX, Model
 
 _SKELETONS = {BIGSCIENCE: naming.TRANSPOSING, DEEPSPEEDAI: naming.DEEPSPEEDAI, NEOX: naming.NEOX}
@@ -54,6 +53,7 @@ class Job:
     zero_stage: int
     has_blocked_qkv: bool
     release: Release  # DeepSpeed's
+    adam: run.Adam | None = None  # of the run that it goes on with. None before the first step
 
 
 def _arguments(architecture: Architecture, job: Job) -> dict[str, Any]:
@@ -91,82 +91,98 @@ def _arguments(architecture: Architecture, job: Job) -> dict[str, Any]:
     return args
 
 
-def _by_own_name(values: Mapping[str, Value], architecture: Architecture, model: Model) -> dict[str, Value]:
+def _by_own_name(source: Checkpoint, architecture: Architecture, model: Model) -> dict[str, Parameter]:
     """All that the trainer's state_dict holds. That of GPT-NeoX has each layer's rotary frequencies too."""
-    values = dict(values)
+    parameters = dict(source.parameters)
     if model.trainer == NEOX and architecture.positions == "rotary":
         for layer in range(architecture.layers):
             name = f"{roles.ROTARY.name.format(layer)}.{rotary.BUFFER}"
-            values[name] = {WHOLE: InMemory(rotary.frequencies(architecture))}
-    return {trainer_settings.own_name(model, name): value for name, value in values.items()}
+            parameters[name] = Parameter.of_parts({WHOLE: InMemory(rotary.frequencies(architecture))})
+    return {trainer_settings.own_name(model, name): parameter for name, parameter in parameters.items()}
 
 
-def _fused_shape(value: Value) -> Shape:
-    """The shape of a value's parts, one after another along their rows."""
-    shapes = [tensor.shape for tensor in value.values()]
-    return with_dim(shapes[0], 0, sum(shape[0] for shape in shapes))
-
-
-def _zeros_like(value: Value) -> Value:
-    return {part: Zeros(tensor.shape, FLOAT32) for part, tensor in value.items()}
-
-
-def _parameter(name: str, value: Value, placement: Placement, dtype: DType) -> Parameter:
-    states = {WEIGHT: Replicas.of(cast_value(value, dtype, name))}
+def _parameter(name: str, source: Parameter, placement: Placement, job: Job) -> Parameter:
     if name.endswith(rotary.BUFFER):
-        return Parameter(Kind.BUFFER, placement, states)
-    states[MASTER] = Replicas.of(cast_value(value, FLOAT32))
-    states["exp_avg"] = Replicas.of(_zeros_like(value))
-    states["exp_avg_sq"] = Replicas.of(_zeros_like(value))
-    return Parameter(Kind.TRAINABLE, placement, states, scalars={"step": Scalar(0)})
+        return Parameter(Kind.BUFFER, placement, {WEIGHT: Replicas.of(cast_value(source.value(WEIGHT), job.dtype))})
+    step = job.adam.step if job.adam else 0
+    return replace(run.trained(name, source, job.dtype, step), placement=placement, scalars={"step": Scalar(step)})
 
 
-def _parameters(values: Mapping[str, Value], model: Model, dtype: DType) -> dict[str, Parameter]:
-    """In the order of the trainer's state_dict. `values` are by its own names."""
-    shapes = {name: _fused_shape(value) for name, value in values.items()}
+def _parameters(sources: Mapping[str, Parameter], model: Model, job: Job) -> dict[str, Parameter]:
+    """In the order of the trainer's state_dict. `sources` are by its own names."""
+    shapes = {name: source.placement.shard_shape(0, 1) for name, source in sources.items()}
     parameters = {}
-    for name in sorted(values, key=model.table_position):
+    for name in sorted(sources, key=model.table_position):
         rule = model.rule(name, shapes, tp=1)
         assert rule
-        parameters[name] = _parameter(name, values[name], rule.place([shapes[name]]), dtype)
+        parameters[name] = _parameter(name, sources[name], rule.place([shapes[name]]), job)
     return parameters
 
 
-def _groups(parameters: Mapping[str, Parameter], trainer: str) -> list[Group]:
+def _groups(parameters: Mapping[str, Parameter], job: Job) -> list[Group]:
     """The optimizer's groups as the trainer forms them: matrices have weight decay, and vectors none."""
     trained = [name for name, parameter in parameters.items() if parameter.kind == Kind.TRAINABLE]
     matrices = tuple(name for name in trained if parameters[name].ndim == 2)
     vectors = tuple(name for name in trained if parameters[name].ndim == 1)
-    decayed = {**_ADAM, "weight_decay": 0.01}
-    undecayed = {**_ADAM, "weight_decay": 0.0}
-    if trainer == DEEPSPEEDAI:
+    decayed = job.adam.settings(True) if job.adam else {**_ADAM, "weight_decay": 0.01}
+    undecayed = {**decayed, "weight_decay": 0.0}
+    if job.trainer == DEEPSPEEDAI:
         decayed |= {"name": "wd_no_scale_lr", "wd_mult": 1.0, "lr_mult": 1.0}
         undecayed |= {"name": "no_wd_no_scale_lr", "wd_mult": 0.0, "lr_mult": 1.0}
-    if trainer == BIGSCIENCE:  # it has two groups of matrices
+    if job.trainer == BIGSCIENCE:  # it has two groups of matrices
         half = len(matrices) // 2
         return [Group(decayed, matrices[:half]), Group(decayed, matrices[half:]), Group(undecayed, vectors)]
     return [Group(decayed, matrices), Group(undecayed, vectors)]
 
 
-def _run_state(args: dict[str, Any], architecture: Architecture, job: Job) -> dict[str, Any]:
+def _tokens(source: Checkpoint) -> int:
+    """How many the run has consumed."""
+    length: int = source.trainer_settings.get("seq_length", 0)
+    return (source.progress.samples or 0) * length
+
+
+def scheduler(source: Checkpoint, trainer: str, adam: run.Adam) -> dict[str, Any] | None:
+    """The run's schedule as this trainer saves it. None if it has no such schedule."""
+    if trainer == DEEPSPEEDAI:
+        return schedule.for_deepspeedai(adam.schedule, _tokens(source))
+    if trainer == BIGSCIENCE:
+        return schedule.for_bigscience(adam.schedule, _tokens(source))
+    return None
+
+
+def _run_arguments(source: Checkpoint, adam: run.Adam) -> dict[str, Any]:
+    progress = source.progress
+    counts = {"consumed_train_samples": progress.samples or 0, "consumed_train_tokens": _tokens(source)}
+    batch = {"global_batch_size": progress.global_batch, "micro_batch_size": progress.micro_batch}
+    settings = {key: value for key, value in source.trainer_settings.items() if key != "tokenizer_type"}
+    return settings | adam.arguments() | counts | batch
+
+
+def _run_state(source: Checkpoint, args: dict[str, Any], job: Job) -> dict[str, Any]:
     """What the model file holds besides the weights."""
+    assert source.architecture
+    progress = source.progress if job.adam else Progress()
+    step = progress.step or 0
+    samples = progress.samples or 0
+    position = {"num_iters": step} if job.trainer == NEOX else {"num_steps": samples}
+    kept_scheduler = scheduler(source, job.trainer, job.adam) if job.adam else None
     state: dict[str, Any] = {
-        "lr_scheduler": _SCHEDULERS[job.trainer],
+        "lr_scheduler": kept_scheduler or _SCHEDULERS[job.trainer] | position,
         "skipped_steps": 0,
-        "global_steps": 0,
-        "global_samples": 0,
+        "global_steps": step,
+        "global_samples": samples,
     }
     if job.trainer == NEOX:
         state["args"] = {key: args[key] for key in _NEOX_SAVED}
-        state["iteration"] = 0
+        state["iteration"] = step
     else:
         state["args"] = instance("argparse", "Namespace", args)
-        state["iteration"] = 0
+        state["iteration"] = step
         state["checkpoint_version"] = _CHECKPOINT_VERSION
-        state["tokens"] = 0
+        state["tokens"] = _tokens(source) if job.adam else 0
     state[run_state.UNIVERSAL_INFO] = {
         "universal_checkpoint_version": 0.2,
-        "original_vocab_size": architecture.vocabulary,
+        "original_vocab_size": source.vocabulary.tokens or source.architecture.vocabulary,
     }
     return run_state.for_release(state, job.release)
 
@@ -177,14 +193,16 @@ def _optimizer_form(job: Job) -> Form:
     return Form.ZERO
 
 
-def checkpoint(
-    source: Checkpoint, values: Mapping[str, Value], architecture: Architecture, job: Job
-) -> DeepSpeedCheckpoint:
-    """The first save of a model with these values, by neutral name. Its masters equal them; its moments are zero."""
+def checkpoint(source: Checkpoint, job: Job) -> DeepSpeedCheckpoint:
+    """The save of a model that is named by its roles. Without a run, its masters equal it and its moments are zero."""
+    architecture = source.architecture
+    assert architecture
     args = _arguments(architecture, job)
+    if job.adam and job.trainer != NEOX:
+        args |= _run_arguments(source, job.adam)
     spelling = naming.pipeline(_SKELETONS[job.trainer], architecture.layers, architecture.tied)
     model = Model(job.trainer, spelling, architecture.tied, {**args, "checkpoint_version": _CHECKPOINT_VERSION})
-    parameters = _parameters(_by_own_name(values, architecture, model), model, job.dtype)
+    parameters = _parameters(_by_own_name(source, architecture, model), model, job)
     layout = SaveLayout(
         release=job.release,
         modules=modules_for(list(parameters), spelling),
@@ -193,14 +211,16 @@ def checkpoint(
         stages=[list(parameters)],
         zero_stage=job.zero_stage,
         zero=ZeroLayout(_optimizer_form(job)),
-        ranks={(0, 0): [_run_state(args, architecture, job)]},
+        ranks={(0, 0): [_run_state(source, args, job)]},
     )
+    loss_scale = source.optimizer.loss_scale if source.optimizer and job.dtype == FLOAT16 else None
     saved = replace(
         source,
         native=layout,
         parameters=parameters,
         architecture=architecture,
-        groups=[_groups(parameters, job.trainer)],
-        optimizer=OptimizerState(),
+        topology=Topology(),
+        groups=[_groups(parameters, job)],
+        optimizer=OptimizerState(loss_scale),
     )
-    return neutral.with_neutral_facts(saved)
+    return replace(neutral.with_neutral_facts(saved), wrapper=None)

@@ -13,7 +13,8 @@ from megatron_ext.formats.deepspeed.layout import DeepSpeedCheckpoint
 from megatron_ext.formats.deepspeed.run_state import UNIVERSAL_INFO, section
 from megatron_ext.formats.deepspeed.target import trainer_args
 from megatron_ext.formats.deepspeed.universal.split_rules import TRUE_SIZE_UNKNOWN
-from megatron_ext.transforms.vocabulary import MOST_ROWS, can_pad, padded_size, with_size
+from megatron_ext.transforms import vocabulary
+from megatron_ext.transforms.vocabulary import can_pad, padded_size, with_size
 
 DIVISOR = "make_vocab_size_divisible_by"  # the trainer pads to a multiple of this times TP
 PAD_TO = "pad_vocab_size_to"  # BigScience's fork takes the padded size outright
@@ -47,8 +48,7 @@ def repad(
     checkpoint: DeepSpeedCheckpoint, tp: int, wanted: int | str | None, new_rows: str | None
 ) -> DeepSpeedCheckpoint:
     """Pads the vocabulary for `tp`: as the trainer would, or to `wanted` rows, which may be 'keep'."""
-    if new_rows not in (None, "zero", "mean"):
-        raise CheckpointError(f"--new-rows takes zero or mean, not {new_rows}.")
+    starts_as_mean = vocabulary.starts_as_mean(new_rows)
     old_rows = padded_size(checkpoint)
     if old_rows is None:
         if wanted not in (None, "keep"):
@@ -60,20 +60,20 @@ def repad(
         return checkpoint
 
     usual = _usual_size(checkpoint, old_rows, tp)
-    rows = _chosen_rows(wanted, old_rows, usual)
-    _check_rows(rows, old_rows, checkpoint.vocabulary.tokens, tp)
+    chosen_rows = usual.rows if wanted is None else old_rows if wanted == "keep" else wanted
+    rows = vocabulary.checked_rows(chosen_rows, old_rows, checkpoint.vocabulary.tokens, tp)
     changes = {PADDED: rows, **_token_counts(checkpoint)}
     if can_pad(checkpoint) and (rows != usual.rows or not usual.is_certain):
         changes.update(_pinning_arguments(checkpoint, rows, tp))
 
     is_guessing = not usual.is_certain and not checkpoint.vocabulary.tokens
-    checkpoint = with_size(checkpoint, rows, mean=new_rows != "zero")
+    checkpoint = with_size(checkpoint, rows, mean=starts_as_mean)
     checkpoint = trainer_args.changed(checkpoint, changes)
     if wanted is None and is_guessing and not checkpoint.native.args.get(PAD_TO):
         checkpoint = checkpoint.noting(Note.of("vocabulary-size-not-recorded", rows=old_rows))
     if rows != old_rows:
         could_keep = wanted is None and old_rows % tp == 0 and old_rows >= (checkpoint.vocabulary.tokens or 0)
-        checkpoint = checkpoint.noting(_resize_note(old_rows, rows, new_rows, could_keep))
+        checkpoint = checkpoint.noting(vocabulary.resize_note(old_rows, rows, new_rows, could_keep))
     return checkpoint
 
 
@@ -113,31 +113,6 @@ def _usual_size(checkpoint: DeepSpeedCheckpoint, old_rows: int, tp: int) -> _Usu
     return _UsualSize(rows, is_certain=rows == _round_up(fewest_tokens, divisor * tp))
 
 
-def _chosen_rows(wanted: int | str | None, old_rows: int, usual: _UsualSize) -> int:
-    rows: int | str
-    if wanted is None:
-        rows = usual.rows
-    elif wanted == "keep":
-        rows = old_rows
-    else:
-        rows = wanted
-    if not isinstance(rows, int) or not 0 < rows <= MOST_ROWS:
-        raise CheckpointError(f"--padded-vocab-size takes a number of rows or 'keep', not {rows}.")
-    return rows
-
-
-def _check_rows(rows: int, old_rows: int, tokens: int | None, tp: int) -> None:
-    if rows % tp:
-        raise CheckpointError(f"A vocabulary of {rows} rows does not divide by TP={tp}. Use {_round_up(rows, tp)}.")
-    if tokens and old_rows <= rows < tokens:
-        raise CheckpointError(f"{rows} rows are too few for {tokens} tokens. Leave --padded-vocab-size out.")
-    refusal = f"Cannot cut the vocabulary from {old_rows} to {rows} rows"
-    if tokens and rows < tokens:
-        raise CheckpointError(f"{refusal}: the vocabulary has {tokens} tokens.")
-    if not tokens and rows < old_rows:
-        raise CheckpointError(f"{refusal}: the true size is not recorded: give --vocab-size.")
-
-
 def _pinning_arguments(checkpoint: DeepSpeedCheckpoint, rows: int, tp: int) -> dict[str, int]:
     """Arguments with which the trainer pads to exactly `rows`."""
     args = checkpoint.native.args
@@ -145,18 +120,3 @@ def _pinning_arguments(checkpoint: DeepSpeedCheckpoint, rows: int, tp: int) -> d
         return {DIVISOR: rows // tp}
     divisor = args[DIVISOR] if rows % args[DIVISOR] == 0 else 1
     return {PAD_TO: rows, DIVISOR: divisor}
-
-
-def _resize_note(old_rows: int, rows: int, new_rows: str | None, could_keep: bool) -> Note:
-    """With `could_keep`, the note also says how to avoid the change."""
-    if rows < old_rows:
-        if could_keep:
-            return Note.of("vocabulary-shrinks-avoidably", old_rows=old_rows, rows=rows)
-        return Note.of("vocabulary-shrinks", old_rows=old_rows, rows=rows)
-    if new_rows == "zero":
-        if could_keep:
-            return Note.of("vocabulary-grows-by-zeros-avoidably", old_rows=old_rows, rows=rows)
-        return Note.of("vocabulary-grows-by-zeros", old_rows=old_rows, rows=rows)
-    if could_keep:
-        return Note.of("vocabulary-grows-by-means-avoidably", old_rows=old_rows, rows=rows)
-    return Note.of("vocabulary-grows-by-means", old_rows=old_rows, rows=rows)

@@ -1,0 +1,1 @@
+"""What NVIDIA's Megatron-Core saves and loads. docs/formats.md describes the files."""
