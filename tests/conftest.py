@@ -13,6 +13,7 @@ SLOW_FILES = (
     "test_interruptions.py",
     "test_jobs.py",
     "test_real_backends.py",
+    "test_real_megatron_core.py",
     "test_slurm.py",
 )
 

@@ -12,6 +12,10 @@ SETTINGS = {
     "mistral": {**_LLAMA, "sliding_window": None},
     "qwen2": {**_LLAMA, "tie_word_embeddings": True},
     "gpt_neox": {**_SIZES, "intermediate_size": 128, "rotary_pct": 0.5},
+    "qwen3": {**_LLAMA, "head_dim": 8},
+    "phi3": {**_LLAMA, "pad_token_id": 0},
+    "mixtral": {**_LLAMA, "num_local_experts": 4},
+    "qwen3_moe": {**_LLAMA, "head_dim": 8, "moe_intermediate_size": 12, "num_experts": 4, "num_experts_per_tok": 2},
 }
 TOKENS = 197
 

@@ -56,6 +56,11 @@ def is_expert(name: str) -> bool:
     return _EXPERT.search(name) is not None
 
 
+def local_key(key: str) -> str:
+    """Megatron's local layers save the norm before the experts as if a dense MLP followed. Other keys are alike."""
+    return key.replace(".pre_mlp_layernorm.", ".mlp.linear_fc1.layer_norm_")
+
+
 def object_key(key: str, position: Sequence[int], grid: Sequence[int]) -> str:
     """The key of one layer's or expert's object."""
     return f"{key}/shard_{'.'.join(map(str, position or (0,)))}_{'.'.join(map(str, grid or (1,)))}"

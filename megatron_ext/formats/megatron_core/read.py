@@ -108,8 +108,8 @@ def _with_optimizer(checkpoint: CoreCheckpoint, saved: Saved) -> CoreCheckpoint:
         state = replace(state, assumed_order=Loss(LossName.OPTIMIZER_STATE, why))
 
     mismatched = [] if saved.buffers else _mismatched(saved)
-    may_be_shifted = saved.sharding == Sharding.FULL and saved.common.get("checkpoint_version", 3.0) < 3.1
-    if len(mismatched) > 1 and may_be_shifted:
+    is_by_older_release = saved.common.get("checkpoint_version", 3.0) < 3.1 and layout.TRUE_VOCABULARY not in saved.args
+    if mismatched and saved.sharding == Sharding.FULL and is_by_older_release:
         state = replace(state, damage=Note.of("core-state-shifted", count=len(mismatched), total=len(trained)))
     return replace(
         checkpoint, parameters=parameters, groups=[grouping.groups], optimizer=state, mismatched=tuple(mismatched)

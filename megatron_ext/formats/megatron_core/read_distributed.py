@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from itertools import product
 from math import prod
@@ -31,6 +31,7 @@ _OF_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.")
 _OF_RANK = r"(chained_(?P<chain>\d+)\.)?optimizer\.distributed\.dp_group_idx_(?P<rank>\d+)\."
 _RANK_ENTRY = re.compile(rf"{_OF_RANK}(?P<entry>optimizer|grad_scaler)/shard_0_1")
 _BUCKET = re.compile(rf"{_OF_RANK}gbuf_idx_(?P<buffer>\d+)\.dtype_.*\.bucket_idx_(?P<bucket>\d+)\.(?P<state>\w+)")
+_ROUTER = ".mlp.router.weight"
 _HALF = re.compile(r"(?P<name>.*linear_fc1\.(weight|bias))_w")  # the gate. The other half ends in _v
 
 
@@ -65,11 +66,16 @@ def _by_name(tensors: Mapping[tuple[int, ...], Tensor], key: str) -> dict[str, T
     return {keys.name_at(key, position): tensor for position, tensor in tensors.items()}
 
 
-def _with_halves_joined(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With singleton_local_shards, each half of a gated MLP's first layer has a key of its own."""
+def _under_usual_names(tensors: dict[str, Tensor], model_names: Collection[str]) -> dict[str, Tensor]:
+    """With singleton_local_shards, each half of a gated MLP's first layer has a key of its own. See also local_key."""
     for match in list(filter(None, map(_HALF.fullmatch, tensors))):
         name = match["name"]
         tensors[name] = stacks.joined([tensors.pop(f"{name}_w"), tensors.pop(f"{name}_v")])
+    for router in [name for name in model_names if name.endswith(_ROUTER)]:
+        for leaf in ("weight", "bias"):
+            name = f"{router.removesuffix(_ROUTER)}.pre_mlp_layernorm.{leaf}"
+            if keys.local_key(name) in tensors:
+                tensors.setdefault(name, tensors.pop(keys.local_key(name)))
     return tensors
 
 
@@ -110,7 +116,7 @@ def _read_model_space(saved: Saved, folder: Folder) -> None:
         is_plain = "param" not in by_state or "fp32_param" in by_state
         saved.sharding = Sharding.PLAIN if is_plain else Sharding.FULL
     for state, tensors in by_state.items():
-        for name, tensor in _with_halves_joined(tensors).items():
+        for name, tensor in _under_usual_names(tensors, saved.weights).items():
             saved.states.setdefault(name, {})["param" if state in keys.MASTER_STATES else state] = [[tensor]]
 
 
@@ -137,7 +143,7 @@ def read(path: Path, given_args: Args, check_crc: bool) -> Saved:
     model_keys = [key for key in folder.index.tensors if not _OF_OPTIMIZER.match(key)]
     for key in model_keys:
         weights |= _by_name(members.unstacked(folder, key, keys.stacked_axes(key)), key)
-    saved.weights = {name: [[tensor]] for name, tensor in _with_halves_joined(weights).items()}
+    saved.weights = {name: [[tensor]] for name, tensor in _under_usual_names(weights, weights).items()}
     saved.stacks_layers = not any(re.search(r"\bdecoder\.layers\.\d", key) for key in model_keys)
 
     _read_model_space(saved, folder)

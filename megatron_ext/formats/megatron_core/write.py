@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -73,11 +73,18 @@ def _grid(key: str, stack: Stack, checkpoint: CoreCheckpoint) -> tuple[int, ...]
     return grid
 
 
-def _saved_names(state: str, sharding: Sharding | None) -> tuple[str, ...]:
-    """A run without the distributed optimizer gets its own word for the masters too, at no cost in bytes."""
-    if state != MASTER:
-        return (state,)
-    return keys.MASTER_STATES if sharding == Sharding.PLAIN else keys.MASTER_STATES[:1]
+def _saved_keys(key: str, state: str, sharding: Sharding | None) -> list[str]:
+    """Every key under which a job may look for one state. They share its bytes.
+
+    That serves both kinds of layers and, for a run that has done without it, a job without the distributed optimizer.
+    """
+    model_keys = list(dict.fromkeys([key, keys.local_key(key)]))
+    if state == WEIGHT:
+        return model_keys
+    words: Sequence[str] = [state]
+    if state == MASTER:
+        words = keys.MASTER_STATES if sharding == Sharding.PLAIN else keys.MASTER_STATES[:1]
+    return [f"optimizer.state.{word}.{model_key}" for word in words for model_key in model_keys]
 
 
 def _add_tensors(folder: FolderWriter, checkpoint: CoreCheckpoint, tp: int) -> None:
@@ -92,11 +99,8 @@ def _add_tensors(folder: FolderWriter, checkpoint: CoreCheckpoint, tp: int) -> N
         parameters = {position: checkpoint.parameters[name] for position, name in stack.items()}
         for state in next(iter(parameters.values())).states:
             members = {position: _whole(parameter, state) for position, parameter in parameters.items()}
-            if state == WEIGHT:
-                folder.add_stack(key, grid, members, tp)
-            elif checkpoint.optimizer:
-                for saved_name in _saved_names(state, native.sharding):
-                    folder.add_stack(f"optimizer.state.{saved_name}.{key}", grid, members, tp)
+            for saved_key in _saved_keys(key, state, native.sharding):
+                folder.add_stack(saved_key, grid, members, tp)
 
         if module := _WITH_EXTRA_STATE.fullmatch(key):
             for position in stack:

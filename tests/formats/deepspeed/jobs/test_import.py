@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import megatron_ext
-from support import models, plain
+from support import core, corpus, models, plain
 from support.megatron import GLOBAL_BATCH, Trainer, advised_config, learning_rate
 from support.world import job, once
 
@@ -62,3 +62,31 @@ def test_an_import_gives_the_logits_and_follows_torch(family, dtype, stage, tole
     found = job(4, fine_tune, result, family)[0]
     torch.testing.assert_close(found[0], logits, atol=1e-4, rtol=0)
     assert found[1] == pytest.approx(losses, abs=tolerance)
+
+
+def go_on(result, case):
+    bigscience = "--pad-vocab-size-to" in result.flags
+    settings = {
+        "bigscience": bigscience,
+        "three_groups": bigscience,
+        "optimizer": "apex" if bigscience else "deepspeed",
+    }
+    blocked = any("layout is blocked" in line for line in result.launch)
+    trainer = Trainer(result.flags, **settings, tokens=197, blocked=blocked, config=advised_config(result)).load()
+    logits = trainer.logits(case.truth["probe/input_ids"])
+    return logits, trainer.train([case.truth[f"batches/step{step}"] for step in (4, 5, 6, 7)])
+
+
+@pytest.mark.parametrize(
+    ("case", "trainer"),
+    [(core.OLDEST, "deepspeedai"), (corpus.BLOCKED, "bigscience"), (corpus.BLOCKED, "deepspeedai")],
+    ids=["llama", "gpt for bigscience", "gpt"],
+)
+def test_megatron_cores_run_goes_on_in_either_fork(case, trainer, folder):
+    source = case.path
+    if case.is_megatron:
+        source = once(megatron_ext.convert, source, folder / "core", to="megatron-core").path
+    result = once(megatron_ext.convert, source, folder / "out", to="deepspeed", trainer=trainer, tp=2, pp=2, dp=1)
+    logits, losses = job(4, go_on, result, case)[0]
+    torch.testing.assert_close(logits, case.truth["probe/logits"], atol=1e-4, rtol=0)
+    assert losses == pytest.approx(case.meta["losses"][3:], abs=0.005)
