@@ -219,6 +219,24 @@ class Bench:
                     command = self.ours("convert", source, "--to", to, *flags)
                     self.table(f"{model} on {ranks} ranks, {form}", source, {f"--to {to} {flags[0]}": command}, evict)
 
+    def core(self) -> None:
+        sources = {model: self.work / f"core-{model}" for model in ("400m", "59b", "235b")}
+        for model, source in sources.items():
+            if not source.exists():
+                measure([sys.executable, Path(__file__).with_name("megatron_core.py"), source, model])
+        source = sources.pop("400m")
+        commands = {
+            "cp -r": ["cp", "-r", "--reflink=never", source, self.out],
+            "reshape": self.ours("reshape", source, "--tp", 4, "--pp", 1, "--no-fsync"),
+        }
+        self.table("Megatron-Core's buckets, warm cache, not synced", source, commands)
+        for model, source in sources.items():
+            commands = {
+                "inspect": [*OURS, "inspect", source],
+                "reshape --dry-run": self.ours("reshape", source, "--tp", 4, "--ep", 16, "--dry-run"),
+            }
+            self.table(f"A mixture of experts of {model}, sparse", source, commands, lambda source: None)
+
     def bloom(self) -> None:
         source = self.source("bloom-176b", sparse=True)
         commands = {
@@ -238,6 +256,7 @@ if __name__ == "__main__":
         "merge",
         "fsdp",
         "indexes",
+        "core",
         "bloom",
         "scaling",
         "growth",

@@ -15,7 +15,7 @@ from megatron_ext.core.placement import WHOLE, Sliced
 from megatron_ext.core.tensors import Zeros
 from megatron_ext.formats import registry
 from megatron_ext.formats.comparable import Comparable
-from megatron_ext.models import compiled, hf_config, hf_slots
+from megatron_ext.models import compiled, hf_config, hf_disk_names, hf_slots
 from megatron_ext.models.registry import FAMILIES
 from megatron_ext.models.roles import part_name
 from megatron_ext.transforms import rename
@@ -111,10 +111,22 @@ def _wrapper_prefix(model: Checkpoint, trained: Checkpoint) -> str:
     return ""
 
 
+def _as_in_memory(model: Checkpoint, trained: Checkpoint) -> Checkpoint:
+    """With the names and the fused experts that transformers 5 gives it on loading, if the run has those."""
+    if trained.trainer or model.parameters.keys() <= {*trained.parameters, *trained.aliases}:
+        return model
+    tensors = {name: parameter.value(WEIGHT)[WHOLE] for name, parameter in model.parameters.items()}
+    in_memory = hf_disk_names.in_memory(tensors, transformers_config(model))
+    if in_memory.keys() == tensors.keys() or not in_memory.keys() <= {*trained.parameters, *trained.aliases}:
+        return model
+    return replace(model, parameters={name: Parameter.of_parts({WHOLE: tensor}) for name, tensor in in_memory.items()})
+
+
 def _aligned_model(model: Checkpoint, other: Comparable) -> Checkpoint:
     trained = other.checkpoint
     if not trained.is_run:
         return _with_tied_head(model, trained)
+    model = _as_in_memory(model, trained)
     shares_names = not model.parameters.keys().isdisjoint([*trained.parameters, *trained.aliases])
     if shares_names:
         return model
@@ -135,6 +147,11 @@ def _aligned_with_compiled(model: Checkpoint, other: Comparable) -> Checkpoint:
 
 def aligned(side: Comparable, other: Comparable) -> Comparable:
     """Gives a transformers model the names that `other` has for its tensors. Anything else stays as it is."""
+    has_other_wrappers = bool(compiled.wrappers_in(side.checkpoint.parameters)) and not compiled.wrappers_in(
+        other.checkpoint.parameters
+    )
+    if has_other_wrappers and other.checkpoint.is_run and side.checkpoint.format != other.checkpoint.format:
+        return replace(side, checkpoint=rename.renamed(side.checkpoint, compiled.plain))  # as convert leaves them out
     if not transformers_config(side.checkpoint):
         return side
     with well_formed(side.checkpoint.location.folder):

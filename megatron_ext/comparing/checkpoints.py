@@ -12,6 +12,7 @@ from megatron_ext.core.notes import Note
 from megatron_ext.engine.scan import ReportProgress
 from megatron_ext.formats import registry
 from megatron_ext.formats.comparable import Comparable, RunState
+from megatron_ext.trainers.wrappers import run_files
 from megatron_ext.wording import sentences
 
 
@@ -36,6 +37,10 @@ def _at_one_scale(a: Comparable, b: Comparable) -> tuple[Comparable, Comparable]
 
 def _portable_run(checkpoint: Checkpoint) -> run_state.Run:
     portable = registry.format_of(checkpoint).portable(checkpoint)
+    # A GradScaler's state is compared as the optimizer's loss scale, which is where DeepSpeed has it.
+    client_state = {key: value for key, value in portable.client_state.items() if not run_files.loss_scale_of(value)}
+    files = {name: path for name, path in portable.side_files.items() if name != run_files.SCALER}
+    portable = replace(portable, client_state=client_state, side_files=files)
     return run_state.Run(portable, RunState.of_portable(portable))
 
 

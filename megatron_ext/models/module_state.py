@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 _EXTRA_STATE = r"(.*\.)?_extra_state(\..*)?"  # torch's get_extra_state
 _BITSANDBYTES = r".*\.(weight\.((nested_)?(absmax|quant_map)|quant_state\..*)|SCB|weight_format)"
+_INSIDE = re.compile(r"(?P<entry>(.*?\.)?_extra_state)\.(?P<keys>.*)")
 _ENTRY = re.compile(f"{_EXTRA_STATE}|{_BITSANDBYTES}")
 
 
@@ -26,3 +29,16 @@ def packed(names: Iterable[str]) -> set[str]:
         if ".quant_state." in name:
             quantised_weights.add(name.partition(".quant_state.")[0])
     return module_state | quantised_weights
+
+
+def nested(entries: Mapping[str, Any]) -> OrderedDict[str, Any]:
+    """The state_dict of these entries, with a dict again for each extra state that was one."""
+    state_dict: OrderedDict[str, Any] = OrderedDict()
+    for name, value in entries.items():
+        match = _INSIDE.fullmatch(name)
+        *parents, last = (match["entry"], *match["keys"].split(".")) if match else (name,)
+        branch = state_dict
+        for key in parents:
+            branch = branch.setdefault(key, {})
+        branch[last] = value
+    return state_dict

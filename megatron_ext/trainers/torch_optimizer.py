@@ -9,6 +9,7 @@ import numpy as np
 
 from megatron_ext.core.checkpoint import Checkpoint, NativeT
 from megatron_ext.core.dtypes import FLOAT32
+from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.losses import Loss
 from megatron_ext.core.optimizer import Settings
 from megatron_ext.core.parameter import MASTER, Kind, Parameter, Scalar
@@ -80,14 +81,32 @@ def with_count(parameter: Parameter, count: int) -> Parameter:
     return replace(parameter, scalars={**parameter.scalars, "step": Scalar(float(count), FLOAT32)})
 
 
+def _initial_moments(settings: Settings) -> tuple[str, ...] | None:
+    """The states that a group's optimizer starts at zero. None if we do not know what it starts with."""
+    if "nesterov" in settings and not settings.get("momentum"):  # plain SGD has none
+        return ()
+    is_plain_adam = is_adam(settings) and ("amsgrad" in settings or "foreach" not in settings)
+    if not is_plain_adam:  # torch's NAdam and Adamax have Adam's settings, but for amsgrad
+        return None
+    return (*ADAM_MOMENTS, "max_exp_avg_sq") if settings.get("amsgrad") else ADAM_MOMENTS
+
+
 def with_state_for_all(checkpoint: Checkpoint[NativeT]) -> Checkpoint[NativeT]:
-    """With Adam's initial state for trained parameters that have had no update. FSDP's loader wants one for each."""
+    """With the initial state for trained parameters that have had no update. FSDP's loader wants one for each."""
     parameters = dict(checkpoint.parameters)
     for name, settings in checkpoint.settings_by_name().items():
         parameter = parameters[name]
-        if parameter.kind == Kind.TRAINABLE and not parameter.moments and is_adam(settings or {}):
+        if parameter.kind != Kind.TRAINABLE or parameter.moments:
+            continue
+        moments = _initial_moments(settings or {})
+        if moments is None and not checkpoint.losses:  # an optimizer whose state stays behind is named as a loss
+            raise CheckpointError(
+                f"The optimizer has no state for {name} yet, and FSDP's loader wants one. It is known only how Adam's "
+                "begins. Convert a save from after its first update, or use '--to torch'."
+            )
+        if moments:
             zeros = {part: Zeros(shape, parameter.dtype(MASTER)) for part, shape in parameter.placement.parts.items()}
-            parameters[name] = with_count(parameter.with_values(dict.fromkeys(ADAM_MOMENTS, zeros)), 0)
+            parameters[name] = with_count(parameter.with_values(dict.fromkeys(moments, zeros)), 0)
     return replace(checkpoint, parameters=parameters)
 
 

@@ -33,9 +33,9 @@ LOSSES: dict[str, tuple[str, str]] = {
     ),
     "state-differs-by-rank": ("The optimizer's '{key}' differs from rank to rank, " + _STARTS_AFRESH, _KEEP_LAYOUT),
     "state-would-be-factored": (
-        "At stage 0, Adafactor keeps factored moments for matrices such as {names:some3}, and under ZeRO it kept one "
+        "Without ZeRO, Adafactor keeps factored moments for matrices such as {names:some3}, and under ZeRO it kept one "
         "for each element: their state would start afresh.",
-        "Choose stage 1, 2 or 3.",
+        "Choose DeepSpeed's stage 1, 2 or 3.",
     ),
     "settings-of-own-partition": (
         "Each rank worked out the optimizer's {keys:some} from its own partition, so they cannot be cut anew: "

@@ -64,19 +64,19 @@ def test_a_family_with_further_tensors_goes_to_roles_and_back(config_is_kept, qw
 @pytest.mark.usefixtures("qwen3")
 def test_further_tensors_are_not_dropped_for_another_familys_config(tmp_path):
     models.tiny("llama", head_dim=6).config.save_pretrained(tmp_path / "llama")
-    with pytest.raises(CheckpointError, match=r"describes another model: .* layers\.0\.self_attention\.q_layernorm"):
+    with pytest.raises(CheckpointError, match=r"describes another model: .* qk_norm = True"):
         write_folder(read_by_role(tmp_path / "model"), tmp_path / "back", config=tmp_path / "llama")
 
 
 @pytest.mark.usefixtures("qwen3")
 def test_a_trainer_refuses_a_role_that_it_has_no_name_for(tmp_path):
-    with pytest.raises(CheckpointError, match=r"cannot express layers\.0\.self_attention\.q_layernorm.*not approx"):
-        megatron_ext.import_model(tmp_path / "model", tmp_path / "out")
+    with pytest.raises(CheckpointError, match=r"cannot express .*q_layernorm.*--trainer megatron-core"):
+        megatron_ext.import_model(tmp_path / "model", tmp_path / "out", zero_stage=1)
 
 
 @pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if family.rows_are_in_module_order])
 def test_the_rows_are_in_the_order_of_the_models_parameters(model_type):
-    sizes = {"num_hidden_layers": 11, "hidden_size": 16, "num_attention_heads": 4, "vocab_size": 8}
+    sizes = {"num_hidden_layers": 11, "hidden_size": 16, "num_attention_heads": 4, "vocab_size": 8, "pad_token_id": 0}
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **sizes))
     names = [name for name, _ in model.named_parameters()]

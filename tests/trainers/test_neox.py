@@ -172,7 +172,7 @@ def test_without_configs_no_setting_is_assumed(tmp_path):
         ({"activation": "geglu"}, "gated MLP with the activation 'geglu'"),
         ({"norm": "scalenorm"}, "the norm 'scalenorm'"),
         ({"gpt_j_residual": True}, "parallel_residual"),
-        ({"rotary_pct": 0.5}, "rotary_fraction"),
+        ({"rotary_pct": 0.4}, "rotary_fraction"),
         ({"use_qk_layernorm": True}, "use_qk_layernorm"),
         ({"moe_num_experts": 4}, "moe_num_experts"),
         ({"te_layernorm_mlp": True}, "te_layernorm_mlp"),

@@ -8,8 +8,8 @@ from typing import Any
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.parameter import Kind
 from megatron_ext.core.tensors import Tensor
+from megatron_ext.models import module_state
 from megatron_ext.trainers import torch_optimizer
-from megatron_ext.trainers.wrappers import extra_state
 
 
 def model_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -20,7 +20,7 @@ def model_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 def model(checkpoint: Checkpoint) -> OrderedDict[str, Any]:
     """The model's state_dict, with its entries that are no tensors."""
-    return extra_state.nested({**model_tensors(checkpoint), **checkpoint.outline.object_values})
+    return module_state.nested({**model_tensors(checkpoint), **checkpoint.outline.object_values})
 
 
 def optimizer_entries(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -98,18 +99,20 @@ def continuation(checkpoint: Checkpoint, replicas: int) -> Continuation:
     if replicas == old_replicas or not checkpoint.is_run:
         return Continuation()
     result = _with_same_batch(checkpoint, replicas)
+    pace = scheduler_pace(checkpoint, checkpoint.progress.scheduler, old_replicas, replicas)
+    return replace(result, notes=result.notes + pace.notes, losses=result.losses + pace.losses)
 
-    # By default Accelerate steps a scheduler once for each process. One process's save does not show that.
-    scheduler = checkpoint.progress.scheduler
+
+def scheduler_pace(checkpoint: Checkpoint, scheduler: Any, old_replicas: int, replicas: int) -> Continuation:
+    """By default Accelerate steps a scheduler once for each process. One process's save does not show that."""
     position = scheduler.get("last_epoch") if isinstance(scheduler, dict) else None
     step = checkpoint.progress.step
-    if checkpoint.wrapper == Wrapper.ACCELERATE and type(position) is int and step:
-        if old_replicas == 1:
-            result.notes.append(Note.of("scheduler-may-step-by-process", dp=replicas))
-        elif position > step:
-            why = Note.of("scheduler-steps-by-process", position=position, step=step, dp=replicas)
-            result.losses.append(Loss(LossName.SCHEDULER, why))
-    return result
+    if checkpoint.wrapper != Wrapper.ACCELERATE or type(position) is not int or not step or replicas == old_replicas:
+        return Continuation()
+    if old_replicas == 1:
+        return Continuation(notes=[Note.of("scheduler-may-step-by-process", dp=replicas)])
+    why = Note.of("scheduler-steps-by-process", position=position, step=step, dp=replicas)
+    return Continuation(losses=[Loss(LossName.SCHEDULER, why)] if position > step else [])
 
 
 def _with_same_batch(checkpoint: Checkpoint, replicas: int) -> Continuation:
@@ -193,6 +196,10 @@ def write(plan: Plan, checkpoint: Checkpoint[NativeT], job: Job) -> Checkpoint[N
     generator_files.write(plan, [files.pop(name) for name in generators], job.gpus, job.prefix)
     if checkpoint.wrapper in (Wrapper.TRAINER, Wrapper.ACCELERATE) and checkpoint.progress.scheduler is not None:
         torch_write.save(plan, job.prefix + schedulers.file_name(checkpoint.wrapper), checkpoint.progress.scheduler)
+
+    if checkpoint.config and not checkpoint.config.files:  # it was made for the names that the model now has
+        files.pop(model_folder.CONFIG, None)
+        plan.write(job.prefix + model_folder.CONFIG, json.dumps(checkpoint.config.settings, indent=2) + "\n")
 
     texts = dict(checkpoint.rewritten_files)
     if checkpoint.wrapper == Wrapper.TRAINER:

@@ -98,7 +98,9 @@ def test_masters_equal_the_weights_and_moments_are_zero(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "rotary scaling 'llama3'"),
+        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 8.0}}, "rotary scaling 'yarn'"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "rotary scaling is not four"),
+        ("qwen3_moe", {"mlp_only_layers": [1]}, "mlp_only_layers"),
         ("mistral", {"sliding_window": 8}, "sliding window of 8"),
         ("llama", {"model_type": "mamba"}, "'mamba' is not supported"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantised"),
@@ -116,7 +118,7 @@ def test_what_the_trainer_cannot_express_is_refused(family, changes, cause, tmp_
     config = tmp_path / "model/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(CheckpointError, match=re.escape(cause)):
-        megatron_ext.import_model(tmp_path / "model", tmp_path / "out")
+        megatron_ext.import_model(tmp_path / "model", tmp_path / "out", trainer="deepspeedai")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 

@@ -12,6 +12,7 @@ from torch.optim import lr_scheduler
 
 import megatron_ext
 from megatron_ext import CheckpointError
+from support import corpus
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -239,3 +240,24 @@ def test_fabric_gets_its_own_keys(tmp_path):
 
     megatron_ext.convert(tmp_path / "out/last.ckpt", tmp_path / "back", to="dcp")
     assert_same(loaded(tmp_path / "back")["adam"]["state"], state["optimizer"]["state"])
+
+
+def test_a_save_from_before_the_first_step_gets_adams_state_and_no_other(tmp_path):
+    model = small_model()
+    save_unsharded(tmp_path / "adam", model, torch.optim.AdamW(model.parameters(), amsgrad=True).state_dict())
+    megatron_ext.convert(tmp_path / "adam", tmp_path / "out", to="dcp")
+    job = trained(small_model(), amsgrad=True)
+    dcp.load(job, checkpoint_id=tmp_path / "out")
+    assert not job["optimizer"]["state"]["0.weight"]["max_exp_avg_sq"].any()
+
+    save_unsharded(tmp_path / "nadam", model, torch.optim.NAdam(model.parameters()).state_dict())
+    with pytest.raises(CheckpointError, match="after its first update"):
+        megatron_ext.convert(tmp_path / "nadam", tmp_path / "refused", to="dcp")
+
+
+@pytest.mark.parametrize(("name", "to"), [("compiled-layers-z2", "dcp"), ("hf-mixtral-full", "hf"), ("fp16", "dcp")])
+def test_diff_finds_a_conversion_the_same(name, to, tmp_path):
+    sources = {name: folder / "checkpoint" for name, folder in corpus.folders("cases").items()}
+    source = (sources | {"fp16": corpus.STAGE_2.path}).get(name) or pytest.skip("needs the corpus")
+    megatron_ext.convert(source, tmp_path / "out", to=to)
+    assert megatron_ext.diff(source, tmp_path / "out").differences == []

@@ -20,10 +20,11 @@ from megatron_ext.formats.deepspeed.modules import Modules
 from megatron_ext.formats.deepspeed.release import Release
 from megatron_ext.formats.deepspeed.target import launch, precision
 from megatron_ext.formats.protocol import LaidOut, Target
+from megatron_ext.models import module_state
 from megatron_ext.options import ReshapeOptions
 from megatron_ext.trainers import torch_optimizer
 from megatron_ext.trainers.batch import Batch
-from megatron_ext.trainers.wrappers import extra_state, run_files, schedulers, trainer_folder
+from megatron_ext.trainers.wrappers import run_files, schedulers, trainer_folder
 
 _STAGE = 2  # of the save that is made first. It lists frozen weights, and any other stage follows by reshaping it
 _LIGHTNING_SUB_GROUP_SIZE = 10**12
@@ -99,7 +100,7 @@ def as_save(checkpoint: Checkpoint, options: ReshapeOptions, batch: Batch | None
     tensors = StateDict.of(checkpoint.state_dict_names())
     layout = SaveLayout(
         release=deepspeed,
-        modules=Modules(StateDict("", extra_state.nested({**tensors.tree, **checkpoint.outline.object_values}))),
+        modules=Modules(StateDict("", module_state.nested({**tensors.tree, **checkpoint.outline.object_values}))),
         stages=[list(parameters)],
         zero_stage=_STAGE,
         zero=zero,

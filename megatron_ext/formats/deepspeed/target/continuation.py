@@ -6,6 +6,7 @@ rank's share of it, and work out from their step count where they were: under an
 
 from __future__ import annotations
 
+from megatron_ext.containers import torch_read
 from megatron_ext.core.checkpoint import Wrapper
 from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.notes import Note
@@ -16,8 +17,9 @@ from megatron_ext.formats.deepspeed.target import rank_state
 from megatron_ext.formats.deepspeed.target.rank_state import ModelFile
 from megatron_ext.formats.deepspeed.zero import zenflow
 from megatron_ext.formats.deepspeed.zero.write import divide_rounding_up
+from megatron_ext.storage import folders
 from megatron_ext.trainers.batch import Batch, nearest_degrees
-from megatron_ext.trainers.wrappers import trainer_folder
+from megatron_ext.trainers.wrappers import run_files, schedulers, trainer_folder
 from megatron_ext.trainers.wrappers.run_files import COUNTS_ITS_OWN_STEPS
 
 _BATCH_PROGRESS = "epoch_loop.batch_progress"
@@ -37,6 +39,8 @@ def continued(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> DeepS
     `target` has its run state already.
     """
     replicas = batches.replicas_of(target)
+    pace = run_files.scheduler_pace(source, _scheduler_of(source), batches.replicas_of(source), replicas)
+    target = target.noting(*pace.notes).losing(*pace.losses)
     samples = batches.global_size(source)
     if samples is None:
         return _with_unknown_batch(source, target)
@@ -57,6 +61,14 @@ def continued(source: DeepSpeedCheckpoint, target: DeepSpeedCheckpoint) -> DeepS
         note = Note.of("micro-batch-shrinks", samples=samples, dp=replicas, old_micro=old.micro, new_micro=new.micro)
         return target.noting(note)
     return target
+
+
+def _scheduler_of(source: DeepSpeedCheckpoint) -> object:
+    """The one that Accelerate keeps beside the tag folder. The engine steps any other once for each update."""
+    if source.wrapper != Wrapper.ACCELERATE or source.location.save is None:
+        return None
+    path = source.location.save / schedulers.file_name(source.wrapper)
+    return torch_read.load(path) if folders.is_file(path) else None
 
 
 def _batch_on(source: DeepSpeedCheckpoint, replicas: int) -> Batch | None:
