@@ -129,7 +129,8 @@ def _refuse_extras(config: Config, family: Family, max_positions: int) -> None:
         if scaling not in ("default", _LLAMA3):
             extras.append(f"the rotary scaling '{scaling}' ({key})")
     window = _short_window(config, family, max_positions)
-    if window and not family.sliding_window.is_in_every_layer:
+    is_in_some_layers = any(kind != "sliding_attention" for kind in config.get("layer_types") or ())  # as in Ministral
+    if window and (is_in_some_layers or not family.sliding_window.is_in_every_layer):
         extras.append(f"a sliding window of {window} tokens (sliding_window)")
     if config.get("quantization_config"):
         extras.append("quantised weights (quantization_config)")

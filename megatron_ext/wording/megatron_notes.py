@@ -10,6 +10,18 @@ NOTES: dict[str, str] = {
     ),
     "bucket-masters-disagree": "The masters in the optimizer's buckets do not round to the weights, as of {name}.",
     "generators-start-anew": "The random generators do not go along, so the job draws its dropout from its seed anew.",
+    "training-settings-stay": "The run has trained with {settings:some}. The new job does not, unless you see to it.",
+    "megatron-clips-gradients": (
+        "The save does not tell how the run clipped its gradients. Megatron clips at 1.0 unless it has --clip-grad."
+    ),
+    "experts-are-not-balanced": (
+        "The job has no load-balancing loss unless you give it --moe-aux-loss-coeff. It adds one for each layer, where "
+        "transformers' router_aux_loss_coef is for all layers together."
+    ),
+    "batch-was-ramped-up": (
+        "The run began with smaller batches (--rampup-batch-size). A job that has --train-samples and no such ramp "
+        "counts fewer iterations, and so stops early. Give it --train-iters."
+    ),
 }
 
 # What is lost, and what would avoid that.
@@ -50,6 +62,11 @@ LOSSES: dict[str, tuple[str, str]] = {
     "megatron-counts-samples": (
         "Megatron finds its place in the data and the schedule by the samples consumed, and the save does not tell "
         "how many those are. It would count from 0.",
+        "",
+    ),
+    "batch-is-still-ramping-up": (
+        "The run's batch is still growing (rampup_batch_size = {ramp}). With the printed flags it has one size from "
+        "now on, so give the job a ramp of its own.",
         "",
     ),
     "schedule-has-no-counterpart": (

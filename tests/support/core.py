@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,13 @@ ITERATION = "iter_0000003"
 def each(wanted=lambda case: True):
     cases = [case for case in CASES.values() if case is not CORRUPT and wanted(case)]
     return pytest.mark.parametrize("case", cases, ids=[case.name for case in cases])
+
+
+def copy_of(case, target):
+    shutil.copytree(case.path, target, copy_function=shutil.copyfile)
+    for folder in [target, *target.rglob("*/")]:
+        folder.chmod(0o755)
+    return target
 
 
 def states_in(tensors):

@@ -12,7 +12,7 @@ from megatron_ext.core.checkpoint import Checkpoint, Topology
 from megatron_ext.core.dtypes import FLOAT16, DType
 from megatron_ext.core.losses import Loss, LossName
 from megatron_ext.core.notes import Note
-from megatron_ext.core.optimizer import Group, OptimizerState
+from megatron_ext.core.optimizer import Group, LossScale, OptimizerState
 from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, cast_value
 from megatron_ext.formats.megatron_core import layout, model, placements
 from megatron_ext.formats.megatron_core.layout import CoreCheckpoint, CoreLayout
@@ -22,6 +22,8 @@ from megatron_ext.trainers.megatron import arguments, choice, core_names, run
 from megatron_ext.trainers.megatron.arguments import Arguments
 from megatron_ext.trainers.megatron.model import MEGATRON_CORE, TRAINERS
 from megatron_ext.transforms import group_settings
+
+_TOKENIZERS_WITH_VOCAB_FILE = ("GPT2BPETokenizer", "BertWordPieceLowerCase", "BertWordPieceCase")  # in all trainers
 
 
 class Adopted(NamedTuple):
@@ -41,12 +43,37 @@ def _scaling_losses(architecture: Architecture) -> list[Loss]:
     return [Loss(LossName.ROTARY_SCALING, Note.of("rotary-scaling-is-built-in", **scaling._asdict()))]
 
 
+def _tokenizer_type(source: Checkpoint) -> str | None:
+    """A job with a --vocab-file compares it with its own. And --use-checkpoint-args takes any but None."""
+    assert source.architecture
+    is_like_gpt2 = source.architecture.positions == "learned"
+    stated = source.trainer_settings.get("tokenizer_type", _TOKENIZERS_WITH_VOCAB_FILE[0] if is_like_gpt2 else None)
+    return str(stated) if stated in _TOKENIZERS_WITH_VOCAB_FILE else None
+
+
+def scale_arguments(scale: LossScale) -> dict[str, object]:
+    """The loader restores a dynamic scale's value alone, and takes any scale for a dynamic one."""
+    return {"loss_scale_window": scale.history.get("scale_window")} if scale.dynamic else {"loss_scale": scale.value}
+
+
+def _notes(source: Checkpoint, adam: run.Adam | None) -> list[Note]:
+    """Where the job's defaults take the place of what the source does not tell."""
+    assert source.architecture
+    notes = []
+    if adam and "clip_grad" not in source.trainer_settings:
+        notes.append(Note.of("megatron-clips-gradients"))
+    if source.architecture.experts:
+        notes.append(Note.of("experts-are-not-balanced"))
+    return notes
+
+
 def _arguments(source: Checkpoint, adam: run.Adam | None) -> Arguments:
     assert source.architecture
     args = arguments.for_model(source.architecture, MEGATRON_CORE)
     args.saved |= source.trainer_settings
-    args.saved.pop("tokenizer_type", None)  # each trainer has its own words for it
-    args.add_all(run.as_flags(source.trainer_settings))
+    args.saved["tokenizer_type"] = _tokenizer_type(source)
+    args.saved.pop(run.RAMP, None)
+    run.add_flags(args, source.trainer_settings)
     args.add_all({"global_batch_size": source.progress.global_batch, "micro_batch_size": source.progress.micro_batch})
     args.saved["padded_vocab_size"] = source.architecture.vocabulary
     if source.architecture.rotary_scaling:
@@ -103,9 +130,11 @@ def adopted(source: Checkpoint, options: ConvertOptions) -> Adopted:
     optimizer = None
     if adam and source.optimizer:
         optimizer = OptimizerState(source.optimizer.loss_scale if dtype == FLOAT16 else None)
+        if optimizer.loss_scale:
+            args.add_all(scale_arguments(optimizer.loss_scale))
     config_files = source.config.files if source.config else ()
     checkpoint = replace(
-        source.also_reading(*config_files),
+        source.also_reading(*config_files).noting(*_notes(source, adam)),
         native=CoreLayout(args.saved, is_release=adam is None),
         topology=Topology(source.topology.tp, source.topology.pp, source.topology.dp),
         trainer=TRAINERS[MEGATRON_CORE],

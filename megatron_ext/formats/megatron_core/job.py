@@ -164,7 +164,9 @@ def _add_vocabulary(arguments: Arguments, checkpoint: CoreCheckpoint, tp: int) -
     tokens = checkpoint.vocabulary.tokens
     divisor = count(args, _DIVISOR, default=_USUAL_DIVISOR)
     is_unchanged = (rows, tp) == (args.get("padded_vocab_size"), args.get("tensor_model_parallel_size"))
-    pads_so_anyway = tokens is not None and tokens + -tokens % (divisor * tp) == rows
+    # A config's vocab_size, which we record as the tokens, may be more than its tokenizer has. Qwen's is.
+    is_tokenizers_size = args.get("tokenizer_type") == "NullTokenizer"
+    pads_so_anyway = is_tokenizers_size and tokens is not None and tokens + -tokens % (divisor * tp) == rows
     arguments.add_value(_DIVISOR, divisor if is_unchanged or pads_so_anyway else rows // tp)
     arguments.saved |= {"padded_vocab_size": rows, layout.TRUE_VOCABULARY: tokens}
     if checkpoint.vocabulary.added_tokens and args.get("vocab_size"):

@@ -25,10 +25,12 @@ from megatron_ext.transforms import optimizer_state
 
 # Settings that change what the model computes, and that an Architecture has no field for.
 _UNEXPRESSED = """
-    activation_func_clamp_value activation_func_tanh_clamp_scale apply_layernorm_1p attention_output_gate
-    attn_logit_softcapping enable_hyper_connections experimental_attention_variant final_logit_softcapping
-    glu_linear_offset layernorm_zero_centered_gamma moe_apply_probs_on_input moe_expert_capacity_factor
-    moe_mlp_glu_interleave_size moe_router_enable_expert_bias moe_router_group_topk moe_router_topk_scaling_factor
+    activation_func_clamp_value activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear
+    apply_layernorm_1p attention_output_gate attn_logit_softcapping enable_hyper_connections enable_mhc_connections
+    experimental_attention_variant final_logit_softcapping glu_linear_offset layernorm_zero_centered_gamma
+    moe_apply_probs_on_input moe_expert_capacity_factor moe_mlp_glu_interleave_size moe_num_hash_layers
+    moe_router_enable_expert_bias moe_router_force_biased moe_router_force_load_balancing moe_router_group_topk
+    moe_router_topk_limited_devices moe_router_topk_scaling_factor moe_shortcut_connection
     mtp_num_layers multi_latent_attention no_rope_freq qk_l2_norm quick_geglu rotary_interleaved
     rotary_seq_len_interpolation_factor softmax_scale squared_relu use_mup wide_residual_num_streams
     window_attn_skip_freq
@@ -38,6 +40,11 @@ _EXPRESSED_VALUES = {
     "moe_router_score_function": ("softmax",),
     "moe_router_load_balancing_type": ("none", "aux_loss", "seq_aux_loss", "global_aux_loss"),
 }
+# Settings that change how the run trains, and that no other trainer takes from a save.
+_OF_TRAINING = """
+    embedding_min_norm lr_warmup_init moe_aux_loss_coeff moe_input_jitter_eps moe_z_loss_coeff qk_clip
+    step_batch_size_schedule
+"""
 _POSITIONS = {"learned_absolute": "learned", "absolute": "learned", "rope": "rotary"}  # the others have our names
 _TORCHS_SETTINGS = ("lr", "betas", "eps", "weight_decay", "bias_correction")
 
@@ -69,7 +76,8 @@ def _refuse_unexpressed(args: Args) -> None:
 def _activation(args: Args, is_gated: bool) -> str:
     if is_gated:
         return "swiglu" if needed(args, "swiglu") else "another gated unit"
-    return "gelu_tanh" if needed(args, "bias_gelu_fusion") else "gelu"  # the fused kernel is the tanh approximation
+    # The fused kernel is the tanh approximation, and so is Transformer Engine's own GELU.
+    return "gelu_tanh" if args.get("use_te_activation_func") or needed(args, "bias_gelu_fusion") else "gelu"
 
 
 def _rotary_scaling(args: Args) -> RotaryScaling | None:
@@ -165,6 +173,8 @@ def portable(checkpoint: CoreCheckpoint) -> Checkpoint:
 
     if args.get("fp8"):
         checkpoint = checkpoint.losing(Loss(LossName.RANK_STATE, Note.of("fp8-scales-stay")))
+    if staying := [f"{key} = {args[key]}" for key in _OF_TRAINING.split() if args.get(key)]:
+        checkpoint = checkpoint.noting(Note.of("training-settings-stay", settings=staying))
     settings = run.shared_settings(args)
     if run.has_dropout(settings):
         checkpoint = checkpoint.noting(Note.of("generators-start-anew"))

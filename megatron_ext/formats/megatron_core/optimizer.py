@@ -16,7 +16,7 @@ from megatron_ext.core.optimizer import Group, LossScale, Settings
 from megatron_ext.core.parameter import Parameter
 from megatron_ext.core.views import View
 from megatron_ext.engine import piecewise
-from megatron_ext.formats.megatron_core import keys, layout
+from megatron_ext.formats.megatron_core import keys
 from megatron_ext.formats.megatron_core.layout import Args, Sharding
 from megatron_ext.trainers.megatron import core_names, run
 from megatron_ext.trainers.wrappers import run_files
@@ -93,7 +93,7 @@ def loss_scale(optimizers: Sequence[Mapping[str, Any]], args: Args) -> LossScale
         "cur_iter": scaler["growth_tracker"],
         "last_overflow_iter": -1,
         "cur_hysteresis": scaler["hysteresis_tracker"],
-        "scale_window": layout.count(args, "loss_scale_window", default=1000),
+        "scale_window": int(args.get("loss_scale_window") or 1000),  # its flag takes a float
     }
     return LossScale(_number(scaler["scale"]), dynamic=True, history=history)
 

@@ -19,23 +19,30 @@ from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter, cast_va
 from megatron_ext.core.tensors import Zeros
 from megatron_ext.trainers import torch_optimizer
 from megatron_ext.trainers.megatron import schedule
+from megatron_ext.trainers.megatron.arguments import Arguments
 from megatron_ext.trainers.megatron.schedule import Schedule
+from megatron_ext.transforms import optimizer_state
 
 # The arguments that mean the same to each trainer, and that describe neither the model nor the optimizer.
 _SHARED_SETTINGS = ("seq_length", "attention_dropout", "hidden_dropout", "clip_grad", "seed", "tokenizer_type")
+_SHARED_SWITCHES = ("reset_position_ids", "reset_attention_mask", "eod_mask_loss")
+RAMP = "rampup_batch_size"  # the first batch, its increment, and the samples after which it is whole
 COUNTS = ("consumed_valid_samples", "train_iters", "train_samples")
 _ADAM_KEYS = ("lr", "betas", "eps", "weight_decay")
 
 
 def shared_settings(args: Mapping[str, Any]) -> dict[str, Any]:
     """Of a trainer's arguments, those that go along to another."""
-    named = {"clip_grad": args.get("gradient_clipping"), **args}  # GPT-NeoX's word
-    return {key: named[key] for key in (*_SHARED_SETTINGS, *COUNTS) if isinstance(named.get(key), (int, float, str))}
+    named = {**args, "clip_grad": args.get("gradient_clipping", args.get("clip_grad"))}  # DeepSpeed's word
+    shared = {key: named[key] for key in (*_SHARED_SETTINGS, *COUNTS) if isinstance(named.get(key), (int, float, str))}
+    return shared | {key: args[key] for key in (*_SHARED_SWITCHES, RAMP) if args.get(key)}
 
 
-def as_flags(settings: Mapping[str, Any]) -> dict[str, Any]:
+def add_flags(arguments: Arguments, settings: Mapping[str, Any]) -> None:
     """Those of the shared settings that a job is to be given. Each trainer has its own words for tokenizers."""
-    return {key: settings[key] for key in _SHARED_SETTINGS if key in settings and key != "tokenizer_type"}
+    arguments.add_all({key: settings.get(key) for key in _SHARED_SETTINGS if key != "tokenizer_type"})
+    for key in filter(settings.get, _SHARED_SWITCHES):
+        arguments.add_switch(key, True)
 
 
 def has_dropout(settings: Mapping[str, Any]) -> bool:
@@ -67,7 +74,14 @@ class Adam:
         beta1, beta2 = self.decayed["betas"]
         rates = {"lr": self.schedule["max_lr"], "min_lr": self.schedule["min_lr"]}
         averages = {"adam_beta1": beta1, "adam_beta2": beta2, "adam_eps": self.decayed["eps"]}
-        return rates | {"weight_decay": self.schedule["end_wd"]} | averages
+        decay = {"weight_decay": self.schedule["end_wd"]}
+        if self.keeps_schedule and self.schedule["wd_incr_style"] != "constant":  # the first step has the job's own
+            decay |= {
+                "start_weight_decay": self.schedule["start_wd"],
+                "end_weight_decay": self.schedule["end_wd"],
+                "weight_decay_incr_style": self.schedule["wd_incr_style"],
+            }
+        return rates | decay | averages
 
 
 def _lost(code: str, **facts: object) -> Loss:
@@ -100,7 +114,7 @@ def _misfits(checkpoint: Checkpoint, adam: Adam) -> list[Loss]:
         in_job = adam.settings(is_decayed(parameter))
         is_coupled = settings["weight_decay"] and settings.get("decoupled_weight_decay") is False
         differs = any(settings[key] != in_job[key] for key in _ADAM_KEYS) or counts.get(name, 0) != adam.step
-        if differs or is_coupled or settings.get("maximize"):
+        if differs or is_coupled or settings.get("maximize") or not settings.get("bias_correction", True):
             regrouped.append(name)
 
     losses = []
@@ -122,7 +136,10 @@ def _adam_of(checkpoint: Checkpoint) -> Adam:
     decayed = {key: settings[key] for key in _ADAM_KEYS}
     step = max(torch_optimizer.step_counts(checkpoint).values(), default=0)
     if schedule.is_megatrons(checkpoint.progress.scheduler):
-        return Adam(decayed, step, checkpoint.progress.scheduler, keeps_schedule=True)
+        kept = checkpoint.progress.scheduler
+        if kept["wd_incr_style"] == "constant":  # the job sets each group's from it, and the group's may be the user's
+            kept = kept | dict.fromkeys(("start_wd", "end_wd"), decayed["weight_decay"])
+        return Adam(decayed, step, kept, keeps_schedule=True)
 
     saved = checkpoint.progress.scheduler if isinstance(checkpoint.progress.scheduler, dict) else {}
     constant = {
@@ -146,18 +163,30 @@ def _with_samples(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, progress=replace(progress, samples=progress.step * progress.global_batch))
 
 
+def _without_ramp(checkpoint: Checkpoint) -> Checkpoint:
+    """The job is given one batch size, since Megatron-Core 0.21 has dropped the ramp."""
+    if RAMP not in checkpoint.trainer_settings:
+        return checkpoint
+    ramp = [int(number) for number in checkpoint.trainer_settings[RAMP]]
+    if (checkpoint.progress.samples or 0) < ramp[-1]:
+        return checkpoint.losing(Loss(LossName.GLOBAL_BATCH, Note.of("batch-is-still-ramping-up", ramp=ramp)))
+    return checkpoint.noting(Note.of("batch-was-ramped-up"))
+
+
 def fitted(checkpoint: Checkpoint) -> tuple[Checkpoint, Adam | None]:
     """A portable run's optimizer, or None if only its weights can go along. What does not fit is recorded as lost."""
     if not checkpoint.is_run:
         return checkpoint, None
+    checkpoint = optimizer_state.carried_over(checkpoint)
     if keys := list(checkpoint.client_state):
         checkpoint = checkpoint.losing(Loss(LossName.RANK_STATE, Note.of("client-state-has-no-place", keys=keys)))
     if checkpoint.optimizer is None or not checkpoint.groups:
-        return checkpoint.noting(Note.of("only-weights-written")), None
+        notes = [] if checkpoint.unusable_optimizer else [Note.of("only-weights-written")]
+        return checkpoint.noting(*notes), None
     if not _is_adams(checkpoint):
         return torch_optimizer.left_behind(checkpoint, _lost("megatron-has-adam")), None
 
-    checkpoint = _with_samples(checkpoint)
+    checkpoint = _without_ramp(_with_samples(checkpoint))
     adam = _adam_of(checkpoint)
     checkpoint = checkpoint.losing(*_misfits(checkpoint, adam))
     if not adam.keeps_schedule:

@@ -20,13 +20,19 @@ def is_megatrons(scheduler: Any) -> bool:
 def _in_samples(saved: Schedule, args: Mapping[str, Any]) -> Schedule | None:
     """The forks can count tokens instead. That is the same schedule if every sample has had the same length."""
     decay_tokens = saved.get("lr_decay_tokens") or args.get("lr_decay_tokens")
-    if not decay_tokens:
-        return saved
+    warmup_tokens = saved.get("lr_warmup_tokens")
+    if not decay_tokens:  # then the decay takes no account of a warm-up in tokens, so only a finished one is no matter
+        if not warmup_tokens:
+            return saved
+        is_over = saved.get("num_tokens", 0) >= warmup_tokens and saved["num_steps"] >= saved["lr_warmup_steps"]
+        return saved if is_over and saved["lr_decay_style"] in _STYLES_OF_ALL else None
     length = args.get("seq_length")
     if not length or saved.get("num_tokens") != saved["num_steps"] * length:
         return None
-    by_tokens = {"lr_decay_steps": decay_tokens, "lr_warmup_steps": saved.get("lr_warmup_tokens")}
+    by_tokens = {"lr_decay_steps": decay_tokens, "lr_warmup_steps": warmup_tokens}
     in_samples = {key: tokens / length for key, tokens in by_tokens.items() if tokens}
+    if warmup_tokens == 0 and saved["num_steps"] > saved["lr_warmup_steps"]:
+        in_samples["lr_warmup_steps"] = 0.0  # no step ended just where the warm-up did, so the decay counts from 0
     return saved | {key: int(samples) if samples.is_integer() else samples for key, samples in in_samples.items()}
 
 

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import shutil
 
 import pytest
 import torch
@@ -14,17 +13,10 @@ import megatron_ext
 from megatron_ext import CheckpointError
 from megatron_ext.storage import hub
 from support import core, corpus, models, reference
-from support.core import CORRUPT, ITERATION, MOE, OLDEST
+from support.core import CORRUPT, ITERATION, MOE, OLDEST, copy_of
 from support.damage import changing
 
 FAMILY_CASE = corpus.folders("cases").get("hf-import-families")
-
-
-def copy_of(case, target):
-    shutil.copytree(case.path, target, copy_function=shutil.copyfile)
-    for folder in [target, *target.rglob("*/")]:
-        folder.chmod(0o755)
-    return target
 
 
 def as_torch_loads(folder):

@@ -14,7 +14,7 @@ from support.core import MOE, NEW, OLD, OLDEST
 # Another topology adds up in another order, in bf16. Moments of zero are off by 0.04 and more.
 LOSS_TOLERANCE = 0.005
 IDS = torch.arange(32).view(2, 16) * 5 % 190
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 8192, "rope_theta": 500000.0}
 MDS_NAMES = {
     r"(tied_modules\.embed|1)\.(\w+_embeddings)": r"embedding.\2",
@@ -128,6 +128,12 @@ def test_megatron_deepspeeds_run_goes_on_with_the_printed_flags_alone(case, rele
     result = megatron_ext.convert(case.path, tmp_path / "out", to="megatron-core", tp=1, pp=2, dp=1)
     run = core.resume(case, result, *["--bare"] * (release == NEW), release=release)
     assert_goes_on(case, run, in_cores_names(case))
+
+
+def test_a_run_goes_on_in_fp32(tmp_path):
+    case = corpus.LLAMA
+    result = megatron_ext.convert(case.path, tmp_path / "out", to="megatron-core", tp=1, pp=1, dtype="float32")
+    assert_goes_on(case, core.resume(case, result, "--bare"), in_cores_names(case))
 
 
 FAMILIES = {

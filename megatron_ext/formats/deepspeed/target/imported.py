@@ -121,7 +121,7 @@ def _megatron_advice(advice: LaunchAdvice, model: Checkpoint, job: first_save.Jo
     """A reshape's advice, with the flags that build the model and start from its weights, or go on with its run."""
     assert model.architecture
     given = arguments.for_model(model.architecture, job.trainer)
-    given.add_all(run.as_flags(model.trainer_settings))  # both forks would otherwise take a dropout of 0.1
+    run.add_flags(given, model.trainer_settings)  # both forks would otherwise take a dropout of 0.1
     given.add_switch("fp16", job.dtype == FLOAT16)
     given.add_switch("bf16", job.dtype == BFLOAT16)
 
@@ -135,7 +135,11 @@ def _megatron_advice(advice: LaunchAdvice, model: Checkpoint, job: first_save.Jo
         whose = "use-checkpoint" if job.adam.keeps_schedule else "override"
         given.flags.append(f"--{whose}-{_SCHEDULER_WORDS[job.trainer]}")
         first_launch = ["--no-load-rng"]
-        reminder = "--no-load-rng: for the first launch only."
+        clipping = model.trainer_settings.get("clip_grad", "the run's own")
+        reminder = (
+            f"Set gradient_clipping to {clipping} in the DeepSpeed config, since --clip-grad does nothing under "
+            "DeepSpeed. --no-load-rng: for the first launch only."
+        )
     flags = [*given.flags, "--deepspeed", *first_launch, *advice.flags]
     return replace(advice, flags=flags, lines=[*advice.lines, reminder])
 
