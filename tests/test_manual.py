@@ -22,10 +22,11 @@ def page(name):
 
 def test_the_readmes_commands_print_what_it_shows(tmp_path):
     (tmp_path / "megatron_ext").mkdir()
-    (tmp_path / "megatron_ext/demo_checkpoint").symlink_to(REPOSITORY / "megatron_ext/demo_checkpoint")
+    for name in ("demo_checkpoint", "demo_llama"):
+        (tmp_path / "megatron_ext" / name).symlink_to(REPOSITORY / "megatron_ext" / name)
     session = re.search(r"```console\n(.*?)```", page("README.md"), re.DOTALL)[1]
     steps = session.split("$ megatron-ckpt ")[1:]
-    assert len(steps) == 3
+    assert len(steps) == 4
     for step in steps:
         words, shown = step.strip().split("\n", 1)
         printed = command.run(command.BIN / "megatron-ckpt", *shlex.split(words), cwd=tmp_path).stdout

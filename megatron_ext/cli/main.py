@@ -73,7 +73,7 @@ def inspect(checkpoint: Saved, json: Json = False, **given: Any) -> None:
 @app.command()
 @with_flags(ReshapeOptions)
 def reshape(source: Source, target: SaveDirectory, *, quiet: Quiet = False, **given: Any) -> None:
-    """Write a checkpoint for the same trainer at another TP, PP, DP, EP, ZeRO stage or DeepSpeed release."""
+    """Write a checkpoint for the same trainer at another TP, PP, VPP, DP, EP, ZeRO stage or DeepSpeed release."""
     running.write(megatron_ext.reshape, source, target, quiet=quiet, **keywords(given, ReshapeOptions))
 
 
@@ -143,11 +143,11 @@ def diff(a: Path, b: Path, *, json: Json = False, **given: Any) -> None:
 
 
 @app.command()
-def demo(keep: Annotated[Path | None, Option(help="Keep the result in this folder.")] = None) -> None:
-    """Grow a bundled BLOOM checkpoint from TP2 PP2 to TP4 PP3, and show that nothing changed."""
-    from megatron_ext.cli.demo import grow_and_compare
+def demo(keep: Annotated[Path | None, Option(help="Keep the grown checkpoint in this folder.")] = None) -> None:
+    """Take a bundled run to Megatron-Core and FSDP, grow another to TP4 PP3, and show that nothing changed."""
+    from megatron_ext.cli.demo import run
 
-    if not grow_and_compare(keep).same:
+    if not run(keep):
         raise typer.Exit(1)
 
 

@@ -11,6 +11,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.core.placement import Sliced
 from megatron_ext.containers import torch_write
 from megatron_ext.containers.dcp.write import FolderWriter
 from megatron_ext.containers.records import Global, Record, instance, walk
@@ -97,10 +98,13 @@ def _add_tensors(folder: FolderWriter, checkpoint: CoreCheckpoint, tp: int) -> N
     for key, stack in stacks.items():
         grid = _grid(key, stack, checkpoint)
         parameters = {position: checkpoint.parameters[name] for position, name in stack.items()}
-        for state in next(iter(parameters.values())).states:
+        first = next(iter(parameters.values()))
+        # A rank reads all of each chunk that it needs. Experts are small, and so many that the index matters more.
+        is_cut_by_rows = isinstance(first.placement, Sliced) and first.placement.dim == 0 and ".experts." not in key
+        for state in first.states:
             members = {position: _whole(parameter, state) for position, parameter in parameters.items()}
             for saved_key in _saved_keys(key, state, native.sharding):
-                folder.add_stack(saved_key, grid, members, tp)
+                folder.add_stack(saved_key, grid, members, tp if is_cut_by_rows else 1)
 
         if module := _WITH_EXTRA_STATE.fullmatch(key):
             for position in stack:
