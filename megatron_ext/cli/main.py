@@ -13,6 +13,7 @@ import megatron_ext
 from megatron_ext.cli import messages, progress, running
 from megatron_ext.cli.flags import keywords, with_flags
 from megatron_ext.options import (
+    AverageOptions,
     ConvertOptions,
     DiffOptions,
     EditOptions,
@@ -41,6 +42,10 @@ Model = Annotated[str, Argument(metavar="MODEL", help="A folder, or a name on th
 SaveDirectory = Annotated[Path, Argument(metavar="DST", help="The save directory to write.", show_default=False)]
 TagFolder = Annotated[Path, Argument(metavar="DST", help="The tag folder to write.", show_default=False)]
 ModelFolder = Annotated[Path, Argument(metavar="DST", help="The folder to write.", show_default=False)]
+Several = Annotated[list[Path], Argument(metavar="CKPT...", help="Checkpoints of one model.", show_default=False)]
+Run = Annotated[Path, Argument(metavar="RUN", help="The folder into which a job saves.", show_default=False)]
+LastGood = Annotated[bool, Option("--last-good", help="Print only the path of the newest that passes verify.")]
+Plot = Annotated[Path | None, Option(metavar="FILE", help="Draw layers against steps, as PNG, SVG or PDF.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Quiet = Annotated[bool, Option("--quiet", help="Show no progress.", rich_help_panel=RUNNING, show_default=False)]
 
@@ -140,6 +145,49 @@ def diff(a: Path, b: Path, *, json: Json = False, **given: Any) -> None:
         messages.show(comparison)
     if not comparison.same:
         raise typer.Exit(1)
+
+
+@app.command("list")
+@with_flags(ReadOptions)
+def list_checkpoints(run: Run, json: Json = False, last_good: LastGood = False, **given: Any) -> None:
+    """List a run's checkpoints, and say which are complete."""
+    options = keywords(given, ReadOptions)
+    if json and last_good:
+        raise megatron_ext.CheckpointError("--last-good prints one path. Give it or --json, not both.")
+    if not last_good:
+        with progress.shown("listing") as report_progress:
+            listing = megatron_ext.list_checkpoints(run, progress=report_progress, **options)
+        (messages.as_json if json else messages.show)(listing)
+        return
+
+    with progress.shown("verifying") as report_progress:
+        path = megatron_ext.last_good(run, progress=report_progress, notify=messages.warn, **options)
+    if path is None:
+        messages.fail("The run has no checkpoint that passes verify.")
+        raise typer.Exit(1)
+    messages.as_path(path)
+
+
+@app.command()
+@with_flags(ReadOptions)
+def stats(checkpoints: Several, json: Json = False, plot: Plot = None, **given: Any) -> None:
+    """Show the size of weights, moments and updates, how they moved, and which tensors stand out."""
+    if plot:
+        from megatron_ext.commands.plot import checked_path
+
+        checked_path(plot)
+    with progress.shown("reading") as report_progress:
+        found = megatron_ext.stats(checkpoints, progress=report_progress, **keywords(given, ReadOptions))
+    (messages.as_json if json else messages.show)(found)
+    if plot:
+        found.plot(plot)
+
+
+@app.command()
+@with_flags(AverageOptions)
+def average(sources: Several, target: ModelFolder, *, quiet: Quiet = False, **given: Any) -> None:
+    """Write the mean of several checkpoints, as a model or as a checkpoint to resume from."""
+    running.write(megatron_ext.average, sources, target, quiet=quiet, **keywords(given, AverageOptions))
 
 
 @app.command()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import os
 import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 from megatron_ext.core.errors import plain
 
 if TYPE_CHECKING:
-    from megatron_ext import Comparison, Report, Verdict
+    from megatron_ext import Comparison, Listing, Report, Statistics, Verdict
 
 
 def escape_what_cannot_be_shown() -> None:
@@ -36,9 +37,17 @@ def fail(text: str) -> None:
     print(f"error: {plain(text)}", file=sys.stderr, flush=True)
 
 
-def as_json(outcome: Report | Comparison | Verdict) -> None:
+def as_json(outcome: Report | Comparison | Verdict | Listing | Statistics) -> None:
     """Prints all fields of what a command has found, for a program to read."""
     print(json.dumps(asdict(outcome), indent=2))
+
+
+def as_path(path: str) -> None:
+    """Prints a path for a script to use, with the very bytes of its name. A terminal gets them escaped."""
+    if sys.stdout.isatty():
+        say(path)
+    else:
+        sys.stdout.buffer.write(os.fsencode(path) + b"\n")
 
 
 def show(outcome: object) -> None:

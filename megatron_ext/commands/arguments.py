@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 from megatron_ext.core.errors import CheckpointError, choices
 from megatron_ext.options import ConvertOptions, PathLike, WriteOptions, declaration, keywords, values
+from megatron_ext.storage import remote
 
 Options = TypeVar("Options", bound=Mapping[str, Any])
 
@@ -26,7 +27,8 @@ def check(given: Mapping[str, Any]) -> None:
         if value is None and takes.may_be_none:
             continue
         if takes.accepts and not takes.accepts(value):
-            raise CheckpointError(f"{keyword} takes {takes.description}, not {value!r}.")
+            instead = "" if keyword == "storage_options" else f", not {value!r}"  # those may be secret
+            raise CheckpointError(f"{keyword} takes {takes.description}{instead}.")
 
 
 def check_choice(keyword: str, word: object) -> None:
@@ -68,11 +70,18 @@ def refuse_unused(options: Mapping[str, Any], taken: Collection[str], target: st
             raise CheckpointError(f"{flag} does not apply to {target}. Leave it out, or choose another 'convert --to'.")
 
 
-def source_path(given: PathLike) -> Path:
-    """A path to read from."""
+def source_path(given: PathLike, options: Mapping[str, Any]) -> Path:
+    """A path or a URL to read from."""
     if not isinstance(given, (str, os.PathLike)):
         raise CheckpointError(f"A checkpoint is given by its path, not as {given!r}.")
-    return Path(values.with_home_expanded(given))
+    return remote.connected(values.with_home_expanded(given), options.get("storage_options"))
+
+
+def target_path(given: PathLike, options: Mapping[str, Any]) -> Path:
+    """A path or a URL to write to."""
+    if values.is_path(given) and remote.is_url(given):
+        return remote.connected(given, options.get("storage_options"))
+    return local_path(given, "DST")
 
 
 def local_path(given: PathLike, name: str) -> Path:
@@ -81,7 +90,7 @@ def local_path(given: PathLike, name: str) -> Path:
         raise CheckpointError(f"{name} takes a path, not {given!r}.")
     if _REMOTE.match(os.fspath(given)):
         raise CheckpointError(
-            f"{name} '{given}' is a URL or on another host, and only mounted file systems can be written. "
+            f"{name} is a URL or on another host, which cannot be written from here. "
             "Write to a folder, and copy that. For a local folder of this name, give its absolute path."
         )
     try:

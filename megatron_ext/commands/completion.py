@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from megatron_ext.containers import weight_files
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, well_formed
 from megatron_ext.core.parameter import WEIGHT
 from megatron_ext.options import ExportOptions
 from megatron_ext.storage.files import read_json
+from megatron_ext.storage.remote import as_path
 from megatron_ext.trainers import base_checks, model_folder, own_config
 from megatron_ext.trainers.peft import config as peft_config
 from megatron_ext.trainers.peft import merge, saved_adapter
@@ -28,8 +27,8 @@ def _with_base(checkpoint: Checkpoint, options: ExportOptions, adapter: AdapterC
     if config.get("quantization_config") and options["merge_lora"]:
         raise CheckpointError(f"{config_path} describes a quantised model. Give --base the unquantised one.")
     only_in_adapter_files = saved_adapter.of_all_adapters(checkpoint, adapter)
-    with well_formed(Path(base)):
-        base_tensors, base_files = weight_files.read(Path(base), options["check_crc"])
+    with well_formed(as_path(base)):
+        base_tensors, base_files = weight_files.read(as_path(base), options["check_crc"])
         completed = base_model.completed(checkpoint, base_tensors, config)
         checkpoint = saved_adapter.with_changed_weights(completed.checkpoint, only_in_adapter_files)
         for name in completed.taken:

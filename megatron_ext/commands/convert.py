@@ -86,12 +86,12 @@ def converted(source: PathLike, destination: Target, writer_name: str | None, co
     return writing.run(laid_out, destination, command)
 
 
-def _is_model_alone(source: PathLike, tag: str | None) -> bool:
+def _is_model_alone(source: PathLike, options: ConvertOptions) -> bool:
     """Whether the source is a transformers model that no run saved, be it here or on the hub."""
-    if hub.is_remote(source):
+    if hub.is_repository(source):
         return True
     try:
-        its_format, _ = registry.find(arguments.source_path(source), tag)
+        its_format, _ = registry.find(arguments.source_path(source, options), options["tag"])
     except NotFoundError:
         return False
     return its_format.name == registry.HUGGING_FACE
@@ -120,7 +120,7 @@ def convert(source: PathLike, target: PathLike, **options: Unpack[ConvertOptions
         options["trainer"] = options["trainer"] or MEGATRON_CORE
     if options["trainer"] and registry.format_of_trainer(options["trainer"]).name != writer_name:
         raise CheckpointError(f"The {options['trainer']} trainer does not load '--to {options['to']}'. Leave one out.")
-    if writer_name in (registry.NATIVE, registry.MEGATRON_CORE) and _is_model_alone(source, options["tag"]):
+    if writer_name in (registry.NATIVE, registry.MEGATRON_CORE) and _is_model_alone(source, options):
         importing = _only(options, ImportOptions.__annotations__, "a model alone")
         return imported(source, writing.begin(target, arguments.with_defaults(importing, ImportOptions)), writer_name)
     return converted(source, writing.begin(target, options), writer_name, "convert")

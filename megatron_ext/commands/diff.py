@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from megatron_ext.commands import arguments, printed, reading
 from megatron_ext.comparing import checkpoints
-from megatron_ext.comparing.findings import Findings, side_name
+from megatron_ext.comparing.findings import Findings, TensorGap, side_name
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.differences import Difference, DifferenceKind
 from megatron_ext.core.errors import CheckpointError, choices
@@ -30,6 +30,7 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     compared: int = 0  # tensors, counting each state
     weights_only: bool = False
+    tensors: list[TensorGap] = field(default_factory=list)  # numbers for each state of each tensor
 
     @property
     def same(self) -> bool:
@@ -44,7 +45,7 @@ def _in_words(findings: Findings, weights_only: bool) -> Comparison:
     """Each line once."""
     lines = dict.fromkeys(differences.line(difference) for difference in findings.differences)
     notes = {sentences.sentence(note) for note in findings.notes}
-    return Comparison(list(lines), sorted(notes), findings.compared, weights_only)
+    return Comparison(list(lines), sorted(notes), findings.compared, weights_only, findings.gaps)
 
 
 def _with_true_size(a: Checkpoint, b: Checkpoint, vocab_size: int | None) -> tuple[Checkpoint, Checkpoint]:

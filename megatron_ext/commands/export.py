@@ -86,7 +86,7 @@ def _refuse_what_transformers_cannot_load(checkpoint: Checkpoint, options: Expor
         )
 
 
-def _for_evaluation(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
+def for_evaluation(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoint:
     """With one value for each weight: the one to run the model with."""
     if not schedule_free.in_train_mode(checkpoint):
         return reading.merged(checkpoint, options, moments=False)
@@ -146,25 +146,31 @@ def _wanted_tensors(checkpoint: Checkpoint, options: ExportOptions) -> Checkpoin
     return checkpoint
 
 
-def export(source: PathLike, target: PathLike, **options: Unpack[ExportOptions]) -> Result:
-    """Writes the folder `target`, with values from the fp32 masters wherever there are any."""
-    options = arguments.with_defaults(options, ExportOptions)
+def checked_options(options: ExportOptions) -> ExportOptions:
+    """Refuses those that do not go together."""
     _check_options(options)
-    options = _with_stripping_as_renaming(options)
-    destination = writing.begin(target, options)
-    writer = registry.named(_WRITERS[options["format"]])
+    return _with_stripping_as_renaming(options)
 
-    checkpoint = writing.read_source(source, destination)
-    if _is_for_transformers(options):
-        _refuse_what_transformers_cannot_load(checkpoint, options)
-    writer.kept_ranks(checkpoint, destination)  # keeps none, and refuses a model whose shards cannot be merged
 
-    checkpoint = _for_evaluation(checkpoint, options)
-    options = _with_base_located(options)  # only now, so that no download comes before the refusals above
+def exported(checkpoint: Checkpoint, destination: Target[ExportOptions], command: str) -> Result:
+    """Writes a checkpoint that has one value for each weight."""
+    if _is_for_transformers(destination.options):
+        _refuse_what_transformers_cannot_load(checkpoint, destination.options)
+    options = _with_base_located(destination.options)  # only now, so that no download comes before a refusal
     destination = Target(destination.path, options)
     with ExitStack() as until_written:
         if options["merge_lora"]:  # each worker multiplies small matrices. BLAS's threads on top take ten times the CPU
             until_written.enter_context(threadpool_limits(1, user_api="blas"))
         checkpoint = _wanted_tensors(checkpoint, options)
-        laid_out = writing.lay_out(writer, [checkpoint], destination)
-        return writing.run(laid_out, destination, "export")
+        laid_out = writing.lay_out(registry.named(_WRITERS[options["format"]]), [checkpoint], destination)
+        return writing.run(laid_out, destination, command)
+
+
+def export(source: PathLike, target: PathLike, **options: Unpack[ExportOptions]) -> Result:
+    """Writes the folder `target`, with values from the fp32 masters wherever there are any."""
+    options = checked_options(arguments.with_defaults(options, ExportOptions))
+    destination = writing.begin(target, options)
+    checkpoint = writing.read_source(source, destination)
+    writer = registry.named(_WRITERS[options["format"]])
+    writer.kept_ranks(checkpoint, destination)  # keeps none, and refuses a model whose shards cannot be merged
+    return exported(for_evaluation(checkpoint, options), destination, "export")

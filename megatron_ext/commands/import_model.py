@@ -26,9 +26,9 @@ if TYPE_CHECKING:
 _DEEPSPEEDS = ("zero_stage", "for_deepspeed", "pp_partition_method", "qkv_layout")  # options that rule out the other
 
 
-def _folder_of(model: PathLike, weights: bool) -> Path:
+def _folder_of(model: PathLike, options: ImportOptions, weights: bool) -> Path:
     """Where the model lies, after a download if it is a name on the hub."""
-    arguments.source_path(model)  # refuses what is neither a path nor a name
+    arguments.source_path(model, options)  # refuses what is neither a path nor a name
     folder = hub.locate(values.with_home_expanded(model), weights)
     if not folders.is_file(folder / model_folder.CONFIG):
         raise CheckpointError(f"{folder} has no config.json. Give the folder that save_pretrained wrote.")
@@ -55,12 +55,12 @@ def _trainer_for(folder: Path, options: ImportOptions, writer_name: str | None) 
 
 def imported(model: PathLike, destination: Target[ImportOptions], writer_name: str | None) -> Result:
     """Writes a model for a trainer, in the given format or else in the chosen trainer's."""
-    trainer = _trainer_for(_folder_of(model, weights=False), destination.options, writer_name)
+    trainer = _trainer_for(_folder_of(model, destination.options, weights=False), destination.options, writer_name)
     writer = registry.format_of_trainer(trainer)
     options = cast(ImportOptions, {**destination.options, "trainer": trainer})
     arguments.refuse_unused(options, writer.options, f"the {trainer} trainer")
 
-    folder = _folder_of(model, weights=True)
+    folder = _folder_of(model, options, weights=True)
     check_apart(destination.path, [], [folder])
     reader = registry.named(registry.HUGGING_FACE)
     with well_formed(folder):

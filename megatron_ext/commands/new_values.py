@@ -21,6 +21,7 @@ from megatron_ext.core.views import Storage, View
 from megatron_ext.engine.reader import Reader
 from megatron_ext.options import PathLike
 from megatron_ext.storage import folders
+from megatron_ext.storage.remote import as_path
 
 
 @dataclass
@@ -74,8 +75,8 @@ def given(replacements: PathLike | Sequence[PathLike] | Mapping[str, Any], check
     if isinstance(replacements, Mapping):
         return _from_arrays(replacements)
     if isinstance(replacements, (list, tuple)):
-        return _from_files([Path(path) for path in replacements], check_crc)
-    return _from_files([Path(str(replacements))], check_crc)
+        return _from_files([as_path(path) for path in replacements], check_crc)
+    return _from_files([as_path(str(replacements))], check_crc)
 
 
 def _argument_for(parameter: Parameter, reader: Reader) -> Array:

@@ -32,9 +32,9 @@ def hints(options: ReadOptions) -> Hints:
     return Hints(options.get("tag"), description, options.get("check_crc", Hints.check_crc))
 
 
-def _open(source: PathLike, source_hints: Hints, vocab_size: int | None) -> Checkpoint:
-    checkpoint = registry.read(arguments.source_path(source), source_hints)
-    return vocabulary.with_true_size(checkpoint, vocab_size)
+def _open(source: PathLike, source_hints: Hints, options: ReadOptions) -> Checkpoint:
+    checkpoint = registry.read(arguments.source_path(source, options), source_hints)
+    return vocabulary.with_true_size(checkpoint, options.get("vocab_size"))
 
 
 def _tensor_names(checkpoint: Checkpoint) -> list[str]:
@@ -45,7 +45,7 @@ def read(source: PathLike, options: ReadOptions, other_names: Collection[str] = 
     """Opens a source. Each rule must match one of its tensors, or one of `other_names` that the rules also serve."""
     options = arguments.tidied(options)
     source_hints = hints(options)
-    checkpoint = _open(source, source_hints, options.get("vocab_size"))
+    checkpoint = _open(source, source_hints, options)
     if checkpoint.is_run:  # otherwise its tensors are whole, and no rule is used
         source_hints.custom.check_applies([*_tensor_names(checkpoint), *other_names])
     return checkpoint
@@ -55,9 +55,9 @@ def read_both(a: PathLike, b: PathLike, options: ReadOptions, tag_b: str | None)
     """Opens two sources that share the options. A rule may serve either."""
     options = arguments.tidied(options)
     hints_a = hints(options)
-    checkpoint_a = _open(a, hints_a, options.get("vocab_size"))
+    checkpoint_a = _open(a, hints_a, options)
     hints_b = hints({**options, "tag": tag_b})
-    checkpoint_b = _open(b, hints_b, options.get("vocab_size"))
+    checkpoint_b = _open(b, hints_b, options)
     if checkpoint_a.is_run or checkpoint_b.is_run:
         hints_a.custom.check_applies([*_tensor_names(checkpoint_a), *_tensor_names(checkpoint_b)])
     return checkpoint_a, checkpoint_b

@@ -18,12 +18,13 @@ from megatron_ext.models import given_settings
 from megatron_ext.options import PathLike, keywords
 from megatron_ext.options.declaration import Option
 from megatron_ext.storage import folders
+from megatron_ext.storage.remote import as_path
 
 
 def _place(given: PathLike) -> str:
     """Where a path leads or, if nowhere, the name on the hub that it is."""
-    if folders.exists(Path(given)):
-        return str(folders.real_path(Path(given)))
+    if folders.exists(as_path(given)):
+        return str(folders.real_path(as_path(given)))
     return os.fspath(given)
 
 

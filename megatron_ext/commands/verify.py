@@ -22,6 +22,7 @@ from megatron_ext.engine.scan import ReportProgress, Scan
 from megatron_ext.formats import registry
 from megatron_ext.options import PathLike, ReadOptions, check
 from megatron_ext.storage import folders
+from megatron_ext.storage.remote import as_path
 from megatron_ext.transforms import whole_model
 from megatron_ext.wording import sentences
 
@@ -102,7 +103,7 @@ class _Examination:
 
     def _open_each_file(self) -> None:
         """Each by itself, since the format's reader stops at the first that is broken."""
-        its_format, location = registry.find(Path(self._path), self._options.get("tag"))
+        its_format, location = registry.find(as_path(self._path), self._options.get("tag"))
         self.files = its_format.tensor_files(location)
         model_files = SimilarPickles()
         for path in self.files:
@@ -183,8 +184,8 @@ def verify(
     """
     check(options, ReadOptions)
     arguments.check({**options, "progress": progress})
-    checkpoint = arguments.source_path(checkpoint)
+    checkpoint = arguments.source_path(checkpoint, options)
     examinations = [_examined(checkpoint, options, progress)]
-    for path in _other_engines(Path(checkpoint), options.get("tag")):
+    for path in _other_engines(checkpoint, options.get("tag")):
         examinations.append(_examined(path.parent, {**options, "tag": path.name}, progress))
     return _verdict(examinations)

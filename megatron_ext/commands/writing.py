@@ -12,12 +12,13 @@ from megatron_ext.commands import arguments, printed, reading, request
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, plain, well_formed
 from megatron_ext.core.notes import Note
-from megatron_ext.engine import launcher
+from megatron_ext.engine import launcher, upload
 from megatron_ext.engine.run import Ending, Settings, execute
 from megatron_ext.engine.staging import Staging, check_apart
 from megatron_ext.formats.protocol import Format, LaidOut, Target
 from megatron_ext.options import PathLike, ReadOptions, RunOptions
 from megatron_ext.storage import first_reads, folders
+from megatron_ext.storage.remote import RemotePath, as_path
 from megatron_ext.wording import sentences
 
 log = logging.getLogger("megatron_ext")
@@ -51,17 +52,17 @@ class Result:
 
 def begin(target: PathLike, options: arguments.Options) -> Target[arguments.Options]:
     """Checks DST, and from here on records which files are read. It must come before the command reads any."""
-    path = folders.real_path(arguments.local_path(target, "DST"))
+    path = folders.real_path(arguments.target_path(target, options))
     if not 1 <= len(os.fsencode(path.name)) <= _LONGEST_NAME_BYTES:
         raise CheckpointError(f"DST '{target}' needs a name of 1 to {_LONGEST_NAME_BYTES} bytes.")
     first_reads.start()
     return Target(path, options)
 
 
-def read_source(source: PathLike, destination: Target[ReadOptions]) -> Checkpoint:
+def read_source(source: PathLike, destination: Target[ReadOptions], may_be_model: bool = False) -> Checkpoint:
     """Opens a training run's checkpoint, and makes sure that writing DST cannot harm it."""
     checkpoint = reading.read(source, destination.options)
-    if not checkpoint.is_run:
+    if not checkpoint.is_run and not may_be_model:
         raise CheckpointError(f"{source} holds a model's weights, not a training run's checkpoint. Use 'import' first.")
 
     location = checkpoint.location
@@ -69,7 +70,7 @@ def read_source(source: PathLike, destination: Target[ReadOptions]) -> Checkpoin
     if location.file and not location.save:  # it may lie in any folder, such as the current one
         check_apart(destination.path, [location.file], [location.folder])
     else:
-        check_apart(destination.path, [part.folder for part in location.parts], [*save_directories, Path(source)])
+        check_apart(destination.path, [part.folder for part in location.parts], [*save_directories, as_path(source)])
     return checkpoint
 
 
@@ -198,7 +199,10 @@ def run(laid_out: LaidOut, destination: Target[RunOptions], command: str) -> Res
     _refuse_sources_inside(destination.path, source_files)
     warnings += map(sentences.sentence, _check_links(checkpoint, destination.path, source_files))
     launch = launcher.detect_launch(options["distributed"], options["array"])
-    warnings += _check_destination(Staging(destination.path, plan, source_files, fsync=False), options, launch)
+    if isinstance(destination.path, RemotePath):
+        upload.check_target(destination.path, plan, options["overwrite"], launch.world_size)
+    else:
+        warnings += _check_destination(Staging(destination.path, plan, source_files, fsync=False), options, launch)
 
     notify = options["notify"] or log.warning
     for warning in warnings:
@@ -209,5 +213,8 @@ def run(laid_out: LaidOut, destination: Target[RunOptions], command: str) -> Res
         return replace(result, by_this_task=launch.rank == 0)
     with _CallersProgress(options["progress"]) as progress:
         settings = _engine_settings({**options, "progress": progress}, launch, as_first_read)
+        if isinstance(destination.path, RemotePath):
+            upload.execute(plan, destination.path, source_files, request.text(command, options), settings)
+            return result
         ending = execute(plan, destination.path, source_files, request.text(command, options), settings)
     return replace(result, pending=ending is Ending.LEFT_TO_THE_LAST, by_this_task=ending is Ending.PUBLISHED)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypedDict, TypeVar
 
 from megatron_ext.core.differences import Difference
 from megatron_ext.core.notes import Note
@@ -19,6 +19,17 @@ class Pair(NamedTuple):
     name_b: str
 
 
+class TensorGap(TypedDict):
+    """How far one state of a tensor is apart. None stands for a distance that is not finite."""
+
+    name: str
+    state: str
+    elements: int
+    differing: int
+    largest: float | None  # of the differences, in magnitude
+    norm: float | None  # of the differences
+
+
 @dataclass
 class Findings:
     """What a comparison, or one part of it, has found."""
@@ -27,6 +38,7 @@ class Findings:
     notes: list[Note] = field(default_factory=list)
     undecided: list[str] = field(default_factory=list)  # tensors whose shards cannot be matched up
     compared: int = 0  # tensors, counting each state
+    gaps: list[TensorGap] = field(default_factory=list)  # of each that has the same shape on both sides
 
     def add(self, other: Findings) -> None:
         """Takes in what another part has found."""
@@ -34,6 +46,7 @@ class Findings:
         self.notes += other.notes
         self.undecided += other.undecided
         self.compared += other.compared
+        self.gaps += other.gaps
 
 
 def side_name(is_a: bool) -> str:

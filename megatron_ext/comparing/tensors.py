@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_ext.comparing import padding
-from megatron_ext.comparing.findings import Findings, Pair, side_by_side, side_name
+from megatron_ext.comparing.findings import Findings, Pair, TensorGap, side_by_side, side_name
 from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.differences import Difference, DifferenceKind
 from megatron_ext.core.dtypes import DType, epsilon, exact_common_type, is_float
@@ -20,6 +20,7 @@ from megatron_ext.engine import piecewise
 from megatron_ext.engine.reader import Reader
 from megatron_ext.engine.scan import ReportProgress, Scan
 from megatron_ext.formats.comparable import Comparable
+from megatron_ext.formats.description import finite_number
 from megatron_ext.transforms import replicas, vocabulary
 
 
@@ -107,6 +108,7 @@ class _ParameterComparison:
         self.parameter_b = b.checkpoint.parameters[pair.name_b]
         self.parts_differ = self.parameter_a.placement.parts.keys() != self.parameter_b.placement.parts.keys()
         self.findings = Findings()
+        self._last_gap: TensorGap | None = None  # in the copy that was compared last
 
     def run(self) -> Findings:
         has_unknown_shards = _is_in_unknown_shards(self.parameter_a) or _is_in_unknown_shards(self.parameter_b)
@@ -198,7 +200,9 @@ class _ParameterComparison:
                 parts = [_Part(with_rows(part.a, shared_rows), with_rows(part.b, shared_rows)) for part in parts]
             if difference := self._difference_in_copy(states, parts):
                 self.findings.differences.append(difference)
-                return
+                break
+        if self._last_gap:
+            self.findings.gaps.append(self._last_gap)
 
     def _reported_name(self) -> str:
         """A's name, unless B holds two copies of what A ties, and this is the second."""
@@ -223,6 +227,7 @@ class _ParameterComparison:
 
     def _difference_in_copy(self, states: _States, parts: list[_Part]) -> Difference | None:
         name = self._reported_name()
+        self._last_gap = None
         telling = _telling_part(parts)
         dtype = self._common_dtype(telling)
         if dtype is None:
@@ -237,6 +242,14 @@ class _ParameterComparison:
         gap = piecewise.Gap()
         for part in parts:
             gap.include(_gap(part, dtype, self.reader))
+        self._last_gap = TensorGap(
+            name=name,
+            state=states.a,
+            elements=sum(part.a.numel for part in parts),
+            differing=gap.count,
+            largest=finite_number(gap.largest),
+            norm=finite_number(gap.squares**0.5),
+        )
         if gap.count == 0:
             return None
         if self._was_divided_anew(states) and gap.largest <= _rounding_of_sum(telling, dtype, self.reader):

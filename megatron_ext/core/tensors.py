@@ -425,15 +425,20 @@ class WeightedSum(Tensor):
 
     __slots__ = ("terms",)
 
-    def __init__(self, terms: Sequence[tuple[float, Tensor]]) -> None:
+    def __init__(self, terms: Sequence[tuple[float, Tensor]], dtype: DType | None = None) -> None:
         _, first = terms[0]
-        super().__init__(first.shape, first.dtype)
+        super().__init__(first.shape, first.dtype if dtype is None else dtype)
         self.terms = terms
 
     def gather(self, box: Box, out: Array, reader: Reader) -> None:
+        arrays = {dtype: reader.scratch(box.shape, dtype) for dtype in {tensor.dtype for _, tensor in self.terms}}
+        total = np.full(box.shape, -0.0)  # adding anything to that gives the same, be it either zero
         with np.errstate(all="ignore"):
-            products = [tensor.read(reader, box).astype(np.float64) * weight for weight, tensor in self.terms]
-            np.copyto(out, sum(products[1:], start=products[0]), casting="unsafe")
+            for weight, tensor in self.terms:
+                product = tensor.read(reader, box, arrays[tensor.dtype]).astype(np.float64)
+                product *= weight
+                total += product
+            np.copyto(out, total, casting="unsafe")
 
 
 class Same(Tensor):

@@ -100,13 +100,14 @@ def _entries_of_file(path: Path) -> Iterator[Entry]:
         if line == _SYNC_MARK:
             continue
         try:
-            receipt = _parse_receipt(line)
+            receipt = parse_receipt(line)
         except (ValueError, TypeError):  # a torn line ends the file
             return
         yield Entry(receipt, number < last_mark, last_entry_ns)
 
 
-def _parse_receipt(line: bytes) -> Receipt:
+def parse_receipt(line: bytes) -> Receipt:
+    """From its JSON."""
     batch_index, written, storages, read = json.loads(line)
     return Receipt(
         batch_index,

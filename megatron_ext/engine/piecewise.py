@@ -36,6 +36,7 @@ class Gap:
 
     count: int = 0  # elements whose bits differ; NaNs count as equal
     largest: float = 0.0
+    squares: float = 0.0  # of the distances, added up
 
     def add(self, a: Array, b: Array) -> None:
         """Takes in two more arrays, of one shape and dtype."""
@@ -51,12 +52,14 @@ class Gap:
                 both_nan = np.isnan(values_a) & np.isnan(values_b)
                 distances = distances[~both_nan]
             distances = np.nan_to_num(distances, nan=np.inf, posinf=np.inf)
+            self.squares += float(np.square(distances).sum())
         self.count += len(distances)
         self.largest = max(self.largest, float(distances.max(initial=0)))
 
     def include(self, other: Gap) -> None:
         """Takes in the gap between two more tensors."""
         self.count += other.count
+        self.squares += other.squares
         self.largest = max(self.largest, other.largest)
 
 

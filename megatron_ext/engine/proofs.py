@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.output import Output
-from megatron_ext.engine import journal
-from megatron_ext.engine.checksums import Span, Spans
+from megatron_ext.engine.checksums import Span, Spans, trimmed
 from megatron_ext.engine.journal import Entry, Receipt
 from megatron_ext.engine.reader import Reader, RecordedCrc
+from megatron_ext.engine.threads import in_threads
 from megatron_ext.storage import first_reads, folders
 
 
@@ -22,12 +23,12 @@ class Coverage(NamedTuple):
     read: dict[RecordedCrc, list[Span]]
 
 
-def coverage(journals: Path) -> Coverage:
-    """Adds up the receipts in a folder of journals. A batch that was done again counts once."""
+def coverage(receipts: Iterable[Receipt]) -> Coverage:
+    """Adds them up. A batch that was done again counts once."""
     storages: Spans[tuple[str, int]] = Spans()
     read: Spans[RecordedCrc] = Spans()
     counted_batches = set()
-    for receipt, _, _ in journal.entries(journals):
+    for receipt in receipts:
         if receipt.batch_index in counted_batches:
             continue
         counted_batches.add(receipt.batch_index)
@@ -37,6 +38,18 @@ def coverage(journals: Path) -> Coverage:
         for source, spans in receipt.read:
             read.extend(source, spans)
     return Coverage(dict(storages.drain()), dict(read.drain()))
+
+
+def check_source_crcs(covered: Coverage, workers: int) -> None:
+    """Raises if a storage that was read from is damaged."""
+
+    def check_crc(source: RecordedCrc) -> None:
+        with Reader(open_files=1) as reader:
+            # Files that share source bytes, as the two ends of a pipeline do, cut them at slightly other places.
+            checksum = partial(reader.checksum, source.path, source.byte_offset)
+            reader.check(source, trimmed(covered.read[source], checksum))
+
+    in_threads(check_crc, covered.read, workers)
 
 
 def extent_crcs(name: str, file: Output, storages: Mapping[tuple[str, int], list[Span]]) -> list[int]:

@@ -11,8 +11,10 @@ from pathlib import Path
 
 from megatron_ext.core.errors import CheckpointError, size_text
 from megatron_ext.storage.mounts import file_systems
+from megatron_ext.storage.remote import RemotePath
 
 DEFAULT_MEMORY_BYTES = 128 << 20
+REQUESTS_AT_ONCE = 6  # to a bucket. Each upload holds a few copies of a part, besides --memory
 _SMALLEST_WINDOW_BYTES = 256 << 10  # by default, no more threads are started than can have this much
 _LARGEST_WINDOW_BYTES = 64 << 20
 # On these a call costs little, so a window may be small enough to stay in the processor's cache while its bytes
@@ -84,11 +86,14 @@ def choose(workers: int | None, memory_bytes: int | None, ranks_on_node: int, pa
 
     `memory_bytes` bounds the buffers of all threads together.
     """
+    paths = list(paths)
+    waits_for_network = any(isinstance(path, RemotePath) for path in paths)
     if memory_bytes is None:
         memory_bytes = DEFAULT_MEMORY_BYTES
     if workers is None:
         fitting_workers = memory_bytes // (_WINDOWS_PER_THREAD * _SMALLEST_WINDOW_BYTES)
-        workers = max(1, min(given_cpus(ranks_on_node), fitting_workers, _MOST_WORKERS))
+        wanted_workers = REQUESTS_AT_ONCE if waits_for_network else given_cpus(ranks_on_node)
+        workers = max(1, min(wanted_workers, fitting_workers, _MOST_WORKERS))
     elif not 1 <= workers <= _MOST_WORKERS:
         raise CheckpointError(f"--workers must be from 1 to {_MOST_WORKERS}, not {workers}.")
     workers = min(workers, _most_threads())

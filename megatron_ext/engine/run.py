@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,11 +21,9 @@ from isal.isal_zlib import crc32
 from megatron_ext.core.errors import CheckpointError, DamagedError, some
 from megatron_ext.core.plan import Plan
 from megatron_ext.engine import collectives, journal, proofs, ranges, resources
-from megatron_ext.engine.checksums import trimmed
 from megatron_ext.engine.journal import Journal, Receipt
 from megatron_ext.engine.launcher import Launch
 from megatron_ext.engine.ranges import Batch
-from megatron_ext.engine.reader import Reader, RecordedCrc
 from megatron_ext.engine.slots import Slots
 from megatron_ext.engine.staging import VERSION, JobRecord, Staging
 from megatron_ext.engine.steps import Outcome, Steps
@@ -34,8 +31,9 @@ from megatron_ext.engine.stream import Pass, stream
 from megatron_ext.engine.tasks import Tasks
 from megatron_ext.engine.threads import in_threads
 from megatron_ext.engine.writeback import Writeback
-from megatron_ext.storage import first_reads, folders
+from megatron_ext.storage import buckets, first_reads, folders
 from megatron_ext.storage.descriptors import sync
+from megatron_ext.storage.remote import is_url
 from megatron_ext.storage.store import open_store
 from megatron_ext.wording.sentences import sentence
 
@@ -158,7 +156,7 @@ def files_digest(sources: Sequence[Path]) -> str:
     return digest.hexdigest()
 
 
-def _request_digest(plan: Plan, request: str, batches: list[Batch]) -> str:
+def request_digest(plan: Plan, request: str, batches: list[Batch]) -> str:
     """Changes with the request, the names and headers of the target's files, and the cut into batches."""
     digest = hashlib.sha256(ascii((request, ranges.PAGE_BYTES, ranges.RANGE_BYTES)).encode())
     for name, file in plan.files.items():
@@ -191,7 +189,9 @@ class _Run:
         self.slots = Slots(plan)
         self.batches = ranges.batches(plan, self.slots)
         self.late = {name: late for name, file in plan.files.items() if (late := ranges.late_ranges(name, file))}
-        self.identity = _Identity(files_digest(staging.sources), _request_digest(plan, request, self.batches))
+        self.identity = _Identity(files_digest(staging.sources), request_digest(plan, request, self.batches))
+        # An object's time is too coarse to show a change, so its version is kept too.
+        self._remote_sources = {path: version for path, version in settings.as_first_read.items() if is_url(path)}
         self._may_discard = False  # whether the staging folder holds only what this run may throw away
 
     def check_unchanged(self) -> None:
@@ -345,25 +345,17 @@ class _Run:
             staging.make_folders()
             self._write(unproven)
 
-        coverage = proofs.coverage(staging.journals)
-        self._check_source_crcs(coverage)
+        coverage = proofs.coverage(entry.receipt for entry in journal.entries(staging.journals))
+        proofs.check_source_crcs(coverage, self.resources.workers)
         self._write_late_pages(coverage)
-        if files_digest(staging.sources) != self.identity.source_digest:
+        buckets.forget_all()
+        if first_reads.changed(self._remote_sources) or files_digest(staging.sources) != self.identity.source_digest:
             raise CheckpointError("The source changed while it was read. Wait for its writer, and run it again.")
         staging.remove_strays()
         staging.narrow_modes()
         self._finish_files()
         self._check_target()
         staging.record_sealed(JobRecord(VERSION, *self.identity, self.settings.launch.name))
-
-    def _check_source_crcs(self, coverage: proofs.Coverage) -> None:
-        def check_crc(source: RecordedCrc) -> None:
-            with Reader(open_files=1) as reader:
-                # Files that share source bytes, as the two ends of a pipeline do, cut them at slightly other places.
-                checksum = partial(reader.checksum, source.path, source.byte_offset)
-                reader.check(source, trimmed(coverage.read[source], checksum))
-
-        in_threads(check_crc, coverage.read, self.resources.workers)
 
     def _write_late_pages(self, coverage: proofs.Coverage) -> None:
         crcs = {name: proofs.extent_crcs(name, self.plan.files[name], coverage.storages) for name in self.late}

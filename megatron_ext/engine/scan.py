@@ -15,8 +15,9 @@ from megatron_ext.core.errors import DamagedError
 from megatron_ext.engine import piecewise
 from megatron_ext.engine.checksums import Spans
 from megatron_ext.engine.reader import Reader, RecordedCrc
-from megatron_ext.engine.resources import given_cpus
+from megatron_ext.engine.resources import REQUESTS_AT_ONCE, given_cpus
 from megatron_ext.engine.threads import in_threads
+from megatron_ext.storage import buckets
 
 Item = TypeVar("Item")
 Finding = TypeVar("Finding")
@@ -41,7 +42,8 @@ class Scan:
 
     def __init__(self, threads: int | None = None, sound: set[RecordedCrc] | None = None) -> None:
         """Scans of the same files may share the set of `sound` storages, so that each is checked only once."""
-        self._threads = min(given_cpus(), _MOST_THREADS) if threads is None else threads
+        usual_threads = REQUESTS_AT_ONCE if buckets.are_in_use() else min(given_cpus(), _MOST_THREADS)
+        self._threads = usual_threads if threads is None else threads
         self._sound = set() if sound is None else sound
         self._spans_read: Spans[RecordedCrc] = Spans()
         self._lock = threading.Lock()

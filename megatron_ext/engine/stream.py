@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -30,6 +31,14 @@ _ALIGNMENT_BYTES = 64
 _NO_SPAN = Span(0, 0, 0)
 
 
+class Sink(Protocol):
+    """What takes the bytes of the target's files: see `Store`."""
+
+    def put(self, path: str, byte_offset: int, nbytes: int, buffers: Sequence[memoryview]) -> None: ...
+
+    def close(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Pass:
     """One pass over the plan's files under `data`. The first leaves the late pages out, and the second writes them."""
@@ -39,6 +48,7 @@ class Pass:
     data: Path
     left_out: Mapping[str, Sequence[Range]] = field(default_factory=dict)  # by file
     crcs: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by file, of each extent, if they are known
+    sink: Sink | None = None  # for all threads. By default each has a store of its own
 
 
 def stream(
@@ -107,7 +117,7 @@ class _Writer:
     def __init__(self, its_pass: Pass, resources: Resources) -> None:
         self._pass = its_pass
         self._reader = Reader(resources.scratch_bytes, resources.open_files)
-        self._store = open_store(resources.open_files)
+        self._store = its_pass.sink or open_store(resources.open_files)
         self._memory = np.empty(max(resources.window_bytes, ranges.PAGE_BYTES), np.uint8).data
         self._written: Spans[str] = Spans()
         self._storages: dict[str, dict[int, Span]] = {}  # what this batch has of each extent, by file and index

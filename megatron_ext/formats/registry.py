@@ -10,10 +10,13 @@ from pathlib import Path
 
 from megatron_ext.containers import weight_files
 from megatron_ext.core.checkpoint import Checkpoint, Location
-from megatron_ext.core.errors import CheckpointError, NotFoundError, some, well_formed
+from megatron_ext.core.errors import CheckpointError, DamagedError, NotFoundError, some, well_formed
 from megatron_ext.core.notes import Note
 from megatron_ext.formats import search
 from megatron_ext.formats.protocol import Format, Hints
+from megatron_ext.storage import folders
+from megatron_ext.storage.destination import UNFINISHED
+from megatron_ext.storage.remote import RemotePath
 from megatron_ext.trainers.wrappers import recognition
 
 NATIVE = "native"
@@ -99,11 +102,20 @@ def find(path: Path, tag: str | None) -> tuple[Format, Location]:
     return its_format, replace(location, note=Note.of("save-chosen-without-latest", path=path, folder=saves[0]))
 
 
+def _refuse_unfinished(location: Location) -> None:
+    """In a bucket, a result grows under its own name."""
+    if isinstance(location.folder, RemotePath):
+        for folder in (location.folder, location.folder.parent):
+            if folders.exists(folder / UNFINISHED):
+                raise DamagedError(f"{folder} is still being written. If that command was stopped, run it again.")
+
+
 def read(path: Path, hints: Hints) -> Checkpoint:
     """Opens a checkpoint in whichever format it is."""
     # The markers that lead to it are not among its files, since a running job may move on to its next save. So they
     # are read in an empty context, in which storage keeps no record of first reads.
     source_format, location = contextvars.Context().run(find, path, hints.tag)
+    _refuse_unfinished(location)
     with well_formed(location.folder):
         checkpoint = source_format.read(path, location, hints)
     if location.note:

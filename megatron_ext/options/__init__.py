@@ -6,6 +6,7 @@ To add one, add a key to a TypedDict in keywords.py. Its check, its default and 
 
 from megatron_ext.options.declaration import check
 from megatron_ext.options.keywords import (
+    AverageOptions,
     ConvertOptions,
     DiffOptions,
     DTypeName,
@@ -25,6 +26,7 @@ from megatron_ext.options.keywords import (
 )
 
 __all__ = [
+    "AverageOptions",
     "ConvertOptions",
     "DTypeName",
     "DiffOptions",

@@ -25,12 +25,14 @@ from megatron_ext.options.values import (
     FILES,
     FUNCTION,
     GROUP_SETTINGS,
+    NUMBERS,
     PATH_OR_HUB_NAME,
     PATTERNS,
     RENAMING,
     ROWS_OR_KEEP,
     SAFEGUARD,
     SIZE,
+    STORAGE_OPTIONS,
     SWITCH,
     TEXT,
     TEXTS,
@@ -44,9 +46,15 @@ Patterns = str | Sequence[str]  # names, or regular expressions for whole names
 DTypeName = Literal["float32", "bfloat16", "float16"]
 _TrainerName = Literal["deepspeedai", "bigscience", "neox", "megatron-core"]
 
-# These three belong to commands that share no base.
+# These four belong to commands that share no base.
 _CheckCrc = Annotated[
     bool, SAFEGUARD, Flag(SOURCE, "Do not check the CRCs of what is read.", "--no-check-crc", turns_off=True)
+]
+_StorageOptions = Annotated[
+    Mapping[str, Any] | None,
+    STORAGE_OPTIONS,
+    NOT_IN_REQUEST,
+    Flag(SOURCE, "An option of fsspec's, for URLs. Repeatable.", "--storage-option"),
 ]
 _QkvLayout = Annotated[Literal["grouped", "blocked"] | None, WORD, Flag(TARGET, "The fused QKV layout to write.")]
 _RenamePrefix = Annotated[
@@ -69,6 +77,7 @@ class ReadOptions(TypedDict, total=False):
     ]
     vocab_size: Annotated[int | None, WHOLE_NUMBER, Flag(SOURCE, "The true vocabulary size, where it is not recorded.")]
     check_crc: _CheckCrc
+    storage_options: _StorageOptions
 
 
 class MergeOptions(ReadOptions, total=False):
@@ -144,6 +153,7 @@ class ImportOptions(TargetOptions, RunOptions, total=False):
     """The options of `import_model`."""
 
     check_crc: _CheckCrc
+    storage_options: _StorageOptions
     trainer: Annotated[
         _TrainerName | None, WORD, Flag(COMMAND, "By default the family's own, or another that can run it.")
     ]
@@ -264,6 +274,15 @@ class ExportOptions(WriteOptions, total=False):
     config: Annotated[PathLike | None, PATH_OR_HUB_NAME, Flag(COMMAND, "The config.json to start from (hf).")]
 
 
+class AverageOptions(ExportOptions, total=False):
+    """The options of `average`."""
+
+    weights: Annotated[Sequence[float] | None, NUMBERS, Flag(COMMAND, "Each source's share. By default all alike.")]
+    keep_optimizer: Annotated[
+        bool, SWITCH, Flag(COMMAND, "Write the last source's checkpoint, to resume from the mean.")
+    ]
+
+
 class InspectOptions(ReadOptions, total=False):
     """The options of `inspect`."""
 
@@ -288,7 +307,7 @@ def by_keyword() -> Mapping[str, Option]:
         ImportOptions,
         EditOptions,
         UniversalOptions,
-        ExportOptions,
+        AverageOptions,
     ):
         for option in declared_in(kind):
             options[option.keyword] = option

@@ -107,3 +107,28 @@ def group_settings(text: str, flag: str) -> list[dict[str, Any]]:
         example = '[{"lr": 1e-4}, {"lr": 1e-4}]'
         raise CheckpointError(f"{flag} takes a JSON list, such as '{example}'.")
     return groups
+
+
+def storage_options(items: list[str], flag: str) -> dict[str, Any]:
+    """true, false, null, lists and dicts are read as JSON. No refusal repeats a value, which may be a secret."""
+    options: dict[str, Any] = {}
+    for item in items:
+        key, has_value, value = (word.strip() for word in item.partition("="))
+        if not has_value or not re.fullmatch(r"(\w+\.)?\w+", key):
+            raise CheckpointError(f"{flag} takes KEY=VALUE, such as endpoint_url=https://s3.example.org or anon=true.")
+        is_word = value.lower() in ("true", "false", "null")
+        try:
+            options[key] = (
+                json.loads(value.lower() if is_word else value) if is_word or value.startswith(("{", "[")) else value
+            )
+        except (ValueError, RecursionError):
+            raise CheckpointError(f"The value of {flag} {key} begins as JSON, and is none.") from None
+    return options
+
+
+def weights(text: str, flag: str) -> list[float]:
+    """Numbers with commas or spaces between them."""
+    try:
+        return [float(word) for word in text.strip("[] ").replace(",", " ").split()]
+    except ValueError:
+        raise CheckpointError(f"{flag} takes a number for each checkpoint, such as 1,1,2, not '{text}'.") from None

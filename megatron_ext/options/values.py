@@ -84,6 +84,14 @@ def _is_list_of_whole_numbers(value: Any) -> bool:
     return isinstance(value, Sequence) and len(value) > 0 and all(map(_is_whole, value))
 
 
+def _is_list_of_numbers(value: Any) -> bool:
+    return _is_list(value) and all(isinstance(number, Real) and not isinstance(number, bool) for number in value)
+
+
+def _plain_floats(numbers: Sequence[float]) -> list[float]:
+    return [float(number) for number in numbers]
+
+
 def _as_int(value: Any) -> Any:
     """1e9 is a float to Python. NumPy's integers would end up in a pickle."""
     is_whole_float = isinstance(value, float) and value.is_integer()
@@ -183,4 +191,10 @@ BOUNDARIES = Takes(
 )
 GROUP_SETTINGS = Takes(
     "a list with a dict for each group", _is_list, canonical=list, parse=parsers.group_settings, metavar="JSON"
+)
+STORAGE_OPTIONS = Takes(
+    "a dict of fsspec's options", _is_mapping, flag_type=list[str], parse=parsers.storage_options, metavar="KEY=VALUE"
+)
+NUMBERS = Takes(
+    "a list of numbers", _is_list_of_numbers, canonical=_plain_floats, parse=parsers.weights, metavar="1,1,2"
 )

@@ -14,9 +14,12 @@ from megatron_ext.core.plan import Plan, ResultKind
 from megatron_ext.core.text import decoded
 from megatron_ext.storage import folders
 from megatron_ext.storage.access import nearest_existing
+from megatron_ext.storage.files import opened_unchecked
 from megatron_ext.storage.mounts import mount_points
+from megatron_ext.storage.remote import RemotePath
 
 _STEP_TAG = re.compile(r"global_step(?P<step>\d+)(?P<suffix>\D*)", re.ASCII)
+UNFINISHED = ".result.partial"  # the folder in a DST in a bucket, until the result is whole
 _LONGEST_TAG_BYTES = 4096
 
 
@@ -29,8 +32,13 @@ def _is_later_step(tag: str, old_tag: str) -> bool:
 
 
 def _read_tag(marker: Path) -> str:
-    with marker.open("rb") as file:
+    with opened_unchecked(marker) as file:
         return decoded(file.read(_LONGEST_TAG_BYTES)).strip()
+
+
+def _is_folder(path: Path) -> bool:
+    """For a name from a file, which may be too long for a path."""
+    return path.is_dir() if isinstance(path, RemotePath) else os.path.isdir(path)
 
 
 def _is_real_folder(path: Path) -> bool:
@@ -91,7 +99,7 @@ class Destination:
                 continue
             old_tag = _read_tag(marker)
             old_folder = marker.parent / old_tag
-            if old_tag and os.path.isdir(old_folder) and old_folder.resolve() != self.path:
+            if old_tag and _is_folder(old_folder) and old_folder.resolve() != self.path:
                 repointings.append(Repointing(marker, old_tag, os.fsdecode(content)))
         return repointings
 
@@ -130,9 +138,10 @@ class Destination:
             self.check_other_files()
             if not overwrite:
                 raise CheckpointError(f"DST {self.path} exists. Choose another, or pass --overwrite.")
-        self._check_markers_beside(overwrite)
+        self.check_markers_beside(overwrite)
 
-    def _check_markers_beside(self, overwrite: bool) -> None:
+    def check_markers_beside(self, overwrite: bool) -> None:
+        """Refuses to turn a marker beside DST away from another run's checkpoint."""
         for name in self.plan.beside:
             if (self.path.parent / name).is_dir():
                 raise CheckpointError(f"{self.path.parent / name} is a folder, and must be a file. Move it away.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import filecmp
 import json
 import os
 import stat
@@ -18,9 +17,11 @@ from megatron_ext.core.plan import Plan
 from megatron_ext.core.text import decoded
 from megatron_ext.core.views import Storage
 from megatron_ext.storage import first_reads
+from megatron_ext.storage.remote import RemotePath
 from megatron_ext.storage.store import open_store
 
 RESTORE = "Copy or download it again."
+_COMPARED_BYTES = 1 << 20
 _LFS_POINTER_START = b"version https://git-lfs"
 _LFS_POINTER_LIMIT_BYTES = 1024
 
@@ -32,10 +33,10 @@ def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
     An OSError or a MalformedError from inside the block becomes a DamagedError that names the file.
     """
     try:
-        if not stat.S_ISREG(os.stat(path).st_mode):
+        if not stat.S_ISREG(path.stat().st_mode):
             raise DamagedError(f"{path} is not a regular file. {RESTORE}")
         with open_store().open_stream(path) as file:
-            status = os.fstat(file.fileno())
+            status = path.stat() if isinstance(path, RemotePath) else os.fstat(file.fileno())
             first_reads.note(path, status)
             _check_holds_data(path, file, status.st_size)
             yield file, status.st_size
@@ -116,14 +117,17 @@ def copy_file(plan: Plan, path: str, source: Path) -> None:
 
 def opened_unchecked(path: Path) -> BinaryIO:
     """Opens a file to read a few bytes. Unlike `opened`, it takes an empty one, and lets an OSError through."""
-    return open(path, "rb")
+    return open_store().open_stream(path)
 
 
 def same_bytes(a: Path, b: Path) -> bool:
     """Whether two files are equal, byte for byte."""
-    filecmp.clear_cache()  # it takes a file of the same size and time for the one that it has seen
     try:
-        return filecmp.cmp(a, b, shallow=False)
+        with opened_unchecked(a) as file_a, opened_unchecked(b) as file_b:
+            while (block := file_a.read(_COMPARED_BYTES)) == file_b.read(_COMPARED_BYTES):
+                if not block:
+                    return True
+            return False
     except OSError as error:
         raise CheckpointError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
 

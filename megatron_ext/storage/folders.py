@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 from megatron_ext.core.errors import CheckpointError
+from megatron_ext.storage.remote import RemotePath
 from megatron_ext.storage.store import open_store
 
 _BLOCK_BYTES = 512  # the unit of st_blocks, on every file system
@@ -58,7 +59,9 @@ def files_under(path: Path) -> list[Path]:
 
 def links_under(path: Path) -> list[Path]:
     """The links in a folder and in its own subfolders, sorted."""
-    links = []
+    links: list[Path] = []
+    if isinstance(path, RemotePath):
+        return links
     for folder, folder_names, file_names in os.walk(path):
         for name in folder_names + file_names:
             entry = Path(folder, name)
@@ -69,6 +72,8 @@ def links_under(path: Path) -> list[Path]:
 
 def file_names_under(folder: Path) -> list[str]:
     """The files that a folder and its own subfolders hold, by their paths inside it."""
+    if isinstance(folder, RemotePath):
+        return ["/".join(path.parts[len(folder.parts) :]) for path in files_under(folder)]
     names = []
     for parent, _, file_names in os.walk(folder):
         names += [os.path.relpath(f"{parent}/{name}", folder) for name in file_names]
@@ -92,7 +97,7 @@ def is_folder(path: Path) -> bool:
 
 def is_listable(path: Path) -> bool:
     """Whether there is a folder that we may list."""
-    return path.is_dir() and os.access(path, os.R_OK)
+    return path.is_dir() and (isinstance(path, RemotePath) or os.access(path, os.R_OK))
 
 
 def exists(path: Path) -> bool:
@@ -102,17 +107,18 @@ def exists(path: Path) -> bool:
 
 def is_same(a: Path, b: Path) -> bool:
     """Whether two paths lead to one file or folder."""
-    return a.samefile(b)
+    return a == b if isinstance(a, RemotePath) or isinstance(b, RemotePath) else a.samefile(b)
 
 
 def real_path(path: Path) -> Path:
     """The absolute path, with every link followed."""
-    return Path(os.path.realpath(path))
+    return path if isinstance(path, RemotePath) else Path(os.path.realpath(path))
 
 
 def matching(folder: Path, pattern: str) -> list[Path]:
     """The paths under a folder that match a glob pattern, sorted and without litter."""
-    return sorted(path for path in folder.glob(pattern) if not is_litter(path.name))
+    found = folder.matching(pattern) if isinstance(folder, RemotePath) else folder.glob(pattern)
+    return sorted(path for path in found if not is_litter(path.name))
 
 
 def size_of(path: Path) -> int:
@@ -139,4 +145,4 @@ def free_bytes(folder: Path) -> int | None:
 
 def absolute(path: Path) -> Path:
     """The path from the root, without '..'. Links are not followed, so folders keep the names that the user gave."""
-    return Path(os.path.abspath(path))
+    return path if isinstance(path, RemotePath) else Path(os.path.abspath(path))

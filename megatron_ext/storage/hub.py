@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from megatron_ext.core.errors import CheckpointError
+from megatron_ext.storage import remote
 
 # Patterns for what save_pretrained writes.
 TOKENIZER_FILES = (
@@ -42,8 +43,8 @@ def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
 
     Without `weights`, only the config and the tokenizer are downloaded.
     """
-    if Path(model).exists():
-        return Path(model).absolute()
+    if remote.as_path(model).exists():
+        return remote.as_path(model).absolute()
     if not _is_hub_name(str(model)):
         raise CheckpointError(f"{model} does not exist. Give a model's folder, or its name on the Hugging Face hub.")
     try:
@@ -62,7 +63,7 @@ def locate(model: str | os.PathLike[str], weights: bool = True) -> Path:
         ) from error
 
 
-def is_remote(model: str | os.PathLike[str]) -> bool:
+def is_repository(model: str | os.PathLike[str]) -> bool:
     """Whether it is a name of the form 'owner/model', and no path on this machine begins so."""
     owner, slash, _ = str(model).partition("/")
     return bool(slash) and _is_hub_name(str(model)) and not Path(owner).exists()

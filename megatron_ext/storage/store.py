@@ -1,4 +1,4 @@
-"""The operations on a checkpoint's files that a local folder and an object store have in common."""
+"""The operations on a checkpoint's files. Those that read take a URL too."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from megatron_ext.storage.local_store import LocalStore
+from megatron_ext.storage.remote import RemotePath, as_path
 
 
 class Store(Protocol):
@@ -41,9 +42,31 @@ class Store(Protocol):
         """Lets go of all open files. Network file systems report failed writes here."""
 
 
+class _AnyStore(LocalStore):
+    """It reads URLs too. Writing to one is another matter: see uploads.py."""
+
+    def list_names(self, folder: Path) -> list[str]:
+        return folder.names() if isinstance(folder, RemotePath) else super().list_names(folder)
+
+    def open_stream(self, path: Path) -> BinaryIO:
+        return path.stream() if isinstance(path, RemotePath) else super().open_stream(path)
+
+    def read_range(self, path: str, byte_offset: int, nbytes: int, buffers: Sequence[memoryview]) -> bool:
+        remote_path = None if path.startswith("/") else as_path(path)
+        if not isinstance(remote_path, RemotePath):
+            return super().read_range(path, byte_offset, nbytes, buffers)
+        content = memoryview(remote_path.read_range(byte_offset, nbytes))
+        if len(content) < nbytes:
+            return False
+        for buffer in buffers:
+            buffer[:] = content[: len(buffer)]
+            content = content[len(buffer) :]
+        return True
+
+
 def open_store(open_files: int = 1, fsync: bool = True) -> Store:
     """A store that keeps at most `open_files` open for reading, and as many for writing.
 
     Without `fsync`, what is finished or committed may not survive a power cut.
     """
-    return LocalStore(open_files, fsync)
+    return _AnyStore(open_files, fsync)

@@ -17,6 +17,7 @@ from megatron_ext.core.plan import Plan, ResultKind
 from megatron_ext.core.tensors import Tensor
 from megatron_ext.options import PathLike
 from megatron_ext.storage import folders, hub
+from megatron_ext.storage.remote import as_path
 
 CONFIG = "config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -91,7 +92,7 @@ def base_folder(base: PathLike | None) -> Path | None:
     """Where the config and the tokenizer of the base model are."""
     if base is None:
         return None
-    path = Path(base)
+    path = as_path(base)
     if re.fullmatch(WEIGHT_FILES, path.name) or path.name.endswith(".json"):  # its one file, or the index of several
         return path.parent
     return path

@@ -1,6 +1,11 @@
 """Notes and losses of the commands and the transforms."""
 
 NOTES: dict[str, str] = {
+    "average-takes-last": "{names:some3} holds whole numbers, so it is taken from the last checkpoint.",
+    "average-of-adapters": (
+        "An adapter's two matrices are averaged each by itself, which is not the mean of their products. For that, "
+        "export each checkpoint with --merge-lora, and average those."
+    ),
     "other-adapters-left-out": "The save has other adapters too, which are left out: {adapters:some}. See --adapter.",
     "merged-into-unquantised": (
         "The run trained on quantised weights. The adapter is merged into the base's unquantised ones, so the logits "

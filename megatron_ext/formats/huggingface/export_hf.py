@@ -30,6 +30,7 @@ from megatron_ext.formats.huggingface import (
 from megatron_ext.models import hf_config, hf_disk_names, hf_names, hf_slots, hf_versions, roles
 from megatron_ext.options import ExportOptions
 from megatron_ext.storage.files import read_json
+from megatron_ext.storage.remote import as_path
 from megatron_ext.trainers import tokenizer_files
 from megatron_ext.trainers.model_folder import CONFIG, find_config
 from megatron_ext.trainers.tokenizer_files import TOKEN_IDS, Files
@@ -187,7 +188,7 @@ def from_transformers(
 
     notes += tied_weights.settle(entries, config, parts, _trained(checkpoint, named))
     earlier_saves = [trainer_folder(checkpoint), options.get("base")]
-    saved = saved_names.saved(entries, config, parts, [Path(path) for path in earlier_saves if path])
+    saved = saved_names.saved(entries, config, parts, [as_path(path) for path in earlier_saves if path])
     return ExportedModel(saved.entries, config, notes + saved.notes, saved.losses)
 
 

@@ -11,7 +11,6 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.core.placement import Sliced
 from megatron_ext.containers import torch_write
 from megatron_ext.containers.dcp.write import FolderWriter
 from megatron_ext.containers.records import Global, Record, instance, walk
@@ -20,6 +19,7 @@ from megatron_ext.core.dtypes import FLOAT16, dtype_named
 from megatron_ext.core.errors import CheckpointError
 from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter, cast_value
+from megatron_ext.core.placement import Sliced
 from megatron_ext.core.plan import Plan, ResultKind
 from megatron_ext.core.tensors import Merged, Tensor
 from megatron_ext.formats.megatron_core import adopted, finding, job, keys, layout, model, optimizer

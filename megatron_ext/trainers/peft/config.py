@@ -14,6 +14,7 @@ from megatron_ext.core.errors import CheckpointError
 from megatron_ext.options import PathLike
 from megatron_ext.storage import folders
 from megatron_ext.storage.files import read_json
+from megatron_ext.storage.remote import as_path
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -77,7 +78,7 @@ def saved_folder(checkpoint: Checkpoint, adapter: str) -> Path | None:
 
 def read(checkpoint: Checkpoint, adapter: str, given: PathLike | None) -> AdapterConfig:
     """The user's config, or else the one beside the checkpoint."""
-    place = saved_folder(checkpoint, adapter) if given is None else Path(given)
+    place = saved_folder(checkpoint, adapter) if given is None else as_path(given)
     if place is None:
         raise CheckpointError(
             f"There is no {CONFIG} with the checkpoint, and only that tells lora_alpha. Write it with "
