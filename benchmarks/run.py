@@ -9,6 +9,7 @@ import argparse
 import compileall
 import importlib.util
 import os
+import shlex
 import shutil
 import statistics
 import subprocess
@@ -237,6 +238,31 @@ class Bench:
             }
             self.table(f"A mixture of experts of {model}, sparse", source, commands, lambda source: None)
 
+    def bucket(self) -> None:
+        """Needs an S3 server of your own, with the bucket 'runs': see docs/benchmarks.md."""
+        endpoint = os.environ.get("BENCHMARK_S3")
+        if not endpoint:
+            print("\nBENCHMARK_S3 names no server, so URLs are left out.")
+            return
+        source = self.source("400m")
+        peer = [sys.executable, Path(__file__).with_name("buckets.py"), endpoint]
+        measure([*peer, "upload", "s3://runs/source", source.parent])
+        steps: list[Command] = [
+            [*peer, "download", "s3://runs/source", self.out / "copy"],
+            self.ours("reshape", self.out / "copy", *GROW, "--no-fsync"),
+            [*peer, "upload", "s3://runs/result", self.out / "result"],
+        ]
+        urls = ("s3://runs/source", "s3://runs/result", "--storage-option", f"endpoint_url={endpoint}")
+        commands: dict[str, Command] = {
+            "download, reshape, upload": ["sh", "-c", " && ".join(shlex.join(map(str, step)) for step in steps)],
+            "reshape of URLs": [*OURS, "reshape", *urls, *GROW],
+        }
+
+        def remove_result(_: Path) -> None:
+            measure([*peer, "remove", "s3://runs/result", ""])
+
+        self.table("From a bucket to a bucket", source, commands, remove_result)
+
     def bloom(self) -> None:
         source = self.source("bloom-176b", sparse=True)
         commands = {
@@ -257,6 +283,7 @@ if __name__ == "__main__":
         "fsdp",
         "indexes",
         "core",
+        "bucket",
         "bloom",
         "scaling",
         "growth",

@@ -4,6 +4,15 @@ import shutil
 import pytest
 
 os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
+# So that no test, and no process that one starts, looks for real credentials in files or at a metadata address.
+os.environ.update(
+    AWS_ACCESS_KEY_ID="MADEUPACCESSKEY",
+    AWS_SECRET_ACCESS_KEY="made-up-secret-0123456789",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+)
 pytest.register_assert_rewrite("support")
 
 SLOW_FILES = (
@@ -15,6 +24,7 @@ SLOW_FILES = (
     "test_real_backends.py",
     "test_real_megatron_core.py",
     "test_slurm.py",
+    "test_urls.py",
 )
 
 

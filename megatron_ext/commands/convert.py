@@ -16,7 +16,7 @@ from megatron_ext.formats import registry
 from megatron_ext.formats.protocol import Format, KeptRanks, Target
 from megatron_ext.options import ConvertOptions, ExportOptions, ImportOptions, PathLike, keywords
 from megatron_ext.storage import hub
-from megatron_ext.trainers import transformers_names
+from megatron_ext.trainers import model_folder, transformers_names
 from megatron_ext.trainers.megatron.model import MEGATRON_CORE, TRAINERS
 from megatron_ext.transforms import tensor_parallel
 
@@ -42,7 +42,7 @@ def described(writer: Format) -> str:
 
 def _by_role(portable: Checkpoint, config: PathLike | None) -> Checkpoint:
     """A trainer with names of its own knows their roles. Any other run has those of transformers."""
-    checkpoint = reading.with_config(portable, config)
+    checkpoint = model_folder.with_config(portable, config)
     if checkpoint.trainer:
         checkpoint = registry.format_of(checkpoint).by_role(checkpoint)
     if checkpoint.architecture is None:

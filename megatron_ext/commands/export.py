@@ -112,7 +112,7 @@ def _with_final_names(checkpoint: Checkpoint, options: ExportOptions) -> Checkpo
     """Under the names that the user asked for or, for transformers, a known trainer's model by its roles."""
     with well_formed(checkpoint.location.folder):
         if _is_for_transformers(options) and checkpoint.trainer:
-            return registry.format_of(checkpoint).by_role(reading.with_config(checkpoint, options["config"]))
+            return registry.format_of(checkpoint).by_role(model_folder.with_config(checkpoint, options["config"]))
         if options["rename_prefix"]:
             new_name = rename.by_prefix(options["rename_prefix"], [*checkpoint.parameters, *checkpoint.aliases])
             return rename.renamed(checkpoint.without_native(), new_name)

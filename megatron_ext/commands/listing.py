@@ -91,9 +91,8 @@ def _checkpoints_in(path: Path, levels: int) -> list[Path]:
 
 
 def _problem(checkpoint: Checkpoint, path: Path) -> str | None:
-    if path.name.startswith("checkpoint-") and checkpoint.is_run and checkpoint.wrapper is None:
-        if _NAMED_BY_STEP.fullmatch(path.name) and folders.exists(path / "training_args.bin"):
-            return "trainer_state.json is missing, which Trainer writes last."
+    if checkpoint.is_run and checkpoint.wrapper is None and folders.exists(path / "training_args.bin"):
+        return "trainer_state.json is missing, which Trainer writes last."
     faults = consistency.faults_in_index(checkpoint)
     return sentences.sentence(faults[0].why) if faults else None
 
@@ -162,7 +161,7 @@ def last_good(
     has_optimizers = any(listed.has_optimizer for listed in checkpoints)
     for listed in reversed(checkpoints):
         if listed.complete and has_optimizers and not listed.has_optimizer:
-            problem = "It has no optimizer state, and others have."
+            problem: str | None = "It has no optimizer state, and others have."
         else:
             problem = _why_not_good(listed, progress, options)
         if problem is None:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from megatron_ext.commands.stats import CheckpointFigures
 
 _SUFFIXES = (".png", ".svg", ".pdf")
-_TITLES = {"weight": "weights", "moved": "moved since the save before", "update": "Adam's update"}
+_TITLES = {"weight": "weights", "moved": "change of the weights", "update": "Adam's update"}
 _MOST_LABELS = 48
 _LONGEST_LABEL = 40
 _LARGEST_FACTOR = 8.0  # at the ends of the colour scale
@@ -49,10 +49,13 @@ def _grid(checkpoints: Sequence[CheckpointFigures], layers: Sequence[str], state
 
 
 def _relative(sizes: Array) -> Array:
-    """Each against its own layer's median or, if there is a single checkpoint, against the median layer."""
-    known = np.ma.masked_invalid(sizes)
-    usual = np.ma.median(known, axis=1 if sizes.shape[1] > 1 else 0, keepdims=True)
-    relative: Array = np.ma.masked_less_equal(known / usual, 0)
+    """Each against the checkpoint before or, if there is a single one, against the median layer."""
+    sizes = np.where(sizes > 0, sizes, np.nan)
+    usual = np.full_like(sizes, np.nan)
+    usual[:, 1:] = sizes[:, :-1]
+    if sizes.shape[1] == 1 and not np.isnan(sizes).all():
+        usual[:] = np.nanmedian(sizes)
+    relative: Array = sizes / usual
     return relative
 
 
@@ -91,10 +94,8 @@ def draw(checkpoints: Sequence[CheckpointFigures], path: Path) -> None:
     bar = figure.colorbar(image, ax=panels, extend="both", aspect=30)
     bar.set_ticks([1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8], labels=["1/8", "1/4", "1/2", "1", "2", "4", "8"])
     bar.minorticks_off()
-    against = "the layer's own median" if len(checkpoints) > 1 else "the median layer"
-    figure.suptitle(
-        f"Root mean square, as a multiple of {against}. Grey: not known. A cross: values that are not finite"
-    )
+    against = "that in the checkpoint before" if len(checkpoints) > 1 else "the median layer"
+    figure.suptitle(f"Root mean square, as a multiple of {against}. Grey: none. A cross: values that are not finite")
     content = io.BytesIO()
     figure.savefig(content, format=path.suffix.lower().removeprefix("."))
     try:

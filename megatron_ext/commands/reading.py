@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
-from functools import partial
 
 from megatron_ext.commands import arguments
-from megatron_ext.core.checkpoint import Checkpoint, ModelConfig
+from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.errors import CheckpointError, choices
 from megatron_ext.formats import registry
 from megatron_ext.formats.protocol import Hints, KeptRanks
 from megatron_ext.models import custom, given_settings
 from megatron_ext.options import MergeOptions, PathLike, ReadOptions
-from megatron_ext.storage.files import read_json, read_rules
-from megatron_ext.trainers import model_folder
+from megatron_ext.storage.files import read_rules
 from megatron_ext.transforms import masters, optimizer_state, replicas, vocabulary
 from megatron_ext.wording import sentences
 
@@ -61,14 +59,6 @@ def read_both(a: PathLike, b: PathLike, options: ReadOptions, tag_b: str | None)
     if checkpoint_a.is_run or checkpoint_b.is_run:
         hints_a.custom.check_applies([*_tensor_names(checkpoint_a), *_tensor_names(checkpoint_b)])
     return checkpoint_a, checkpoint_b
-
-
-def with_config(checkpoint: Checkpoint, given: PathLike | None) -> Checkpoint:
-    """With the config.json that describes its model: the user's, or else one that lies with the save."""
-    path = model_folder.find_config(checkpoint, given, None)
-    if path is None:
-        return checkpoint
-    return replace(checkpoint, config=ModelConfig((path,), partial(read_json, path)))
 
 
 def other_engines(checkpoint: Checkpoint, options: ReadOptions) -> list[Checkpoint]:

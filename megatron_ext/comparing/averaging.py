@@ -99,7 +99,7 @@ def _mean(name: str, last: Parameter, terms: Sequence[tuple[float, Value]]) -> P
 
 
 def averaged(sources: Sequence[Checkpoint], weights: Sequence[float], keeps_dtypes: bool) -> Checkpoint:
-    """The last source with the mean as its values. Each source has one value for each tensor, and the weights add up to 1.
+    """The last source with the mean as its values. Replicas must be resolved, and the weights add up to 1.
 
     With `keeps_dtypes` the mean is rounded to the dtypes that the last source's job has. Otherwise it is a master.
     """

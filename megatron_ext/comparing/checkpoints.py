@@ -12,6 +12,7 @@ from megatron_ext.core.notes import Note
 from megatron_ext.engine.scan import ReportProgress
 from megatron_ext.formats import registry
 from megatron_ext.formats.comparable import Comparable, RunState
+from megatron_ext.trainers import model_folder, transformers_names
 from megatron_ext.trainers.wrappers import run_files
 from megatron_ext.wording import sentences
 
@@ -60,6 +61,35 @@ def _compare_runs(a: Checkpoint, b: Checkpoint, pairs: list[Pair], check_crc: bo
     return findings
 
 
+def _has_transformers_names(side: Comparable, other: Comparable) -> bool:
+    """Whether it is a run of a transformers model, and the other one of a Megatron trainer."""
+    if side.roles is not None or other.roles is None or not side.checkpoint.is_run:
+        return False
+    shares_names = not side.checkpoint.parameters.keys().isdisjoint(other.checkpoint.parameters)
+    return not shares_names and model_folder.find_config(side.checkpoint, None, None) is not None
+
+
+def _by_role(side: Comparable) -> Comparable:
+    portable = registry.format_of(side.checkpoint).portable(side.checkpoint)
+    if side.roles is not None:
+        return replace(side, checkpoint=portable, unscale_moments=None)
+    portable = transformers_names.by_role(model_folder.with_config(portable, None))
+    return Comparable(portable, roles={})
+
+
+def _compare_by_role(a: Comparable, b: Comparable, weights_only: bool, progress: ReportProgress | None) -> Findings:
+    """Such trainers have the tensors and the optimizer in common, and nothing else of a run."""
+    with well_formed(a.checkpoint.location.folder):
+        a, b = _by_role(a), _by_role(b)
+    pairs, findings = names.match(a, b)
+    findings.add(tensors.compare(a, b, pairs, weights_only, progress))
+    if not weights_only:
+        run_a, run_b = (run_state.Run(side.checkpoint, RunState.of_portable(side.checkpoint)) for side in (a, b))
+        findings.differences += run_state.optimizer_differences(run_a, run_b, pairs)
+        findings.notes.append(Note.of("diff-by-role"))
+    return findings
+
+
 def _note_or_refuse_undecided(findings: Findings) -> None:
     """Notes the tensors that could not be compared, or refuses if the verdict would hang on them."""
     if not findings.undecided:
@@ -82,6 +112,8 @@ def compare(
     weights_only = weights_only or has_only_weights_in_common(a, b)
     as_read_a = registry.format_of(a).comparable(a)
     as_read_b = registry.format_of(b).comparable(b)
+    if _has_transformers_names(as_read_a, as_read_b) or _has_transformers_names(as_read_b, as_read_a):
+        return _compare_by_role(as_read_a, as_read_b, weights_only, progress)
     side_a = alignment.aligned(as_read_a, as_read_b)
     side_b = alignment.aligned(as_read_b, as_read_a)
     pairs, findings = names.match(side_a, side_b)

@@ -27,7 +27,7 @@ from megatron_ext.trainers import torch_optimizer
 UPDATE = "update"  # the step that Adam's moments make, before the learning rate and the weight decay
 MOVED = "moved"  # the weight less that of the checkpoint before
 
-_SMALLEST_FACTOR = 2.0  # by which a tensor must differ to stand out
+_SMALLEST_FACTOR = 3.0  # by which a tensor must differ to stand out
 _FEWEST_PEERS = 3
 _NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 

@@ -30,7 +30,6 @@ from megatron_ext.storage.remote import RemotePath
 from megatron_ext.storage.uploads import Upload
 
 _VERSION = 1  # of job.json and of the receipts
-_JOB = "job.json"
 
 
 def check_target(target: RemotePath, plan: Plan, overwrite: bool, world_size: int) -> None:
@@ -39,12 +38,12 @@ def check_target(target: RemotePath, plan: Plan, overwrite: bool, world_size: in
         raise CheckpointError("The hub can only be read. Write to a folder or a bucket, and upload that.")
     if world_size > 1:
         raise CheckpointError("One task writes to a bucket, on many threads. Launch a single one.")
-    if folders.exists(target) and not folders.exists(target / UNFINISHED / _JOB):
-        if folders.is_file(target) or folders.entries(target):
-            raise CheckpointError(
-                f"DST {target} exists. A bucket cannot replace it in one step, so not even --overwrite does. "
-                "Choose another DST, or remove it."
-            )
+    holds_anything = folders.files_under(target)  # some stores keep empty folders
+    if holds_anything and not folders.exists(target / UNFINISHED):
+        raise CheckpointError(
+            f"DST {target} exists. A bucket cannot replace it in one step, so not even --overwrite does. "
+            "Choose another DST, or remove it."
+        )
     Destination(target, plan).check_markers_beside(overwrite)
 
 
@@ -82,7 +81,8 @@ class _Run:
         self._target = target
         self._sources = sources
         self._settings = settings
-        self._folder = target / UNFINISHED
+        self._job_file = target / UNFINISHED
+        self._folder = self._job_file.parent
         self._names = list(plan.files)
         self._markers = list(dict.fromkeys(plan.markers)) or self._names
         self._batches = [
@@ -99,13 +99,13 @@ class _Run:
     def _remove(self, names: Sequence[str]) -> None:
         """Removes these files of the result, and then our own folder, of which job.json goes last."""
         buckets.forget_all()
-        own = sorted(folders.names_in(self._folder), key=lambda name: name == _JOB)
+        own = sorted(folders.names_in(self._folder), key=lambda name: name == self._job_file.name)
         uploads.remove([self._target / name for name in names] + [self._folder / name for name in own])
 
     def begin(self) -> list[Receipt]:
         """Gives the receipts of the files that a stopped run of this command has left whole."""
-        if folders.exists(self._folder / _JOB):
-            earlier = read_json(self._folder / _JOB)
+        if folders.exists(self._job_file):
+            earlier = read_json(self._job_file)
             earlier_names = [name for name, _ in earlier.get("files", ()) if ".." not in Path(name).parts]
             if earlier != self._job and not self._settings.restart:
                 raise CheckpointError(
@@ -114,11 +114,11 @@ class _Run:
                 )
             uploads.discard_abandoned(self._target, earlier_names)
             if not self._settings.restart:
-                names = [name for name in folders.names_in(self._folder) if name != _JOB]
+                names = [name for name in folders.names_in(self._folder) if name != self._job_file.name]
                 receipts = [journal.parse_receipt(read_small(self._folder / name)) for name in names]
                 return [receipt for receipt in receipts if self._is_there(self._names[receipt.batch_index])]
             self._remove(earlier_names)
-        uploads.put(self._folder / _JOB, json.dumps(self._job).encode())
+        uploads.put(self._job_file, json.dumps(self._job).encode())
         return []
 
     def _is_there(self, name: str) -> bool:

@@ -98,6 +98,7 @@ _NAMES_BY_TYPE = {
         make_vocab_size_divisible_by max_position_embeddings micro_batch_size model_parallel_size
         moe_expert_parallel_size num_attention_heads num_key_value_heads num_kv_heads num_layers original_vocab_size
         padded_vocab_size seq_length tensor_model_parallel_size train_micro_batch_size_per_gpu vocab_size
+        expert_model_parallel_size moe_router_topk num_experts pipeline_model_parallel_size
     """,
     _whole_from(0): "consumed_train_samples opt_pos_emb_offset zero_stage",
     _optional(_whole_from(0)): "lr_decay_tokens pad_vocab_size_to sliding_window_width",
@@ -114,7 +115,7 @@ _NAMES_BY_TYPE = {
     _JSON_LIST: "attention_config",
     _one_of("grouped", "blocked", "interleaved"): "qkv_layout",
     _one_of("column", "row"): "output_layer_parallelism",
-    _one_of("rotary", "absolute", "learned", "alibi"): "position_embedding_type",
+    _one_of("rotary", "rope", "absolute", "learned", "alibi"): "position_embedding_type",
     _one_of("learned", "rotary", "sinusoidal", "rpe", "alibi", "none"): "pos_emb",
 }
 

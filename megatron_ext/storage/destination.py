@@ -19,7 +19,7 @@ from megatron_ext.storage.mounts import mount_points
 from megatron_ext.storage.remote import RemotePath
 
 _STEP_TAG = re.compile(r"global_step(?P<step>\d+)(?P<suffix>\D*)", re.ASCII)
-UNFINISHED = ".result.partial"  # the folder in a DST in a bucket, until the result is whole
+UNFINISHED = ".result.partial/job.json"  # what a DST in a bucket holds until the result is whole
 _LONGEST_TAG_BYTES = 4096
 
 

@@ -62,21 +62,24 @@ class RemotePath(PosixPath):
         return buckets.named(self.parts[0].removesuffix(":"), self.parts[1])
 
     @property
-    def _is_above_any_folder(self) -> bool:
-        """Such as s3:// or, on the hub, a repository's owner. Nothing can be listed there."""
+    def _depth(self) -> int:
+        """0 for a bucket or a repository. Above those nothing can be listed."""
         parts_of_root = 2
         if self.parts[:1] == ("hf:",):
             parts_of_root = 4 if self.parts[1:2] in (("datasets",), ("spaces",), ("buckets",)) else 3
-        return len(self.parts) < parts_of_root
+        return len(self.parts) - parts_of_root
+
+    @property
+    def parent(self) -> RemotePath:
+        """A bucket or a repository is its own, so that no look beside it leads into somebody else's."""
+        return self if self._depth <= 0 else super().parent
 
     def _listing(self) -> dict[str, Entry]:
-        return {} if self._is_above_any_folder else self.bucket.listing(str(self))
+        return {} if self._depth < 0 else self.bucket.listing(str(self))
 
     def _entry(self) -> Entry | None:
-        if self._is_above_any_folder:
-            return Entry(is_folder=True)
-        if self.parent._is_above_any_folder:
-            return Entry(is_folder=True) if self._listing() else None
+        if self._depth <= 0:
+            return Entry(is_folder=True) if self._depth < 0 or self._listing() else None
         try:
             return self.parent._listing().get(self.name)
         except buckets.RemoteError:  # a policy may allow listing only from this prefix down
@@ -144,7 +147,7 @@ def as_path(given: str | os.PathLike[str]) -> Path:
 
 
 def connected(given: str | os.PathLike[str], options: Mapping[str, Any] | None) -> Path:
-    """What the user gave as SRC or DST, as a path that can be used. No refusal repeats a URL, which may hold secrets."""
+    """What the user gave as SRC or DST, ready to be used. No refusal repeats a URL, which may hold secrets."""
     url = _URL.match(os.fspath(given))
     if url is None:
         if (other := _ANY_URL.match(os.fspath(given))) and not os.path.exists(given):

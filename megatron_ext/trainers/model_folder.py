@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from megatron_ext.containers import weight_files
 from megatron_ext.containers.weight_files import Entry
-from megatron_ext.core.checkpoint import Checkpoint, Location, NothingNative, Outline
+from megatron_ext.core.checkpoint import Checkpoint, Location, ModelConfig, NothingNative, Outline
 from megatron_ext.core.dtypes import FLOAT32, DType, is_float
 from megatron_ext.core.notes import Note
 from megatron_ext.core.parameter import WEIGHT, Kind, Parameter, Replicas, cast_value
@@ -17,6 +19,7 @@ from megatron_ext.core.plan import Plan, ResultKind
 from megatron_ext.core.tensors import Tensor
 from megatron_ext.options import PathLike
 from megatron_ext.storage import folders, hub
+from megatron_ext.storage.files import read_json
 from megatron_ext.storage.remote import as_path
 
 CONFIG = "config.json"
@@ -157,3 +160,11 @@ def _holds_exported_model(folder: Path) -> bool:
     if any(folders.matching(folder, glob) for glob in _TRAINING_CHECKPOINT_GLOBS):
         return False
     return any(re.fullmatch(WEIGHT_FILES, path.name) for path in folders.entries(folder))
+
+
+def with_config(checkpoint: Checkpoint, given: PathLike | None) -> Checkpoint:
+    """With the config.json that describes its model: the user's, or else one that lies with the save."""
+    path = find_config(checkpoint, given, None)
+    if path is None:
+        return checkpoint
+    return replace(checkpoint, config=ModelConfig((path,), partial(read_json, path)))

@@ -70,6 +70,15 @@ def _origin_of_each_role(checkpoint: Checkpoint, slots: list[hf_slots.Slot], con
     return origin_of
 
 
+def _without_wrapper(checkpoint: Checkpoint, embedding: str) -> Checkpoint:
+    """Without what a module around the model, such as Lightning's, has put before all of its names."""
+    names = [*checkpoint.parameters, *checkpoint.aliases]
+    prefix = next((name.removesuffix(embedding) for name in names if name.endswith(f".{embedding}")), "")
+    if not prefix or not all(name.startswith(prefix) for name in names):
+        return checkpoint
+    return rename.renamed(checkpoint.without_native(), lambda name: name.removeprefix(prefix))
+
+
 def by_role(checkpoint: Checkpoint) -> Checkpoint:
     """Names the tensors as the family in the config says, with fused ones in their parts."""
     if checkpoint.config is None:
@@ -84,6 +93,7 @@ def by_role(checkpoint: Checkpoint) -> Checkpoint:
     checkpoint = checkpoint.also_reading(*checkpoint.config.files)
     if compiled.wrappers_in(checkpoint.parameters):
         checkpoint = rename.renamed(checkpoint, compiled.plain)
+    checkpoint = _without_wrapper(checkpoint, f"{family.prefix}{family.embedding}.weight")
 
     states = dict.fromkeys(state for parameter in checkpoint.parameters.values() for state in parameter.states)
     moments = {moment for parameter in checkpoint.parameters.values() for moment in parameter.moments}

@@ -9,6 +9,7 @@ NOTES: dict[str, str] = {
         "word. The weights are right: 'megatron-ckpt edit SRC DST --trust weights --reset-moments' rescues them."
     ),
     "bucket-masters-disagree": "The masters in the optimizer's buckets do not round to the weights, as of {name}.",
+    "diff-by-role": "The tensors and the optimizer are compared. The two trainers have no more in common.",
     "generators-start-anew": "The random generators do not go along, so the job draws its dropout from its seed anew.",
     "training-settings-stay": "The run has trained with {settings:some}. The new job does not, unless you see to it.",
     "megatron-clips-gradients": (

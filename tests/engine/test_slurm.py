@@ -165,3 +165,13 @@ def test_the_four_step_job(submit, tmp_path):
     assert ending(job) == "COMPLETED", log(tmp_path)
     assert (tmp_path / "trained").read_text() == "global_step3"
     assert megatron_ext.diff(corpus.BLOOM.path, tmp_path / "work/universal").differences == []
+
+
+def test_a_job_resumes_from_the_last_good_checkpoint_at_its_own_size(submit, tmp_path):
+    corpus.BLOOM.copy(tmp_path / "run")
+    (tmp_path / "run/global_step4").mkdir()
+    (tmp_path / "train.sh").write_text('cp -r "$1" loaded\n')
+    job = submit("sbatch", "--nodes", 2, SCRIPTS / "resume_last_good.sbatch", "run", 2, 3, "train.sh", GPUS=12)
+    assert ending(job) == "COMPLETED", log(tmp_path)
+    assert megatron_ext.inspect(tmp_path / "loaded").topology == {"tp": 2, "pp": 3, "dp": 2, "ep": 1}
+    assert megatron_ext.diff(corpus.BLOOM.path, tmp_path / "loaded").same

@@ -124,7 +124,8 @@ def _with_run(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
 def _with_megatrons_run(checkpoint: DeepSpeedCheckpoint) -> DeepSpeedCheckpoint:
     """What a Megatron trainer or GPT-NeoX keeps in its client state goes into fields of its own."""
     args = checkpoint.native.args
-    settings = megatron_run.shared_settings(args)
+    clipping = run_state.config_of(checkpoint.native.run).get("gradient_clipping")  # it wins over --clip-grad
+    settings = megatron_run.shared_settings(args if clipping is None else {**args, "gradient_clipping": clipping})
     if megatron_run.has_dropout(settings):
         checkpoint = checkpoint.noting(Note.of("generators-start-anew"))
     scheduler = checkpoint.progress.scheduler

@@ -82,7 +82,7 @@ def _megatron_positions(args: Args, has_position_table: bool) -> str:
     recorded = args.get("position_embedding_type")
     if isinstance(recorded, Record):
         recorded = POSITION_TYPES.get(recorded.args[0])
-    if recorded == "rotary" or args.get("use_rotary_position_embeddings"):
+    if recorded in ("rotary", "rope") or args.get("use_rotary_position_embeddings"):
         return "rotary"
     if has_position_table:
         return "learned"

@@ -249,3 +249,11 @@ def test_the_corpus_families(name, tmp_path):
     truth = load_file(FAMILY_CASE / "truth.safetensors")
     found = models.logits(models.from_pretrained(tmp_path / "back"), truth["probe/input_ids"])
     torch.testing.assert_close(found, truth[f"probe/logits/{name}"], atol=1e-5, rtol=0)
+
+
+def test_diff_holds_a_run_under_transformers_names_against_its_conversion(tmp_path):
+    megatron_ext.convert(corpus.TRAINER.path, tmp_path / "core", to="megatron-core", accept_loss="scheduler")
+    assert megatron_ext.diff(corpus.TRAINER.path, tmp_path / "core").differences == []
+    reset = r"decoder\.layers\.1\.mlp\.linear_fc2\.weight"
+    megatron_ext.edit(tmp_path / "core", tmp_path / "edited", reset_moments=reset)
+    assert len(megatron_ext.diff(tmp_path / "edited", corpus.TRAINER.path).differences) == 2
