@@ -67,6 +67,7 @@ def warm(folder: Path) -> None:
 class Bench:
     def __init__(self, work: Path, rounds: int) -> None:
         self.work, self.out, self.rounds = work, work / "out", rounds
+        self.warms_up = True
 
     def source(self, model: str, sparse: bool = False) -> Path:
         save = self.work / f"{model}{'-sparse' * sparse}"
@@ -90,7 +91,7 @@ class Bench:
 
         for _ in range(self.rounds):
             for name, command in commands.items():
-                if len(commands) > 1:
+                if len(commands) > 1 and self.warms_up:
                     run(command)  # not timed: what ran just before can halve or double a command's time
                 results[name].append(run(command))
         shutil.rmtree(self.out)
@@ -261,6 +262,7 @@ class Bench:
         def remove_result(_: Path) -> None:
             measure([*peer, "remove", "s3://runs/result", ""])
 
+        self.warms_up = False  # each run takes minutes, and the server's cache decides
         self.table("From a bucket to a bucket", source, commands, remove_result)
 
     def bloom(self) -> None:

@@ -14,7 +14,8 @@ from megatron_ext.storage.mounts import file_systems
 from megatron_ext.storage.remote import RemotePath
 
 DEFAULT_MEMORY_BYTES = 128 << 20
-REQUESTS_AT_ONCE = 6  # to a bucket. Each upload holds a few copies of a part, besides --memory
+_NETWORK_MEMORY_BYTES = 192 << 20  # a request costs as much as a few megabytes
+REQUESTS_AT_ONCE = 4  # to a bucket. Each upload holds a few copies of a part, besides --memory
 _SMALLEST_WINDOW_BYTES = 256 << 10  # by default, no more threads are started than can have this much
 _LARGEST_WINDOW_BYTES = 64 << 20
 # On these a call costs little, so a window may be small enough to stay in the processor's cache while its bytes
@@ -89,7 +90,7 @@ def choose(workers: int | None, memory_bytes: int | None, ranks_on_node: int, pa
     paths = list(paths)
     waits_for_network = any(isinstance(path, RemotePath) for path in paths)
     if memory_bytes is None:
-        memory_bytes = DEFAULT_MEMORY_BYTES
+        memory_bytes = _NETWORK_MEMORY_BYTES if waits_for_network else DEFAULT_MEMORY_BYTES
     if workers is None:
         fitting_workers = memory_bytes // (_WINDOWS_PER_THREAD * _SMALLEST_WINDOW_BYTES)
         wanted_workers = REQUESTS_AT_ONCE if waits_for_network else given_cpus(ranks_on_node)

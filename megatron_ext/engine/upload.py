@@ -5,14 +5,15 @@ once the source is proved sound. Until then the target holds a folder of ours, a
 
 DST/.result.partial/
     job.json   which command this is
-    N.json     the receipt of file N, which is there and whole
+    N.json     the receipt of batch N, whose files are there and whole
 """
 
 from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
 from pathlib import Path
 
 from megatron_ext.core.errors import CheckpointError, some
@@ -30,6 +31,7 @@ from megatron_ext.storage.remote import RemotePath
 from megatron_ext.storage.uploads import Upload
 
 _VERSION = 1  # of job.json and of the receipts
+_SIDE_BY_SIDE = 2  # each open upload holds a part in memory
 
 
 def check_target(target: RemotePath, plan: Plan, overwrite: bool, world_size: int) -> None:
@@ -45,6 +47,17 @@ def check_target(target: RemotePath, plan: Plan, overwrite: bool, world_size: in
             "Choose another DST, or remove it."
         )
     Destination(target, plan).check_markers_beside(overwrite)
+
+
+def _batches(plan: Plan, slots: Slots, markers: Collection[str]) -> list[Batch]:
+    """Whole files. Those that start with the same source bytes, as TP ranks' do, go side by side to share requests."""
+    siblings: dict[Hashable, list[Range]] = defaultdict(list)
+    for name, file in plan.files.items():
+        siblings[slots.origin_of(file) or name, name in markers].append(Range(name, 0, file.nbytes))
+    rows = []
+    for files in siblings.values():
+        rows += [files[first : first + _SIDE_BY_SIDE] for first in range(0, len(files), _SIDE_BY_SIDE)]
+    return [Batch(index, [row], ranges.nbytes_of(row)) for index, row in enumerate(rows)]
 
 
 class _Uploads:
@@ -85,10 +98,8 @@ class _Run:
         self._folder = self._job_file.parent
         self._names = list(plan.files)
         self._markers = list(dict.fromkeys(plan.markers)) or self._names
-        self._batches = [
-            Batch(index, [[Range(name, 0, file.nbytes)]], file.nbytes)
-            for index, (name, file) in enumerate(plan.files.items())
-        ]
+        self._slots = Slots(plan)
+        self._batches = _batches(plan, self._slots, set(self._markers))
         self._job = {
             "version": _VERSION,
             "source": run.files_digest(sources),
@@ -116,10 +127,13 @@ class _Run:
             if not self._settings.restart:
                 names = [name for name in folders.names_in(self._folder) if name != self._job_file.name]
                 receipts = [journal.parse_receipt(read_small(self._folder / name)) for name in names]
-                return [receipt for receipt in receipts if self._is_there(self._names[receipt.batch_index])]
+                return [receipt for receipt in receipts if self._is_whole(self._batches[receipt.batch_index])]
             self._remove(earlier_names)
         uploads.put(self._job_file, json.dumps(self._job).encode())
         return []
+
+    def _is_whole(self, batch: Batch) -> bool:
+        return all(map(self._is_there, batch.file_names()))
 
     def _is_there(self, name: str) -> bool:
         path = self._target / name
@@ -144,17 +158,18 @@ class _Run:
         sink = _Uploads(self._target, self._plan, self._settings.progress, done_bytes)
         is_marker = set(self._markers)
 
-        def after_file(batch: Batch, receipt: Receipt) -> None:
-            name = self._names[batch.index]
-            sink.of(name).finish()
+        def after_batch(batch: Batch, receipt: Receipt) -> None:
+            for name in batch.file_names():
+                sink.of(name).finish()
             receipts.append(receipt)
-            if name not in is_marker:
-                sink.open.pop(name).commit()
+            if is_marker.isdisjoint(batch.file_names()):
+                for name in batch.file_names():
+                    sink.open.pop(name).commit()
                 uploads.put(self._folder / f"{batch.index}.json", json.dumps(receipt).encode())
 
         chosen = resources.choose(self._settings.workers, self._settings.memory, 1, [self._target, *self._sources])
         try:
-            stream(left, Pass(self._plan, Slots(self._plan), self._target, sink=sink), chosen, after_file)
+            stream(left, Pass(self._plan, self._slots, self._target, sink=sink), chosen, after_batch)
             self._prove(receipts, chosen.workers)
             for name in self._markers:
                 sink.open.pop(name).commit()
