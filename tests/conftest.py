@@ -30,6 +30,9 @@ SLOW_FILES = (
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the slow tests, and the corpus beside the clone")
+    parser.addoption(
+        "--exhaustive", action="store_true", help="also run the further cases of the real trainers' sweeps"
+    )
 
 
 def pytest_configure(config):
@@ -58,5 +61,7 @@ def large_folder(tmp_path):
 def pytest_collection_modifyitems(config, items):
     """The longest tests start first, so that the others run beside them."""
     items.sort(key=lambda item: item.path.name != "test_jobs.py")
+    if not config.getoption("--exhaustive"):
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
     if config.getoption("--quick"):
         items[:] = [item for item in items if not any(map(item.get_closest_marker, ("slow", "hub")))]

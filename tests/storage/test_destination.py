@@ -173,7 +173,7 @@ def test_a_url_is_refused_and_a_home_is_expanded(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     assert "URL" in refusal("export", PLAIN.path, "ftp://host/x", cwd=tmp_path)
-    for target, told in (("gs://b", "URL"), ("me@host:/x", "another host"), ("~nobody-here/x", "home"), ("", "path")):
+    for target, told in (("ftp://b", "URL"), ("me@host:/x", "another host"), ("~nobody-here/x", "home"), ("", "path")):
         with pytest.raises(CheckpointError, match=told):
             JOBS["weights"](target)
     assert os.listdir(tmp_path) == []

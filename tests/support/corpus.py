@@ -84,3 +84,8 @@ def each(wanted=lambda case: True):
 
 def contents(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in sorted(Path(folder).rglob("*")) if p.is_file()}
+
+
+def further(value, name=None):
+    """A case of a sweep that only --exhaustive runs."""
+    return pytest.param(value, id=name, marks=pytest.mark.exhaustive)

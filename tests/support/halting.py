@@ -72,4 +72,5 @@ if __name__ == "__main__":
         main()
     finally:
         changes = next(_change_numbers) - 1
-        os.write(1, f"rank {_RANK} made {changes} changes and wrote {sum(_write_sizes)} bytes\n".encode())
+        output = 2 if "--last-good" in sys.argv else 1  # a script takes all that this command prints for a path
+        os.write(output, f"rank {_RANK} made {changes} changes and wrote {sum(_write_sizes)} bytes\n".encode())

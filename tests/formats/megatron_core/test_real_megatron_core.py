@@ -45,13 +45,20 @@ def another_topology(case):
     return {"tp": 1, "pp": 3 - degrees["pp"], "dp": 2} if degrees["tp"] == 2 else {"tp": 2, "pp": 1, "dp": 1}
 
 
-@core.each()
+def sweep(cases, always):
+    """All are written in one form, and test_core_saves.py reads each. So a few do unless the run is exhaustive."""
+    cases = [case for case in cases if case is not core.CORRUPT]
+    params = [pytest.param(c, id=c.name) if re.search(always, c.name) else corpus.further(c, c.name) for c in cases]
+    return pytest.mark.parametrize("case", params)
+
+
+@sweep(core.CASES.values(), always="modelspace|moe-dpr|plain")
 def test_each_case_resumes_at_another_topology(case, tmp_path):
     result = megatron_ext.reshape(case.path, tmp_path / "out", **another_topology(case))
     assert_goes_on(case, core.resume(case, result))
 
 
-@core.each(lambda case: "moe" not in case.name)
+@sweep([case for case in core.CASES.values() if "moe" not in case.name], always="modelspace")
 def test_and_in_an_older_release(case, tmp_path):
     result = megatron_ext.reshape(case.path, tmp_path / "out", **another_topology(case))
     assert_goes_on(case, core.resume(case, result, "--optimizer", "distributed", release=OLD))
@@ -82,7 +89,10 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("kind", JOBS)
+USUAL_JOBS = ("uneven stages", "by rank, with experts", "fp16")
+
+
+@pytest.mark.parametrize("kind", [kind if kind in USUAL_JOBS else corpus.further(kind) for kind in JOBS])
 def test_other_jobs_are_read_and_resume(kind, tmp_path):
     settings, degrees = JOBS[kind]
     case = core.new_case(tmp_path / "case", **settings)

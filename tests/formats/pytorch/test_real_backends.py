@@ -11,6 +11,7 @@ from megatron_ext import CheckpointError
 from megatron_ext.formats.protocol import Hints
 from megatron_ext.formats.pytorch.torch_format import FORMAT
 from megatron_ext.trainers.wrappers import trainer_groups
+from support import corpus
 from support.backends import TIED, Backends, JobFailedError
 
 FULL = "FULL_STATE_DICT"
@@ -37,7 +38,7 @@ def converted(run, tmp_path, **options):
     return target
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [corpus.further(1), corpus.further(2), 3])
 @pytest.mark.parametrize(
     ("options", "job"),
     [
@@ -52,7 +53,7 @@ def test_trainer_leaves_deepspeed(stage, options, job, backends, tmp_path):
     backends.resume(run, converted(run, tmp_path, **options), **job)
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [corpus.further(1), corpus.further(2), 3])
 @pytest.mark.parametrize("job", [FSDP2, FSDP1, ONE_PROCESS], ids=["fsdp2", "fsdp1", "one-process"])
 def test_trainer_goes_to_deepspeed(stage, job, backends, tmp_path):
     run = backends.train(**TRAINER, **job)
