@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -139,13 +140,15 @@ def list_checkpoints(
         raise NotFoundError(f"{folder} does not exist. Give the folder into which the job saves.")
 
     paths = _checkpoints_in(folder, _LEVELS)
-    markers = {path.parent: _folder_found_at(path.parent) for path in paths if path != folder}
+    parents = dict.fromkeys(path.parent for path in paths if path != folder)
+    markers = {parent: _folder_found_at(parent) for parent in parents}
     sizes = [sum(map(folders.size_of, folders.files_under(path))) for path in paths]
     found = []
-    for number, path in enumerate(paths):
+    total_bytes = sum(sizes)
+    for path, done_bytes in zip(paths, accumulate(sizes), strict=True):
         found.append(_listed(path, markers.get(path.parent), options))
         if progress:
-            progress(sum(sizes[: number + 1]), sum(sizes))
+            progress(done_bytes, total_bytes)
     return Listing(str(folder), sorted(found, key=lambda each: (each.step or 0, each.date or "")))
 
 

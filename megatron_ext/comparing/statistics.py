@@ -16,7 +16,7 @@ from megatron_ext.core.checkpoint import Checkpoint
 from megatron_ext.core.dtypes import Array
 from megatron_ext.core.geometry import Box
 from megatron_ext.core.optimizer import Settings
-from megatron_ext.core.parameter import MASTER, WEIGHT, Kind, Parameter
+from megatron_ext.core.parameter import WEIGHT, Kind, Parameter
 from megatron_ext.engine import piecewise
 from megatron_ext.engine.reader import Reader
 from megatron_ext.engine.scan import ReportProgress, Scan
@@ -151,7 +151,7 @@ def _measure(
 
 def nbytes_of(parameter: Parameter) -> int:
     """What a parameter counts for in the progress bar."""
-    states = [MASTER if MASTER in parameter.states else WEIGHT, *parameter.moments]
+    states = [parameter.best, *parameter.moments]
     return sum(parameter.numel * parameter.dtype(state).itemsize for state in states)
 
 

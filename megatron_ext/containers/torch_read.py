@@ -17,6 +17,7 @@ from megatron_ext.containers.zip_records import LOCAL_HEADER, Records
 from megatron_ext.core.errors import MalformedError, UnsupportedError
 from megatron_ext.core.views import Storage
 from megatron_ext.storage.files import opened, opened_unchecked
+from megatron_ext.storage.range_file import RangeFile
 
 _STREAM_MAGIC = 0x1950A86A20F9469CFC6C
 
@@ -54,36 +55,14 @@ def parse(file: BinaryIO, size: int, path: str, check_crc: bool = True, similar:
     return Index(root, list(storages.by_key.values()))
 
 
-class _Part(io.RawIOBase):
-    """Some bytes of a file, as a file."""
-
-    def __init__(self, file: BinaryIO, byte_offset: int, nbytes: int) -> None:
-        self._file = file
-        self._byte_offset = byte_offset
-        self._nbytes = nbytes
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._nbytes}[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._byte_offset + self._position)
-        content = self._file.read(max(0, min(len(buffer), self._nbytes - self._position)))
-        buffer[: len(content)] = content
-        self._position += len(content)
-        return len(content)
-
-
 def parse_part(file: BinaryIO, byte_offset: int, nbytes: int, path: str, check_crc: bool = True) -> Index:
     """As `parse`, for what torch.save has written into the middle of a file."""
-    parsed = parse(io.BufferedReader(_Part(file, byte_offset, nbytes)), nbytes, path, check_crc)
+
+    def read_range(start: int, wanted: int) -> bytes:
+        file.seek(byte_offset + start)
+        return file.read(max(0, min(wanted, nbytes - start)))
+
+    parsed = parse(io.BufferedReader(RangeFile(nbytes, read_range)), nbytes, path, check_crc)
     for storage in parsed.storages:
         storage.byte_offset += byte_offset
     return parsed

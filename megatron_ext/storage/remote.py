@@ -15,39 +15,12 @@ from typing import Any, BinaryIO
 from megatron_ext.core.errors import CheckpointError, choices
 from megatron_ext.storage import buckets
 from megatron_ext.storage.buckets import Bucket, Entry
+from megatron_ext.storage.range_file import RangeFile
 
 # With one slash too, since Path turns s3://bucket into s3:/bucket.
 _URL = re.compile(rf"(?P<scheme>{'|'.join(buckets.EXTRAS)}):/+(?P<rest>.*)", re.DOTALL | re.IGNORECASE)
 _ANY_URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.-]*):/")
 _CREDENTIALS = re.compile(r"[^/]*@|.*\?\w[\w-]*=")
-
-
-class _Stream(io.RawIOBase):
-    """An object as a file that can seek."""
-
-    def __init__(self, path: RemotePath) -> None:
-        self._path = path
-        self._size = path.stat().st_size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
-        return self._position
-
-    def readall(self) -> bytes:
-        return self.read(max(0, self._size - self._position)) or b""
-
-    def readinto(self, buffer: Any) -> int:
-        content = self._path.read_range(self._position, len(buffer))
-        buffer[: len(content)] = content
-        self._position += len(content)
-        return len(content)
 
 
 class RemotePath(PosixPath):
@@ -132,7 +105,7 @@ class RemotePath(PosixPath):
 
     def stream(self) -> BinaryIO:
         """For reading."""
-        return io.BufferedReader(_Stream(self))
+        return io.BufferedReader(RangeFile(self.stat().st_size, self.read_range))
 
 
 def is_url(given: str | os.PathLike[str]) -> bool:

@@ -16,7 +16,6 @@ RELEASE = "release"  # in place of an iteration: weights from which a run starts
 METADATA = "metadata.json"
 COMMON = "common.pt"
 TRAIN_STATE = "train_state.pt"
-RUN_CONFIG = "run_config.yaml"
 RANK_MODEL = "model_optim_rng.pt"
 RANK_OPTIMIZER = "distrib_optim.pt"
 
